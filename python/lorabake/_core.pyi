@@ -1,0 +1,266 @@
+"""The compiled core (csrc/). Private: it changes without notice. Failures are raised as `LorabakeError`.
+
+Shapes are row-major, as in PyTorch, for GGUF too. Types are named in upper case: "BF16", "Q4_K", "F8_E4M3".
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, final
+
+from typing_extensions import Buffer
+
+__version__: str
+
+# The prefixes that trainers put before a model's own tensor names, for a model of no known family.
+DIRECT_PREFIXES: list[str]
+
+# Types, bytes and headers
+
+@final
+class TypeInfo:
+    name: str
+    ggml_id: int  # -1 if GGUF cannot hold it
+    in_safetensors: bool
+    block_weights: int  # 1 for floats and integers
+    block_bytes: int
+    decodable: bool  # may be read as a factor, or as a base
+    encodable: bool  # may be written
+    needs_importance: bool  # ggml cannot write it without an importance matrix
+    has_unbiased_rounding: bool  # false for the codebook, ternary and 1- and 2-bit types: nearest is all they have
+
+def types() -> dict[str, TypeInfo]: ...
+
+@final
+class Source:
+    """Bytes that tensors are read from, as they are needed."""
+
+    label: str
+    size: int
+    @staticmethod
+    def file(path: str) -> Source: ...
+    @staticmethod
+    def memory(buffer: Buffer, label: str = "memory") -> Source: ...
+    @staticmethod
+    def address(address: int, size: int, owner: object, label: str = "memory") -> Source: ...
+    def read(self, offset: int, size: int) -> bytes: ...
+
+@final
+class Tensor:
+    """A view of a source, checked against its size. An adapter's tensors may have strides, counted in elements."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    source: Source
+    offset: int
+    strides: tuple[int, ...] | None
+    nbytes: int
+    def __init__(
+        self,
+        name: str,
+        type: str,
+        shape: Sequence[int],
+        source: Source,
+        offset: int = 0,
+        strides: Sequence[int] | None = None,
+    ) -> None: ...
+    def read(self) -> bytes:
+        """The elements in their own type, contiguous."""
+    def read_f32(self) -> bytes: ...
+
+@final
+class Header:
+    format: Literal["gguf", "safetensors"]
+    tensors: list[Tensor]  # in the order of their data
+    # GGUF key-values, or safetensors' `__metadata__`. Arrays of over 4096 elements are left to `read_value`.
+    metadata: dict[str, Any]
+    # GGUF only: each key with the offset and size of its whole record in the file, for copying it verbatim.
+    records: list[tuple[str, int, int]]
+    alignment: int
+    data_offset: int
+    def read_value(self, key: str) -> Any: ...
+
+def read_header(source: Source) -> Header:
+    """Recognises the format by content and validates it, truncation included."""
+
+def quantize(values: Buffer, type: str, row_length: int, importance: Buffer | None = None) -> bytes:
+    """ggml's own encoding of f32 values."""
+
+def same_bytes(first: Tensor, second: Tensor) -> bool: ...
+
+# Adapters
+
+def parse_key(key: str) -> tuple[str, str]:
+    """The module, with its prefix, and the role under its canonical suffix (csrc/adapter/keys.cpp), whatever the
+    dialect: `("unet.x.to_q", "lora_down.weight")`. A key with no known suffix gives `(key, "")`."""
+
+@final
+class AdapterData:
+    """Named tensors and explicit scales: all that the core needs of an adapter.
+
+    Beside the suffixes that trainers write, the core reads:
+    - `P.set_weight`, or a bare parameter name `P`: replaces that parameter, before the module's other patches;
+    - `M.token_rows [n, dim]` with `M.token_indices [n]`: replaces those rows;
+    - `M.oft_R.weight` with the scalar `M.oft_series_terms` (0 for the exact inverse);
+    - `M.lora_A.weight [experts, r, in]` with `M.lora_B.weight [experts, out, r]`, for a stacked target.
+    """
+
+    name: str
+    tensors: list[Tensor]
+    scales: dict[str, float]  # by module, as `parse_key` gives it: the whole factor, which beats any alpha tensor
+    scale_source: str  # where `scales` came from
+    architecture: str  # of a GGUF adapter
+    def __init__(
+        self,
+        name: str,
+        tensors: Sequence[Tensor],
+        scales: Mapping[str, float] = ...,
+        scale_source: str = "",
+        architecture: str = "",
+    ) -> None: ...
+
+def gguf_adapter(name: str, header: Header) -> AdapterData:
+    """An adapter from a GGUF file: in llama.cpp's format, or any dialect's keys in a GGUF container."""
+
+@final
+class ModuleInfo:
+    module: str
+    keys: list[str]
+    algorithm: str  # "LoRA", "LoHa", "LoKr+DoRA", "diff", ...; empty if the keys make no patch
+    problem: str  # why they make none
+    rank: int | None
+    scale: float | None
+    scale_source: str
+    change_rms: float | None  # of the scaled delta, where it does not depend on the base
+
+def describe(adapter: AdapterData, measure: bool = False) -> list[ModuleInfo]:
+    """What an adapter holds, without a model. `measure` reads the factors, for `change_rms`."""
+
+@final
+class Unmatched:
+    key: str
+    code: Literal["unmatched_keys", "shape_mismatch", "incomplete_adapter", "unsupported"]
+    reason: str
+
+@final
+class Binding:
+    """Where an adapter's keys went. Each is applied, unmatched, absent, left out on request, or named in a warning."""
+
+    applied_keys: int
+    excluded_keys: int  # left out by the adapter's role
+    unmatched: list[Unmatched]
+    absent: list[tuple[str, str, int]]  # a component that no input holds, its flag, and the number of keys for it
+    warnings: list[str]
+    algorithms: list[str]
+    scale_sources: list[str]
+
+@final
+class Touched:
+    role: str
+    name: str
+    shape: tuple[int, ...]  # of the result, which differs from the input's where the tensor grows
+    adapters: list[int]  # in the order they were added
+    is_replaced: bool  # some of it is given outright, not as a change
+
+@final
+class LowRankPiece:
+    """`up @ down`, scale and strength included, lies at `[row:row+rows, column:column+columns]` of the stored matrix."""
+
+    row: int
+    rows: int
+    column: int
+    columns: int
+    width: int  # of the stored matrix
+    rank: int
+    up: bytes  # f32 [rows, rank]
+    down: bytes  # f32 [rank, columns]
+
+# Merging
+
+@final
+class Sink:
+    """Where results go."""
+
+    @staticmethod
+    def file(descriptor: int, label: str) -> Sink:
+        """Written by position, with write-back started as it goes. The caller flushes and closes it."""
+    @staticmethod
+    def memory(buffer: Buffer) -> Sink:
+        """May be the very bytes of the tensor that is read."""
+    @staticmethod
+    def address(address: int, size: int, owner: object) -> Sink: ...
+
+@final
+class ValueScale:
+    """real = stored × `values[row // block_rows, column // block_columns]`, where a row is the tensor's last axis."""
+
+    def __init__(self, values: Sequence[float], block_rows: int, block_columns: int) -> None: ...
+
+@final
+class Task:
+    """One output tensor. It is copied if no patch touches it and its type stays. Without a sink it is only computed."""
+
+    def __init__(
+        self,
+        role: str,
+        name: str,
+        *,
+        sink: Sink | None = None,
+        offset: int = 0,
+        type: str | None = None,
+        importance: Buffer | None = None,  # f32, one for each column, expert after expert in a stack
+        scale_in: ValueScale | None = None,
+        scale_out: ValueScale | None = None,
+        compare: Tensor | None = None,  # measure this finished tensor (under `scale_out`) instead of making one
+    ) -> None: ...
+
+@final
+class Share:
+    """How much of one change is in the result. With several adapters, their shares are fitted together."""
+
+    kept: float | None
+    standard_error: float | None  # what rounding noise alone would move `kept` by
+
+@final
+class TensorResult:
+    share: Share
+    noise: float | None
+    adapters: list[Share]  # one for each adapter of the model
+    peaks: list[float]  # in mode "peaks": the largest real magnitude of the result under each value of `scale_in`
+
+@final
+class RunResult:
+    tensors: list[TensorResult]  # one for each task
+    adapters: list[Share]  # over all tasks
+
+@final
+class LoraModel:
+    """Adapters bound to a model. `tensors` holds each role's; `layout` is `Layout.to_json()`, or None for own names."""
+
+    def __init__(self, tensors: Mapping[str, Sequence[Tensor]], layout: str | None) -> None: ...
+    def add(
+        self,
+        adapter: AdapterData,
+        strength: float = 1.0,
+        role: str | None = None,
+        factor: Callable[[str], float] | None = None,  # multiplies the strength, by stored tensor name
+    ) -> Binding:
+        """Binds all that fits, from names and shapes. The caller decides whether the rest is an error."""
+    def touched(self) -> list[Touched]:
+        """The tensors that some patch reaches with a strength other than 0."""
+    def low_rank(self, role: str, name: str) -> list[LowRankPiece]:
+        """A tensor's change as factors. Raises `unsupported`, naming the algorithm, if it has no such form."""
+    def run(
+        self,
+        tasks: Sequence[Task],
+        *,
+        rounding: Literal["auto", "nearest", "stochastic"] = "auto",
+        threads: int = 0,  # 0: all cores
+        # "sample" computes only the rows that the statistics use, and writes nothing.
+        mode: Literal["merge", "sample", "peaks"] = "merge",
+        # Tensor, bytes done, bytes in all. Called on this thread; an exception cancels, as Ctrl-C does.
+        progress: Callable[[str, int, int], object] | None = None,
+    ) -> RunResult: ...
+
+def kernel_sets() -> list[str]:
+    """The vector code that this processor can run, best first. For tests, the environment variable
+    `LORABAKE_KERNELS` picks one of these, and `LORABAKE_FORCE_GRAPH=1` takes every delta from the ggml graph."""
