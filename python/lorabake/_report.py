@@ -1,0 +1,94 @@
+"""What a merge or a verification tells its caller. Fields may be added; none is removed or renamed."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+# "checking" computes without writing (peaks of scaled tensors, a trial of a coarse type), and may not occur.
+Stage: TypeAlias = Literal["checking", "merging", "copying", "verifying"]
+Verdict: TypeAlias = Literal["present", "lost", "doubled", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One event. Each stage counts its own bytes, from 0 to `total`."""
+
+    stage: Stage
+    tensor: str  # or the name of the file that is being copied
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class AdapterReport:
+    name: str
+    path: str
+    strength: float
+    scale_source: str
+    algorithms: list[str]
+    declared_base: str | None  # the model that the adapter says it was trained on
+    tensors: int  # how many of the model's tensors it changes
+    kept: float | None
+    verdict: Verdict | None  # None in a dry run, or where the change is zero
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """For base W, intended change D and stored result M: `kept` is <M-W, D> / <D, D>, `noise` is |M-W-D| / |W|."""
+
+    file: str
+    name: str
+    type_in: str | None  # None for a tensor that the base does not have
+    type_out: str
+    kept: float | None
+    noise: float | None
+
+
+@dataclass(frozen=True)
+class UnmatchedKey:
+    adapter: str
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `apply_lora`."""
+
+    output: Path  # a file or a folder; in a dry run, where it would be
+    model_name: str
+    family: str
+    rounding: str
+    dry_run: bool
+    bytes_in: int
+    bytes_out: int
+    adapters: list[AdapterReport]
+    tensors: list[TensorReport]  # those that an adapter changes, or whose type changes
+    unmatched: list[UnmatchedKey]
+    warnings: list[str]
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for `json.dumps`."""
+        return {**asdict(self), "output": str(self.output)}
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The result of `verify`. `ok` is true when there are no `problems`."""
+
+    ok: bool
+    problems: list[str]
+    adapters: list[AdapterReport]
+    tensors: list[TensorReport]  # those that an adapter should change
+    intact: int  # how many of the other tensors have the base's bytes
+    converted: list[str]  # other tensors that hold the base's values in another type
+    altered: list[str]  # other tensors whose values differ
+    missing: list[str]
+    unmatched: list[UnmatchedKey]
+    warnings: list[str]
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for `json.dumps`."""
+        return asdict(self)
