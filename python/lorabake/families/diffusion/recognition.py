@@ -1,0 +1,66 @@
+"""Tells the family of a model, or of an adapter, from names and shapes."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+from lorabake import _core
+from lorabake.families.diffusion.prefixes import DENOISER_PREFIXES
+from lorabake.families.diffusion.schema import Family, Marker, Shape
+from lorabake.families.diffusion.tables import FAMILIES
+from lorabake.families.diffusion.tables.other import UNKNOWN
+
+# Flattened module paths, each with its rows and columns.
+_Sizes = Mapping[str, tuple[int, int]]
+
+# The factors whose first axes multiply to a module's rows, and those whose other axes multiply to its columns.
+_ROW_FACTORS = ("lora_up.weight", "hada_w1_a", "lokr_w1", "lokr_w1_a", "lokr_w2", "lokr_w2_a", "diff")
+_COLUMN_FACTORS = ("lora_down.weight", "hada_w1_b", "lokr_w1", "lokr_w1_b", "lokr_w2", "lokr_w2_b", "diff")
+
+
+def model_family(shapes: Mapping[str, Shape], families: Sequence[Family] = FAMILIES) -> Family | None:
+    """`shapes` is by parameter name, without the file's prefix."""
+    sizes = {
+        _flatten(name.removesuffix(".weight")): (math.prod(shape[:1]), math.prod(shape[1:]))
+        for name, shape in shapes.items()
+        if not name.endswith(".bias") and ".experts." not in name
+    }
+    return _first_marked(families, sizes, "model")
+
+
+def adapter_family(shapes: Mapping[str, Shape]) -> str | None:
+    """The family that an adapter with these keys was made for, or None if they do not show it."""
+    factors: dict[str, dict[str, Shape]] = {}
+    for key, shape in shapes.items():
+        module, role = _core.parse_key(key)
+        factors.setdefault(module, {})[role] = shape
+    longest_first = sorted({_flatten(prefix) for prefix in DENOISER_PREFIXES}, key=len, reverse=True)
+    prefix = re.compile("|".join(longest_first))
+    sizes = {prefix.sub("", _flatten(module), count=1): _adapted_sizes(roles) for module, roles in factors.items()}
+    family = _first_marked(FAMILIES, sizes, "adapter")
+    return None if family is None or family.name == UNKNOWN.name else family.name
+
+
+def _adapted_sizes(factors: Mapping[str, Shape]) -> tuple[int, int]:
+    rows = [math.prod(factors[role][:1]) for role in _ROW_FACTORS if role in factors]
+    columns = [math.prod(factors[role][1:]) for role in _COLUMN_FACTORS if role in factors]
+    return math.prod(rows) if rows else 0, math.prod(columns) if columns else 0
+
+
+def _flatten(path: str) -> str:
+    return path.replace(".", "_")
+
+
+def _first_marked(families: Iterable[Family], sizes: _Sizes, kind: Literal["model", "adapter"]) -> Family | None:
+    for family in families:
+        if any(_is_present(marker, sizes) for marker in family.markers if marker.only_in in (None, kind)):
+            return family
+    return None
+
+
+def _is_present(marker: Marker, sizes: _Sizes) -> bool:
+    paths = filter(re.compile(marker.pattern).match, sizes)
+    if not any(marker.sizes is None or marker.sizes(*sizes[path]) for path in paths):
+        return False
+    return any(map(re.compile(marker.also).match, sizes))
