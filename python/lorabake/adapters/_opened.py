@@ -1,27 +1,30 @@
 """An adapter whose files have been found and read, and which has not met a model yet."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lorabake._core import AdapterData, Tensor
 from lorabake._layout import Layout
 from lorabake._model import ModelView
+from lorabake.adapters._targets import ModelTargets
+from lorabake.adapters._weights import Weights
 
 
 @dataclass
-class OpenedAdapter:
-    """Each convention for what surrounds the tensors (PEFT, MLX, VoxCPM, ...) is a subclass with its own `resolve`."""
+class OpenedAdapter(ABC):
+    """Each convention for what surrounds the tensors (PEFT, MLX, VoxCPM, ...) is a subclass."""
+
+    convention: ClassVar[str] = ""
 
     name: str  # for people and for naming outputs: the folder's name, or the file's without its extension
     path: Path  # the folder if a config lies beside the weights, otherwise the file
     files: Sequence[Path]  # the weights, then the config: all that the result depends on
-    format: str  # for people: "safetensors", "PEFT (PyTorch)", "llama.cpp GGUF"
-    tensors: Sequence[Tensor]  # under the file's own names
-    metadata: Mapping[str, Any] = field(default_factory=dict)  # of the weights file
-    config: Mapping[str, Any] = field(default_factory=dict)
-    declared_base: str | None = None
+    weights: Weights
+    config: Mapping[str, Any]
+    declared_base: str | None
 
     # `resolve` sets these anew each time, so read them after it.
     warnings: list[str] = field(default_factory=list)
@@ -32,10 +35,31 @@ class OpenedAdapter:
     new_tensors: list[Tensor] = field(default_factory=list)
 
     @property
+    def format(self) -> str:
+        """For people: "safetensors", "PEFT (PyTorch)", "llama.cpp (GGUF)"."""
+        return f"{self.convention} ({self.weights.container})" if self.convention else self.weights.container
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        """Under the file's own names."""
+        return self.weights.tensors
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.weights.metadata
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """What `families.build_layout` takes as `adapter_shapes`: keys that the core can parse, and their shapes."""
-        return {tensor.name: tensor.shape for tensor in self.tensors}
+        return {tensor.name: tensor.shape for tensor in self._parsable_tensors()}
 
     def resolve(self, layout: Layout | None = None, views: Sequence[ModelView] = ()) -> AdapterData:
         """Named tensors and explicit scales for this model, or a refusal. Without a model, what can be said alone."""
-        return AdapterData(self.name, self.tensors)
+        self.warnings, self.keeps_tied, self.new_tensors = list(self.weights.warnings), False, []
+        return self._resolve(ModelTargets(layout, views))
+
+    def _parsable_tensors(self) -> Sequence[Tensor]:
+        return self.tensors
+
+    @abstractmethod
+    def _resolve(self, model: ModelTargets) -> AdapterData: ...

@@ -1,0 +1,141 @@
+"""Adapters that are one file. Their scale is in their tensors or in their header."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lorabake._config import parse_json
+from lorabake._core import AdapterData, gguf_adapter
+from lorabake._errors import LorabakeError
+from lorabake.adapters._fields import Fields
+from lorabake.adapters._modules import Module, group_by_module, scales_of
+from lorabake.adapters._opened import OpenedAdapter
+from lorabake.adapters._targets import ModelTargets
+from lorabake.adapters._voxcpm import VOXCPM_PREFIXES
+from lorabake.adapters.peft import ACTIVATED_LORA, PEFT_PREFIX, PeftConfig
+
+_DIFFUSERS_ENTRY = "lora_adapter_metadata"
+_MAX_COMPONENTS = 16
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+
+class LlamaCppAdapter(OpenedAdapter):
+    convention = "llama.cpp"
+
+    def _resolve(self, model: ModelTargets) -> AdapterData:
+        assert self.weights.gguf_header
+        if any(key == "adapter.alora.invocation_tokens" for key, _, _ in self.weights.gguf_header.records):
+            raise LorabakeError("unsupported", f"{self.path} cannot be merged: {ACTIVATED_LORA}")
+        return gguf_adapter(self.name, self.weights.gguf_header)
+
+
+class SingleFileAdapter(OpenedAdapter):
+    def _resolve(self, model: ModelTargets) -> AdapterData:
+        modules = [module for module in group_by_module(self.tensors) if module.algorithm]
+        configs, scale_source = _header_configs(self.metadata, str(self.path))
+        for module in modules:
+            if (prefix := max(filter(module.name.startswith, configs), key=len, default=None)) is not None:
+                path = module.name[len(prefix) :].removeprefix(PEFT_PREFIX)
+                module.scale = configs[prefix].scale_of(module, path, rank_is_optional=True)
+        unscaled = [module for module in modules if module.scale is None and not module.states_scale]
+        self._check_needs_no_config(unscaled)
+        if unscaled and configs:
+            self.warnings.append(
+                f"{self.path}: the header's alpha is for keys that start with {' or '.join(configs)}, so "
+                f"{len(unscaled)} modules, such as {unscaled[0].name}, are merged at scale 1. If their factors "
+                "were not scaled when they were renamed, multiply the strength by alpha / rank."
+            )
+        elif unscaled:
+            self._warn_of_recorded_alpha(unscaled[0])
+        self._warn_of_whole_lokr([module for module in modules if module.is_whole_lokr and module.scale is None])
+        scales = scales_of(modules)
+        return AdapterData(self.name, self.tensors, scales, scale_source if scales else "")
+
+    def _check_needs_no_config(self, unscaled: Sequence[Module]) -> None:
+        from_peft = next((module for module in unscaled if module.name.startswith(PEFT_PREFIX)), None)
+        if from_peft:
+            raise LorabakeError("invalid_config", _missing_peft_config(str(self.path), from_peft))
+        if any(module.name.startswith(VOXCPM_PREFIXES) for module in unscaled):
+            raise LorabakeError(
+                "invalid_config",
+                f"{self.path} has VoxCPM's keys, whose scale is in a config that is missing. Put the "
+                "lora_config.json that was saved with it beside it, in a folder of their own.",
+            )
+
+    def _warn_of_recorded_alpha(self, module: Module) -> None:
+        """A training record outlives a conversion that folds alpha into the factors, so it is never applied."""
+        for entry in ("ss_network_alpha", "lora_alpha"):
+            alpha = _recorded_number(self.metadata, entry)
+            if alpha and module.rank and alpha != module.rank:
+                self.warnings.append(
+                    f"{self.path} has no alpha tensors and is merged at scale 1, but its header records {entry} "
+                    f"{alpha:g} for rank {module.rank}. If no conversion has folded that into the factors, "
+                    f"multiply the strength by {alpha / module.rank:.4g}."
+                )
+                return
+
+    def _warn_of_whole_lokr(self, modules: Sequence[Module]) -> None:
+        """With both factors whole, LyCORIS trains at scale 1, and OneTrainer at alpha / dim."""
+        dimension = _recorded_number(self.metadata, "ss_network_dim")
+        alphas = (_alpha_of(module) for module in modules if dimension and not module.get("scale"))
+        alpha = next((alpha for alpha in alphas if alpha and not math.isclose(alpha, dimension, rel_tol=0.01)), None)
+        if alpha:
+            self.warnings.append(
+                f"{self.path} is a LoKr with both factors whole, which is merged at scale 1, as LyCORIS trains it. "
+                f"Some trainers use alpha / dim instead, here {alpha:g}/{dimension:g}, and the file does not say "
+                f"which applies. If the result is far too strong or weak, use strength {alpha / dimension:.4g}."
+            )
+
+
+def _missing_peft_config(label: str, module: Module) -> str:
+    rank = module.rank or "RANK"
+    alpha_field = "lora_alpha" if module.algorithm == "LORA" else "alpha"
+    return (
+        f"{label} has PEFT's keys, whose scale is in a config that is missing. Put the adapter_config.json that was "
+        "saved with it beside it, in a folder of their own. If there is none, write one: "
+        f'{{"peft_type": "{module.algorithm}", "r": {rank}, "{alpha_field}": {rank}}} gives scale 1.'
+    )
+
+
+def _header_configs(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, PeftConfig], str]:
+    """diffusers' PEFT configs by the prefix of the keys that each is for, and where in the header they were."""
+    if isinstance(text := metadata.get(_DIFFUSERS_ENTRY), str):
+        source = f"the header's {_DIFFUSERS_ENTRY}"
+        entries = parse_json(text, f"{label}: {source}")
+    else:
+        source = "the header's lora_alpha"
+        prefixes = {key.removesuffix("lora_alpha") for key in metadata if key.endswith(".lora_alpha")}
+        entries = {key: _flat_value(value) for key, value in metadata.items() if key[: key.find(".") + 1] in prefixes}
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in entries.items():
+        prefix = key[: key.find(".") + 1]
+        sections.setdefault(prefix, {})[key[len(prefix) :]] = value
+    if len(sections) > _MAX_COMPONENTS:
+        raise LorabakeError("invalid_config", f"{label}: {source} describes over {_MAX_COMPONENTS} components.")
+    return {prefix: PeftConfig(Fields(f"{label}, {source}", values)) for prefix, values in sections.items()}, source
+
+
+def _flat_value(text: object) -> object:
+    """Header entries are strings, which writers make with `json.dumps` or with `str`."""
+    if not isinstance(text, str):
+        return text
+    try:
+        return json.loads(_PYTHON_CONSTANTS.get(text) or text.replace("'", '"'))
+    except (ValueError, RecursionError):
+        return text
+
+
+def _recorded_number(metadata: Mapping[str, Any], entry: str) -> float:
+    """0 where there is none."""
+    try:
+        number = float(metadata.get(entry, 0))
+    except (TypeError, ValueError):
+        return 0
+    return number if math.isfinite(number) else 0
+
+
+def _alpha_of(module: Module) -> float | None:
+    alpha = module.get("alpha")
+    return struct.unpack("f", alpha.read_f32())[0] if alpha and math.prod(alpha.shape) == 1 else None

@@ -1,0 +1,103 @@
+"""The steps from a PEFT folder to named tensors and explicit scales."""
+
+from collections.abc import Sequence
+
+from lorabake._core import AdapterData, Tensor
+from lorabake._errors import LorabakeError
+from lorabake.adapters._fields import Fields
+from lorabake.adapters._modules import scales_of, tensors_of
+from lorabake.adapters._opened import OpenedAdapter
+from lorabake.adapters._targets import ModelTargets
+from lorabake.adapters._tensors import renamed
+from lorabake.adapters.peft._config import PeftConfig
+from lorabake.adapters.peft._experts import resolve_parameters
+from lorabake.adapters.peft._keys import PEFT_PREFIX, PeftModule, read_modules
+from lorabake.adapters.peft._methods import resolve_ia3, resolve_oft, resolve_tokens
+from lorabake.adapters.peft._orientation import orient_factors, orient_saved_weights
+from lorabake.adapters.peft._ties import resolve_tie
+
+# The heads that PEFT saves for these tasks, whether `modules_to_save` names them or not.
+_TASK_HEADS = {
+    "SEQ_CLS": ("classifier", "score"),
+    "TOKEN_CLS": ("classifier", "score"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
+# Every language model has these, so one that is not found is a misfit, never a new head.
+_NEVER_NEW = ("lm_head", "embed_out", "embed_tokens", "output", "shared")
+
+
+class PeftAdapter(OpenedAdapter):
+    convention = "PEFT"
+
+    def _parsable_tensors(self) -> Sequence[Tensor]:
+        return tensors_of(read_modules(self.tensors, str(self.files[0])))
+
+    def _resolve(self, model: ModelTargets) -> AdapterData:
+        config = self._read_config()
+        self._check_gathered()
+        modules = read_modules(self.tensors, str(self.files[0]))
+        resolve_parameters(modules, config, model)
+        layers = [module for module in modules if module.scale is None]
+        for module in layers:
+            if module.algorithm:
+                module.scale = _layer_scale(module, config)
+        resolve_tokens(modules, config)
+        resolve_ia3(modules, config)
+        if config.method == "OFT":
+            resolve_oft(modules, config, model)
+        if model.layout:
+            if model.layout.is_generic:
+                orient_factors(layers, config, model)
+            orient_saved_weights(modules, model)
+            saved_modules = config.fields.names("modules_to_save")
+            self.keeps_tied = any([resolve_tie(modules, tie, saved_modules, model) for tie in model.layout.ties])  # noqa: C419
+            self.new_tensors = _take_new_heads(modules, config, model)
+        scale_source = self.files[-1].name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")
+        return AdapterData(self.name, tensors_of(modules), scales_of(modules), scale_source)
+
+    def _read_config(self) -> PeftConfig:
+        fields = Fields(str(self.files[-1]), self.config)
+        if not self.config.keys() & {"peft_type", "lora_alpha"}:
+            raise fields.invalid("peft_type", 'PEFT\'s name for the method, such as "LORA"')
+        config = PeftConfig(fields)
+        if config.method in ("LORA", "LOHA", "LOKR") and config.alpha_field not in self.config:
+            if self.config.keys() & {"alpha", "lora_alpha"}:
+                raise fields.invalid(config.alpha_field, f"the alpha of a {config.method} adapter")
+            self.warnings.append(f"{fields.label} has no {config.alpha_field}, so PEFT's default of 8 is used.")
+        return config
+
+    def _check_gathered(self) -> None:
+        if empty := next((tensor for tensor in self.tensors if tensor.shape == (0,)), None):
+            raise LorabakeError(
+                "invalid_file",
+                f"{self.files[0]}: {empty.name} is empty, as when a sharded training run saves without gathering the "
+                "weights. Save the adapter again from the gathered model.",
+            )
+
+
+def _layer_scale(module: PeftModule, config: PeftConfig) -> float:
+    if not module.is_attention_output:
+        return config.scale_of(module, module.path)
+    # `out_proj` has the rank and alpha of the attention around it. Releases before 0.22 added its change twice.
+    number, is_development = config.release
+    was_added_twice = number < ((0, 21, 1) if is_development else (0, 22, 0))
+    return config.scale_of(module, module.path.removesuffix(".out_proj")) * (2 if was_added_twice else 1)
+
+
+def _take_new_heads(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> list[Tensor]:
+    """Saved top-level modules of which the base has nothing."""
+    task_heads = _TASK_HEADS.get(config.fields.text("task_type") or "", ())
+    saved = (*config.fields.names("modules_to_save"), *task_heads)
+    by_root: dict[str, list[PeftModule]] = {}
+    for module in modules:
+        by_root.setdefault(module.path.partition(".")[0], []).append(module)
+    new_tensors = []
+    for root, members in by_root.items():
+        tensors = tensors_of(members)
+        if not root.endswith(saved) or root in _NEVER_NEW or any(member.algorithm for member in members):
+            continue
+        if not any(model.parameter(tensor.name) for tensor in tensors):
+            new_tensors += [renamed(tensor, tensor.name.removeprefix(PEFT_PREFIX)) for tensor in tensors]
+            for member in members:
+                member.parts.clear()
+    return new_tensors

@@ -1,0 +1,68 @@
+"""A PEFT config: the scale of each module, and the release that wrote it."""
+
+import math
+import re
+from typing import NamedTuple
+
+from lorabake._errors import LorabakeError
+from lorabake.adapters._fields import Fields
+from lorabake.adapters._modules import Module
+from lorabake.adapters.peft._patterns import Patterns
+from lorabake.adapters.peft._refusals import check_mergeable
+
+_DEFAULT_RANK = _DEFAULT_ALPHA = 8
+_VERSION = re.compile(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(\.?dev)?")
+
+
+class Release(NamedTuple):
+    number: tuple[int, int, int]  # (0, 0, 0) before 0.18, which first recorded it
+    is_development: bool = False
+
+
+class PeftConfig:
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+        self.method = (fields.text("peft_type") or "LORA").upper().removeprefix("PEFTTYPE.")
+        check_mergeable(fields, self.method)
+        self.alpha_field = "lora_alpha" if self.method == "LORA" else "alpha"
+        self._ranks, self._alphas = fields.section("rank_pattern"), fields.section("alpha_pattern")
+        self._rank_patterns = Patterns(self._ranks.values, self._ranks.label)
+        self._alpha_patterns = Patterns(self._alphas.values, self._alphas.label)
+
+    @property
+    def release(self) -> Release:
+        text = self.fields.text("peft_version")
+        if text is None:
+            return Release((0, 0, 0))
+        if not (match := _VERSION.match(text)):
+            raise self.fields.invalid("peft_version", 'a version, such as "0.22.0"')
+        return Release((int(match[1]), int(match[2]), int(match[3] or 0)), bool(match[4]))
+
+    def rank_for(self, path: str, default: int = _DEFAULT_RANK) -> int:
+        pattern = self._rank_patterns.first_match(path)
+        return self.fields.count("r", default) if pattern is None else self._ranks.count(pattern)
+
+    def scale_for(self, path: str, rank: int) -> float:
+        pattern = self._alpha_patterns.first_match(path)
+        alpha = (
+            self.fields.number(self.alpha_field, _DEFAULT_ALPHA) if pattern is None else self._alphas.number(pattern)
+        )
+        return alpha / (math.sqrt(rank) if self.fields.switch("use_rslora") else rank)
+
+    def scale_of(self, module: Module, path: str, *, rank_is_optional: bool = False) -> float:
+        """The scale of a module that has one, once its tensors are seen to be those that the config describes."""
+        if module.algorithm != self.method:
+            raise self.disagreement(f"is for {self.method}, but {module.name} is a {module.algorithm}")
+        rank = self.rank_for(path, (rank_is_optional and module.rank) or _DEFAULT_RANK)
+        if module.rank not in (rank, None):
+            raise self.disagreement(f"gives {module.name} the rank {rank}, but its factors have rank {module.rank}")
+        if self.fields.switch("use_dora") and not (module.get("lora_magnitude_vector") or module.get("dora_scale")):
+            raise self.disagreement(f"sets use_dora, but {module.name} has no lora_magnitude_vector")
+        return self.scale_for(path, rank)
+
+    def disagreement(self, finding: str) -> LorabakeError:
+        return LorabakeError(
+            "invalid_config",
+            f"{self.fields.label} {finding}, so it does not describe these weights. Put the adapter_config.json "
+            "that was saved with them beside them, or correct it.",
+        )
