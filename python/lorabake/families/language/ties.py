@@ -1,0 +1,88 @@
+"""Embeddings and output heads of checkpoints: which are one tensor, and which may grow with the vocabulary."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lorabake._layout import Tie
+from lorabake._model import ModelView
+from lorabake.families.placements import Parameters, refused, whole
+
+
+class _Vocabulary(NamedTuple):
+    embedding: str
+    head: str
+    trunk_end: str  # a tensor that only a whole model of this kind has
+    refusal: str | None = None
+
+
+_SCALED_HEAD = "T5 scales its output only while the head is tied, so a separate head would change every logit"
+_THREE_WAY = "its encoder, decoder and head share one table, and untying would separate all three"
+
+_VOCABULARIES = (
+    _Vocabulary("model.embed_tokens", "lm_head", "model.norm"),
+    _Vocabulary("language_model.model.embed_tokens", "language_model.lm_head", "language_model.model.norm"),
+    _Vocabulary("model.language_model.embed_tokens", "lm_head", "model.language_model.norm"),
+    _Vocabulary("model.text_model.embed_tokens", "lm_head", "model.text_model.norm"),
+    _Vocabulary("embed_tokens", "lm_head", "lm_head"),
+    _Vocabulary("transformer.wte", "lm_head", "transformer.ln_f"),
+    _Vocabulary("wte", "lm_head", "ln_f"),
+    _Vocabulary("transformer.word_embeddings", "lm_head", "transformer.ln_f"),
+    _Vocabulary("word_embeddings", "lm_head", "ln_f"),
+    _Vocabulary("gpt_neox.embed_in", "embed_out", "gpt_neox.final_layer_norm"),
+    _Vocabulary("backbone.embeddings", "lm_head", "backbone.norm_f"),
+    _Vocabulary("shared", "lm_head", "decoder.final_layer_norm", _SCALED_HEAD),
+    _Vocabulary("model.shared", "lm_head", "model.decoder.layernorm_embedding", _THREE_WAY),
+    _Vocabulary("model.decoder.embed_tokens", "lm_head", "model.decoder.final_layer_norm"),
+    _Vocabulary("decoder.model.decoder.embed_tokens", "decoder.lm_head", "decoder.model.decoder.layer_norm"),
+    _Vocabulary("bert.embeddings.word_embeddings", "cls.predictions.decoder", "cls.predictions.transform.dense"),
+    _Vocabulary("roberta.embeddings.word_embeddings", "lm_head.decoder", "lm_head.dense"),
+)
+_HEAD_BY_MODEL_TYPE = {"whisper": "proj_out"}
+_CLASSES_WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MaskedLM", "EncoderDecoderModel")
+
+_NO_CONFIG = "a separate head needs tie_word_embeddings switched off in config.json. Give the model's folder"
+_ONE_SIDE = (
+    "the encoder and the decoder share one embedding table, which cannot hold a change to just one of them. "
+    "Train the adapter without the embeddings, or merge the rest with --skip-unmatched"
+)
+
+
+def add_vocabulary(view: ModelView, parameters: Parameters) -> list[Tie]:
+    """Adds the head of a tied model to its parameters, and lets the tables of a folder grow."""
+    add_t5_refusals(parameters)
+    found = next((entry for entry in _VOCABULARIES if f"{entry.embedding}.weight" in parameters), None)
+    if found is None:
+        return []
+    module = _HEAD_BY_MODEL_TYPE.get(str(view.config.get("model_type")), found.head)
+    embedding, head = f"{found.embedding}.weight", f"{module}.weight"
+    is_tied = _is_tied(view.config, head in parameters, f"{found.trunk_end}.weight" in parameters)
+    if is_tied:
+        parameters.setdefault(head, whole(head, parameters[embedding].shape))
+    if view.is_folder:
+        for name in (embedding, head, f"{module}.bias"):
+            if name in parameters:
+                parameters[name] = parameters[name]._replace(grows="rows")
+    refusal = found.refusal or (None if view.is_folder else _NO_CONFIG)
+    return [Tie(view.role, embedding, head, refusal)] if is_tied else []
+
+
+def add_t5_refusals(parameters: Parameters) -> None:
+    for root in ("", "model."):
+        shared = parameters.get(f"{root}shared.weight")
+        if shared and any(name.startswith(f"{root}decoder.") for name in parameters):
+            for side in ("encoder", "decoder"):
+                parameters[f"{root}{side}.embed_tokens.weight"] = refused(shared, _ONE_SIDE)
+
+
+def _is_tied(config: Mapping[str, Any], has_head: bool, is_whole_model: bool) -> bool:
+    sections = [config, config.get("text_config"), config.get("decoder")]
+    flags = [section.get("tie_word_embeddings") for section in sections if isinstance(section, Mapping)]
+    stated = [flag for flag in flags if flag is not None]
+    if has_head:  # some tied checkpoints store a copy
+        return bool(stated) and all(stated)
+    if stated and not any(stated):
+        return False
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes:
+        return any(str(name).endswith(_CLASSES_WITH_HEAD) for name in classes)
+    return bool(stated) or is_whole_model

@@ -1,0 +1,201 @@
+"""A user's description of a model that the tables do not know: renames, packed modules and rotary row orders."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from lorabake._config import read_json
+from lorabake._errors import LorabakeError
+from lorabake._layout import Component, Layout, Target
+from lorabake.families.hints import Hints
+from lorabake.families.language.orders import SizeError, rope
+from lorabake.families.packed import PACKINGS, QKV, Packing, packed_targets
+from lorabake.families.placements import Parameters, add_aliases, inverse, named_targets, refused, take_rows
+
+NameMapSource = str | os.PathLike[str] | Mapping[str, Any]
+
+NAME_MAP_VERSION = 1
+
+
+def _replace_suffix(name: str, old: str, new: str) -> str:
+    return name.removesuffix(old) + new
+
+
+# Each kind of rename, in the order that they run: whether a rule matches a name, and what it makes of it.
+_RENAMES: dict[str, tuple[Callable[[str, str], bool], Callable[[str, str, str], str]]] = {
+    "substring": (str.__contains__, lambda name, old, new: name.replace(old, new, 1)),
+    "prefix": (str.startswith, lambda name, old, new: new + name.removeprefix(old)),
+    "suffix": (str.endswith, _replace_suffix),
+}
+_FIELDS = ("version", *_RENAMES, "packed", "rope_heads")
+_QUERY_KEY_VALUE = [re.compile(rf"(?<![a-vx-z])({word}|{word[0]})(?![a-z])") for word in ("query", "key", "value")]
+
+
+@dataclass(frozen=True)
+class NameMap:
+    label: str
+    renames: list[tuple[str, str, str | None]]  # kind, old, new; None leaves the tensor without a new name
+    packings: list[Packing]
+    rope_heads: Mapping[str, int]
+
+    def rename(self, name: str) -> str | None:
+        for kind, old, new in self.renames:
+            matches, apply = _RENAMES[kind]
+            if matches(name, old):
+                if new is None:
+                    return None
+                name = apply(name, old, new)
+        return name
+
+
+def read_name_map(source: NameMapSource) -> NameMap:
+    if isinstance(source, Mapping):
+        label, document = "The name map", source
+    elif isinstance(source, str | os.PathLike):
+        label, document = f"The name map {os.fspath(source)}", read_json(source)
+    else:
+        raise LorabakeError("invalid_argument", f"name_map must be a path or a dict, not {type(source).__name__}.")
+    if unknown := [field for field in document if field not in _FIELDS]:
+        _fail(label, f"has the unknown field {unknown[0]!r}. Its fields are {', '.join(_FIELDS)}")
+    version = document.get("version")
+    if isinstance(version, bool) or version != NAME_MAP_VERSION:
+        found = f"is of version {version!r}" if "version" in document else "gives no version"
+        _fail(label, f'{found}. This release reads "version": {NAME_MAP_VERSION}')
+    renames = [
+        (kind, old, _checked(label, f"{kind} rule {old!r}", new, new is None or isinstance(new, str), "text or null"))
+        for kind in _RENAMES
+        for old, new in _section(label, document, kind).items()
+    ]
+    packings = [_packing(label, name, entry) for name, entry in _section(label, document, "packed").items()]
+    rope_heads = {
+        name: _checked(label, f"rope_heads entry {name!r}", heads, _is_count(heads), "a whole number above 0")
+        for name, heads in _section(label, document, "rope_heads").items()
+    }
+    return NameMap(label, renames, packings, rope_heads)
+
+
+def with_name_map(layout: Layout, name_map: NameMap, stored: set[str], hints: Hints) -> Layout:
+    """`stored` holds the names of the tensors in the model's files."""
+    names = [name for component in layout.components for target in component.targets for name in target.names]
+    for module in name_map.rope_heads:
+        if not any(_is_in(name, module) for name in names):
+            _fail(name_map.label, f"gives rope_heads for {module!r}, but no module of the model ends in that name")
+    components = [_extended(component, name_map, stored, hints) for component in layout.components]
+    return replace(layout, components=components, mismatch_advice=_advice(name_map, sorted(stored)))
+
+
+def _fail(label: str, problem: str) -> NoReturn:
+    raise LorabakeError("invalid_config", f"{label} {problem}.")
+
+
+def _checked(label: str, what: str, value: Any, is_valid: bool, expected: str) -> Any:
+    if not is_valid:
+        _fail(label, f"has {value!r} for the {what}, which must be {expected}")
+    return value
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+def _section(label: str, document: Mapping[str, Any], field: str) -> Mapping[str, Any]:
+    section = document.get(field)
+    if section is None:
+        return {}
+    _checked(label, f"field {field!r}", section, isinstance(section, Mapping), 'an object, {"name": ...}')
+    # An empty prefix is the way to put something before every name.
+    if any(not isinstance(key, str) or (not key and field != "prefix") for key in section):
+        _fail(label, f"has a name in {field!r} that is empty or not text")
+    return dict(section)
+
+
+def _packing(label: str, name: str, entry: object) -> Packing:
+    fields: Mapping[str, Any] = entry if isinstance(entry, Mapping) else {"parts": entry}
+    _checked(label, f"packed module {name!r}", entry, set(fields) <= {"parts", "sizes"}, 'only "parts" and "sizes"')
+    parts, sizes = fields.get("parts"), fields.get("sizes")
+    are_names = isinstance(parts, list | tuple) and all(isinstance(part, str) and part for part in parts)
+    is_list = are_names and 0 < len(set(parts or ())) == len(parts or ())
+    parts = tuple(_checked(label, f"parts of {name!r}", parts, is_list, "a list of different names"))
+    if sizes is not None:
+        fits = isinstance(sizes, list | tuple) and len(sizes) == len(parts) and all(map(_is_count, sizes))
+        expected = f"{len(parts)} whole numbers above 0"
+        return Packing(name, parts, tuple(_checked(label, f"sizes of {name!r}", sizes, fits, expected)))
+    known = next((packing for packing in PACKINGS if packing.parts == parts), None)
+    if known:
+        return known._replace(packed=name)
+    if len(parts) == 3 and all(word.search(part) for word, part in zip(_QUERY_KEY_VALUE, parts, strict=True)):
+        return Packing(name, parts, QKV)
+    return Packing(name, parts, (1,) if len(parts) == 1 else "".join(map(chr, range(len(parts)))))
+
+
+def _is_in(name: str, module: str) -> bool:
+    return f".{name}".endswith((f".{module}.weight", f".{module}.bias"))
+
+
+def _extended(component: Component, name_map: NameMap, stored: set[str], hints: Hints) -> Component:
+    parameters: Parameters = {name: target for target in component.targets for name in target.names}
+    new_names = {name: name_map.rename(name) for name in parameters}
+    reordered = _reordered_tensors(component)
+    renamed: Parameters = {}
+    sources: dict[str, str] = {}
+    # Stored tensors first: their new names must be unique, while a second spelling just gives way.
+    for name in sorted(parameters, key=lambda name: name not in stored):
+        new = new_names[name]
+        if not new or new == name:
+            continue
+        if name in stored and new in stored and new_names.get(new) == new:
+            sources[new] = new
+        if name in stored and sources.setdefault(new, name) != name:
+            _fail(name_map.label, f"gives the name {new} to both {sources[new]} and {name}")
+        is_taken = new_names.get(new) == new and _tensors(parameters[new]) == _tensors(parameters[name])
+        if not is_taken and (name in stored or new_names.get(new) != new):
+            renamed.setdefault(new, _in_adapter_order(name_map, name, parameters[name], reordered))
+    parameters |= renamed
+    parameters |= _packed(parameters, name_map, hints)
+    add_aliases(parameters, packed_targets(renamed, hints=hints).items())
+    return replace(component, targets=named_targets(parameters))
+
+
+def _packed(parameters: Parameters, name_map: NameMap, hints: Hints) -> Parameters:
+    """The user's entries come before ours, which may have had to refuse for want of sizes."""
+    usable = {name: target for name, target in parameters.items() if not target.refusal}
+    found = packed_targets(usable, name_map.packings, hints=hints)
+    return {name: target for name, target in found.items() if not (target.refusal and name in parameters)}
+
+
+def _tensors(target: Target) -> set[str]:
+    return {placement.tensor for placement in target.placements}
+
+
+def _reordered_tensors(component: Component) -> dict[str, str]:
+    """Each tensor that the model's own table reorders, with the name under which it does."""
+    return {
+        placement.tensor: target.names[0]
+        for target in reversed(component.targets)
+        for placement in target.placements
+        if any(span and not isinstance(span.source, int) for span in (placement.rows, placement.columns))
+    }
+
+
+def _in_adapter_order(name_map: NameMap, name: str, target: Target, reordered: Mapping[str, str]) -> Target:
+    heads = next((count for module, count in name_map.rope_heads.items() if _is_in(name, module)), None)
+    if heads:
+        try:
+            return take_rows(target, inverse(rope(target.shape[0] if target.shape else 0, heads)))
+        except SizeError as error:
+            _fail(name_map.label, f"gives {heads} rope_heads for {name}, but {error}")
+    if name in reordered:
+        reason = (
+            f"the name map takes it from {name}, whose rows the converter has reordered. Rename {reordered[name]} "
+            "instead, or give rope_heads"
+        )
+        return refused(target, reason)
+    return target
+
+
+def _advice(name_map: NameMap, stored: list[str]) -> str:
+    changed = [(name, new) for name in stored if (new := name_map.rename(name)) not in (name, None)]
+    example = "turns {} into {}".format(*changed[0]) if changed else "changes none of them"
+    return f"A name map's rules go from the model's tensor names to the adapter's. This one {example}."
