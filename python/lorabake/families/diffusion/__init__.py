@@ -63,7 +63,7 @@ def as_text_encoder(layout: Layout, views: Sequence[ModelView]) -> Layout:
     if key is None:
         return layout
     slot = SLOTS[key]
-    encoder = components.encoder_component(Part(views[0].role, key, slot.family, "", shapes), slot, False)
+    encoder = components.encoder_component(Part(views[0].role, key, slot.family, "", shapes), slot)
     absent = [components.absent_encoder(SLOTS[other]) for other in ENCODER_ROLES if other != key]
     return replace(layout, components=[*layout.components, encoder, *absent, components.absent_denoiser(list(shapes))])
 
@@ -81,13 +81,7 @@ def _is_language_gguf(view: ModelView) -> bool:
 def _encoder_components(parts: Sequence[Part], expected: Sequence[Slot]) -> list[Component]:
     # The family's own slot knows which number its trainers give to the encoder.
     slots = SLOTS | {slot.role: slot for slot in expected}
-    return [
-        components.encoder_component(
-            part, slots[part.slot], all(other.slot == part.slot for other in parts if other.family is part.family)
-        )
-        for part in parts
-        if part.slot
-    ]
+    return [components.encoder_component(part, slots[part.slot]) for part in parts if part.slot]
 
 
 def _shadowing_warnings(views: Sequence[ModelView], parts: Sequence[Part]) -> list[str]:

@@ -36,11 +36,10 @@ def denoiser_component(part: Part) -> Component:
     )
 
 
-def encoder_component(part: Part, slot: Slot, is_only_of_its_kind: bool) -> Component:
-    """Keys that name no encoder are taken only where no other encoder has the same paths."""
-    anonymous = ANONYMOUS_PREFIXES if is_only_of_its_kind else ()
-    # A file's own names stay valid. Of two CLIP files the first gets them, unless the adapter names a role.
-    prefixes = unique([*slot.numbered, *slot.stored, part.prefix, *anonymous])
+def encoder_component(part: Part, slot: Slot) -> Component:
+    # A key that names no encoder goes to the first with its path. CLIP-L and CLIP-G differ in width, so a key that
+    # reaches the wrong one is refused.
+    prefixes = unique([*slot.numbered, *slot.stored, *ANONYMOUS_PREFIXES])
     targets = build_targets(part.family, part.shapes, part.prefix)
     return Component(slot.name, part.role, prefixes, _refuse_unknown_orientation(part, targets))
 
