@@ -6,12 +6,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from lorabake._core import Source, Tensor, parse_key, types
+from lorabake._core import Source, Tensor, parse_key
 from lorabake._errors import LorabakeError
 from lorabake.adapters._fields import is_finite_number
 from lorabake.adapters._messages import listed
 from lorabake.adapters._pickle import Call, Name, Persistent, load_inert
-from lorabake.adapters._tensors import contiguous_strides, scalar
+from lorabake.adapters._tensors import element_bytes, scalar
 from lorabake.adapters._zip import Archive
 
 MAX_PICKLE_BYTES = 32 * 2**20
@@ -98,7 +98,6 @@ class _Reader:
         self._folder = self._find_folder()
         self._visited: set[int] = set()
         self._expanded_bytes = 0
-        self._types = types()
 
     def _find_folder(self) -> str:
         path, entries = self._archive.path, self._archive.entries
@@ -168,14 +167,11 @@ class _Reader:
         self, name: str, type_name: str, key: str, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Tensor:
         member = self._archive.member(f"{self._folder}data/{key}")
-        element_bytes = self._types[type_name].block_bytes
+        width = element_bytes(type_name)
         end = offset + (0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
-        if end * element_bytes > member.size:
+        if end * width > member.size:
             raise self._archive.malformed(f"{name} reaches past the end of its storage")
         # With a stride of 0, or one storage under many names, a few bytes can stand for any number.
-        self._expanded_bytes += math.prod(shape) * element_bytes
+        self._expanded_bytes += math.prod(shape) * width
         self._archive.check_expansion(self._expanded_bytes)
-        start = member.offset + offset * element_bytes
-        if 0 in shape or strides == contiguous_strides(shape):
-            return Tensor(name, type_name, shape, member.source, start)
-        return Tensor(name, type_name, shape, member.source, start, strides)
+        return Tensor(name, type_name, shape, member.source, member.offset + offset * width, strides)

@@ -4,19 +4,37 @@ import math
 import re
 import time
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 
 from lorabake._errors import LorabakeError
 from lorabake.adapters._messages import quoted
 
 MAX_PATTERN_LENGTH = 2000
+MAX_TOTAL_LENGTH = 2_000_000
 MAX_REPEATS = 10_000  # the product of an expression's counted repeats, which compiling unrolls
 MAX_SECONDS = 1.0  # of processor time, for all the expressions of one field
 _SECONDS_PER_MODULE = 1e-4  # on top, so that the size of a model alone never exhausts the limit
 
-_PLAIN_PATH = re.compile(r"[\w.-]+")
+_PLAIN_PATH = re.compile(r"(\^?)((?:[\w.-]|\\[.-])+)\$?")
 _COUNTED_REPEAT = re.compile(r"\{(\d*),?(\d*)\}")
+
+
+class _PlainPath(NamedTuple):
+    """A pattern of word characters and dots. Converters write one for each of thousands of modules."""
+
+    text: str
+    wildcards: tuple[int, ...]  # the places of its unescaped dots, which match any character
+    is_pinned: bool
+
+
+def _as_plain_path(pattern: str) -> _PlainPath | None:
+    if not (match := _PLAIN_PATH.fullmatch(pattern)):
+        return None
+    atoms = re.findall(r"\\?.", match[2])
+    wildcards = tuple(place for place, atom in enumerate(atoms) if atom == ".")
+    return _PlainPath("".join(atom[-1] for atom in atoms), wildcards, bool(match[1]))
 
 
 class Patterns:
@@ -27,16 +45,18 @@ class Patterns:
         self._seconds_left = MAX_SECONDS
         self._positions = {pattern: position for position, pattern in enumerate(patterns)}
         self._compiled: dict[str, Any] = {}
-        # Converters write a plain path for each of thousands of modules, so those are looked up, not tried in turn.
-        # A dot matches any character: for each length, the sets of places where some path has its dots.
-        self._dots_by_length: dict[int, set[tuple[int, ...]]] = {}
         self._expressions: list[str] = []
+        # Plain paths are looked up rather than tried in turn.
+        self._plain_paths: dict[_PlainPath, str] = {}
+        self._wildcards_by_length: dict[int, set[tuple[int, ...]]] = {}
+        if sum(map(len, self._positions)) > MAX_TOTAL_LENGTH:
+            raise self._too_many()
         for pattern in self._positions:
             if len(pattern) > MAX_PATTERN_LENGTH:
                 raise self._refusal(pattern, f"is longer than {MAX_PATTERN_LENGTH} characters")
-            if _PLAIN_PATH.fullmatch(pattern):
-                dots = tuple(place for place, character in enumerate(pattern) if character == ".")
-                self._dots_by_length.setdefault(len(pattern), set()).add(dots)
+            if plain := _as_plain_path(pattern):
+                self._plain_paths.setdefault(plain, pattern)
+                self._wildcards_by_length.setdefault(len(plain.text), set()).add(plain.wildcards)
             else:
                 self._expressions.append(pattern)
 
@@ -44,31 +64,22 @@ class Patterns:
         if not self._positions:
             return None
         deadline = time.thread_time() + self._seconds_left + _SECONDS_PER_MODULE
-        matches = self._plain_matches(path, deadline)
-        for pattern in self._expressions:
-            if self._matches(pattern, path, deadline):
-                matches.append(pattern)
-                break
-        self._seconds_left = deadline - time.thread_time()
+        matches = list(self._plain_matches(path))
+        matches += islice((pattern for pattern in self._expressions if self._matches(pattern, path, deadline)), 1)
+        self._seconds_left = min(deadline - time.thread_time(), MAX_SECONDS)
         if self._seconds_left < 0:
             raise self._too_many()
         return min(matches, key=self._positions.__getitem__, default=None)
 
-    def _plain_matches(self, path: str, deadline: float) -> list[str]:
-        matches = []
-        for length, dot_sets in self._dots_by_length.items():
-            start = len(path) - length
-            if start != 0 and (start < 0 or path[start - 1] != "."):
-                continue
-            for dots in dot_sets:
+    def _plain_matches(self, path: str) -> Iterator[str]:
+        for start in (0, *(place + 1 for place, character in enumerate(path) if character == ".")):
+            for wildcards in self._wildcards_by_length.get(len(path) - start, ()):
                 characters = list(path[start:])
-                for place in dots:
+                for place in wildcards:
                     characters[place] = "."
-                if (ending := "".join(characters)) in self._positions and _PLAIN_PATH.fullmatch(ending):
-                    matches.append(ending)
-            if time.thread_time() > deadline:
-                raise self._too_many()
-        return matches
+                for is_pinned in {False, start == 0}:
+                    if pattern := self._plain_paths.get(_PlainPath("".join(characters), wildcards, is_pinned)):
+                        yield pattern
 
     def _matches(self, pattern: str, path: str, deadline: float) -> bool:
         if pattern not in self._compiled:
