@@ -1,14 +1,27 @@
-"""`apply_lora`."""
+"""`apply_lora`: open the inputs, bind the adapters, plan, write, report."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+import time
+from collections.abc import Mapping, Sequence
+from typing import get_args
 
-from lorabake._adapter import Adapters, PathLike
-from lorabake._report import Progress, Report
+from lorabake import _core, files
+from lorabake._adapter import Adapters, PathLike, adapter_list
+from lorabake._binding import Bound, NameMap, bind
+from lorabake._errors import LorabakeError
+from lorabake._findings import ProgressCallback, adapter_reports, affected_tensors, verdict
+from lorabake._inputs import open_bases, thread_count
+from lorabake._model import MAIN_ROLE
+from lorabake._plan.merge import Merge, Rounding, Settings
+from lorabake._plan.outputs import Outputs
+from lorabake._plan.types import TypeRequest, bits, check_format
+from lorabake._report import Report, TensorReport
+from lorabake._wording import first_of
+
+_BACKENDS = ("auto", "cpu")
 
 
 def apply_lora(
-    model: PathLike | Mapping[str, PathLike],
+    model: files.Models,
     adapter: Adapters,
     output: PathLike | None = None,
     *,
@@ -17,14 +30,107 @@ def apply_lora(
     merged_type: str | None = None,
     tensor_type_rules: str | Sequence[tuple[str, str]] | None = None,
     imatrix: PathLike | None = None,
-    rounding: Literal["auto", "nearest", "stochastic"] = "auto",
+    rounding: Rounding = "auto",
     backend: str = "auto",
     threads: int | None = None,
-    name_map: PathLike | Mapping[str, Any] | None = None,
+    name_map: NameMap = None,
     tokenizer_from: PathLike | None = None,
     skip_unmatched: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
-    progress: Callable[[Progress], object] | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Report:
-    raise NotImplementedError
+    """Merges adapters into a model, and writes the result as a new file or folder. Inputs are never changed.
+
+    Args:
+        model: A GGUF, a safetensors file, a model folder or a hub id; or a dict from role to these.
+        adapter: A file, a folder, a hub id or an `Adapter`; or a list of these, applied in order.
+        output: Its suffix chooses the format. By default it lies in the current folder, named after the inputs.
+        strength: Multiplies every adapter's own strength.
+        type: The type of every tensor that can have it, such as "q8_0". By default each keeps its own.
+        merged_type: Widens the tensors that an adapter changes.
+        tensor_type_rules: "REGEX=TYPE,...", or such pairs. The first match overrides the two above.
+        imatrix: An importance matrix of llama.cpp's, which keeps rounding noise out of the columns that matter.
+        rounding: "auto" keeps the adapter best; "nearest" is the classic route; "stochastic" is always unbiased.
+        backend: "auto" or "cpu".
+        threads: By default, all cores. The output does not depend on it.
+        name_map: A file or dict that describes a model that lorabake does not know.
+        tokenizer_from: A folder whose chat template and end-of-text token the output takes.
+        skip_unmatched: Merge what fits, and list the rest in the report.
+        dry_run: Plan and check, and write nothing.
+        overwrite: Replace an existing output.
+        progress: Called with a `Progress`. An exception from it cancels the merge, and is raised again.
+
+    Raises:
+        LorabakeError: For every refusal and failure. Nothing has been written then.
+    """
+    started = time.perf_counter()
+    _check_choice(rounding, get_args(Rounding), "rounding")
+    _check_choice(backend, _BACKENDS, "backend")
+    types = TypeRequest.parse(type, merged_type, tensor_type_rules)
+    settings = Settings(types, imatrix, tokenizer_from, rounding, thread_count(threads), dry_run, overwrite, progress)
+    adapters = adapter_list(adapter, strength)
+    models = open_bases(model, adapters)
+    with files.os_errors("plan the merge"):
+        bound = bind([opened.view for opened in models.values()], adapters, name_map, skip_unmatched)
+        label = "-".join(adapter.opened.name for adapter in bound.adapters)
+        by_role = isinstance(model, Mapping) and set(model) != {MAIN_ROLE}
+        destination = files.choose_destination(models, output, label, needs_gguf=types.needs_gguf, by_role=by_role)
+        for role, opened in models.items():
+            check_format(opened.view, destination.places[role], types)
+        merge = Merge(models, bound, destination, settings)
+        size = merge.outputs.size
+    with files.os_errors(f"write {destination.path}"):
+        measured, result = ({}, None) if dry_run else merge.run()
+    tensors = _tensor_reports(merge.outputs, measured)
+    losses = _loss_warnings(bound, measured, result, tensors, rounding) if result else []
+    return Report(
+        output=destination.path,
+        model_name=next(iter(models.values())).title,
+        family=bound.layout.family,
+        rounding=rounding,
+        dry_run=dry_run,
+        bytes_in=sum(opened.size for opened in models.values()),
+        bytes_out=size,
+        adapters=adapter_reports(bound, result),
+        tensors=tensors,
+        unmatched=bound.unmatched,
+        warnings=list(dict.fromkeys([*bound.warnings, *merge.warnings, *losses])),
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _check_choice(value: str, choices: Sequence[str], what: str) -> None:
+    if value not in choices:
+        raise LorabakeError("invalid_argument", f"There is no {what} {value!r}. The choices are {', '.join(choices)}.")
+
+
+def _tensor_reports(outputs: Outputs, measured: Mapping[tuple[str, str], _core.TensorResult]) -> list[TensorReport]:
+    reports = []
+    for file in outputs.weights:
+        for tensor in (tensor for tensor in file.tensors if tensor.is_touched or tensor.is_retyped or tensor.is_new):
+            result = measured.get((tensor.role, tensor.name)) if tensor.is_touched else None
+            kept, noise = (result.share.kept, result.noise) if result else (None, None)
+            type_in = None if tensor.is_new else tensor.source.type
+            reports.append(TensorReport(file.name, tensor.name, type_in, tensor.type, kept, noise))
+    return reports
+
+
+def _loss_warnings(
+    bound: Bound,
+    measured: Mapping[tuple[str, str], _core.TensorResult],
+    result: _core.RunResult,
+    tensors: Sequence[TensorReport],
+    rounding: Rounding,
+) -> list[str]:
+    narrowest = min((bits(tensor.type_out) for tensor in tensors if tensor.kept is not None), default=0)
+    wider = "f32" if narrowest >= 16 else "f16"
+    remedy = f"Use {'--rounding auto, or ' if rounding != 'auto' else ''}a wider type: --merged-type {wider}."
+    names, warnings = [name for _, name in measured], []
+    for index, (adapter, share) in enumerate(zip(bound.adapters, result.adapters, strict=True)):
+        name = adapter.opened.name
+        if verdict(share) == "lost":
+            warnings.append(f"{name} was largely lost in rounding: {share.kept:.0%} of its change is there. {remedy}")
+        elif lost := affected_tensors(names, [tensor.adapters[index] for tensor in measured.values()], "lost"):
+            warnings.append(f"{name} was largely lost in rounding in {first_of(lost)}. {remedy}")
+    return warnings

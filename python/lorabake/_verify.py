@@ -1,21 +1,194 @@
-"""`verify`."""
+"""`verify`: how much of each adapter is in a merged file, whichever tool made it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
-from lorabake._adapter import Adapters, PathLike
-from lorabake._report import Progress, Verification
+from lorabake import _core, files
+from lorabake._adapter import Adapters, adapter_list
+from lorabake._binding import Bound, NameMap, bind
+from lorabake._errors import LorabakeError
+from lorabake._findings import ProgressCallback, adapter_reports, affected_tensors, stage_callback, verdict
+from lorabake._inputs import open_bases, thread_count
+from lorabake._plan.scales import Scales
+from lorabake._plan.types import bits, is_quantized
+from lorabake._report import Progress, TensorReport, Verification
+from lorabake._wording import first_of
+
+_DENOISER_PREFIX = "model.diffusion_model."
+# The most relative error that storing a tensor as another float type explains.
+_FLOAT_NOISE = {"F16": 2**-10, "BF16": 2**-8, "F8_E4M3": 2**-3, "F8_E5M2": 2**-2}
+
+
+class Pair(NamedTuple):
+    role: str
+    base: _core.Tensor
+    merged: _core.Tensor
+    task: _core.Task
+
+
+@dataclass
+class Comparison:
+    """The base's tensors, sorted by what became of them."""
+
+    touched: list[Pair] = field(default_factory=list)
+    retyped: list[Pair] = field(default_factory=list)
+    intact: int = 0
+    altered: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
 
 
 def verify(
-    model: PathLike | Mapping[str, PathLike],
+    model: files.Models,
     adapter: Adapters,
-    merged: PathLike | Mapping[str, PathLike],
+    merged: files.Models,
     *,
     strength: float = 1.0,
     threads: int | None = None,
-    name_map: PathLike | Mapping[str, Any] | None = None,
+    name_map: NameMap = None,
     skip_unmatched: bool = False,
-    progress: Callable[[Progress], object] | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Verification:
-    raise NotImplementedError
+    """Measures `merged` against `model` plus `adapter`, which are given as for `apply_lora`.
+
+    A lost or doubled adapter, or a tensor that is missing or should not have changed, is a problem in the result,
+    not an exception.
+    """
+    started = time.perf_counter()
+    adapters, workers = adapter_list(adapter, strength), thread_count(threads)
+    models = open_bases(model, adapters)
+    with files.os_errors("read the files to compare"):
+        results = files.open_counterparts(models, merged)
+        bound = bind([opened.view for opened in models.values()], adapters, name_map, skip_unmatched)
+    found = Comparison()
+    for role, base in models.items():
+        _compare(found, bound, base, results[role], progress)
+    tasks = [pair.task for pair in found.touched + found.retyped]
+    result = bound.model.run(tasks, threads=workers, progress=stage_callback(progress, "verifying"))
+    measured = result.tensors[: len(found.touched)]
+    converted: list[str] = []
+    for pair, tensor in zip(found.retyped, result.tensors[len(found.touched) :], strict=True):
+        (converted if (tensor.noise or 0) <= _most_noise(pair.merged.type) else found.altered).append(pair.base.name)
+    problems, doubts = _judge(bound, found, result)
+    return Verification(
+        ok=not problems,
+        problems=problems,
+        adapters=adapter_reports(bound, result),
+        tensors=[
+            TensorReport(_file_name(merged), base.name, base.type, merged.type, tensor.share.kept, tensor.noise)
+            for (_, base, merged, _), tensor in zip(found.touched, measured, strict=True)
+        ],
+        intact=found.intact,
+        converted=converted,
+        altered=found.altered,
+        missing=found.missing,
+        unmatched=bound.unmatched,
+        warnings=[*bound.warnings, *doubts],
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _compare(
+    found: Comparison,
+    bound: Bound,
+    base: files.OpenedModel,
+    merged: files.OpenedModel,
+    progress: ProgressCallback | None,
+) -> None:
+    role, scales_in, scales_out = base.view.role, Scales(base.view), Scales(merged.view)
+    tensors, others = _counterparts(bound, base, merged)
+    for name in scales_in.companions() - {name for name in others if (role, name) in bound.touched}:
+        tensors.pop(name, None)  # judged with their weights
+    done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
+    for name, tensor in tensors.items():
+        touched, other = bound.touched.get((role, name)), others.get(name)
+        shape = touched.shape if touched else tensor.shape
+        if other is None:
+            found.missing.append(name)
+        elif math.prod(other.shape) != math.prod(shape):  # GGUF writers reshape, and keep the elements in order
+            found.altered.append(name)
+        elif (
+            not touched
+            and other.type == tensor.type
+            and _same(scales_in.tensor_for(tensor), scales_out.tensor_for(other))
+        ):
+            found.intact += (is_same := _core.same_bytes(tensor, _shaped(other, tensor.shape)))
+            found.altered += [] if is_same else [name]
+        elif not all(files.type_table()[one.type].decodable for one in (tensor, other)):
+            found.altered.append(name)
+        else:
+            scale_in, scale_out = scales_in.read(tensor), scales_out.read(other)
+            task = _core.Task(
+                role,
+                name,
+                compare=_shaped(other, shape),
+                scale_in=scale_in.for_core() if scale_in else None,
+                scale_out=scale_out.for_core() if scale_out else None,
+            )
+            (found.touched if touched else found.retyped).append(Pair(role, tensor, other, task))
+        done += tensor.nbytes
+        if progress:
+            progress(Progress("checking", name, done, total))
+
+
+def _counterparts(
+    bound: Bound, base: files.OpenedModel, merged: files.OpenedModel
+) -> tuple[dict[str, _core.Tensor], dict[str, _core.Tensor]]:
+    """The tensors to compare, and the merged file's under the same names. Converters add or strip one prefix."""
+    role, stored = base.view.role, merged.view.tensors
+    tensors = dict(bound.tensors[role])
+    spellings = {name: (name, name.removeprefix(_DENOISER_PREFIX), _DENOISER_PREFIX + name) for name in tensors}
+    others = {name: stored[known] for name in tensors for known in reversed(spellings[name]) if known in stored}
+    if not others:
+        problem = f"{merged.view.label} has none of the tensors of {base.view.label}"
+        raise LorabakeError("wrong_model", f"{problem}. Give the file that the merge started from as the model.")
+    broken = bound.broken_ties()
+    for tie in (tie for tie in bound.layout.ties if tie.role == role):
+        if tie not in broken:
+            del tensors[tie.head]
+        elif tie.embedding in others:
+            others.setdefault(tie.head, others[tie.embedding])  # still tied, so the table is the head
+    return tensors, others
+
+
+def _shaped(tensor: _core.Tensor, shape: tuple[int, ...]) -> _core.Tensor:
+    if shape == tensor.shape or (shape or (1,))[-1] % files.type_table()[tensor.type].block_weights:
+        return tensor
+    return _core.Tensor(tensor.name, tensor.type, shape, tensor.source, tensor.offset)
+
+
+def _same(first: _core.Tensor | None, second: _core.Tensor | None) -> bool:
+    return _core.same_bytes(first, second) if first and second else first is second
+
+
+def _most_noise(type_name: str) -> float:
+    """A quantizer's relative error is about 2^(1 - bits); this allows for twice that."""
+    return 2 ** (2.5 - bits(type_name)) if is_quantized(type_name) else _FLOAT_NOISE.get(type_name, 2**-20)
+
+
+def _file_name(tensor: _core.Tensor) -> str:
+    return Path(tensor.source.label).name
+
+
+def _judge(bound: Bound, found: Comparison, result: _core.RunResult) -> tuple[list[str], list[str]]:
+    """The problems, and the doubts."""
+    names = [pair.base.name for pair in found.touched]
+    problems, doubts = [], []
+    for index, (adapter, share) in enumerate(zip(bound.adapters, result.adapters, strict=True)):
+        name, finding = adapter.opened.name, verdict(share)
+        shares = [tensor.adapters[index] for tensor in result.tensors[: len(names)]]
+        if finding in ("lost", "doubled"):
+            problems.append(f"{name} is {finding}: the file holds {share.kept:.2f} times its change.")
+            continue
+        if finding == "inconclusive":
+            doubts.append(f"{name}'s change is too small beside the file's rounding noise to be measured.")
+        for partial in ("lost", "doubled"):
+            if affected := affected_tensors(names, shares, partial):
+                problems.append(f"{name} is {partial} in {first_of(affected)}.")
+    if found.altered:
+        problems.append(f"No adapter explains the difference in {first_of(found.altered)}.")
+    if found.missing:
+        problems.append(f"The merged file lacks {first_of(found.missing)}.")
+    return problems, doubts

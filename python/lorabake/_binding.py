@@ -1,0 +1,114 @@
+"""Adapters bound to models, and the refusal of those that do not fit. Knows nothing of outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from lorabake import _core, families, files
+from lorabake._adapter import Adapter, PathLike, rule_factor
+from lorabake._errors import LorabakeError
+from lorabake._layout import Layout, Tie
+from lorabake._misfit import absent_warnings, check_fit, expert_warnings
+from lorabake._model import ModelView
+from lorabake._report import UnmatchedKey
+from lorabake.adapters import OpenedAdapter, open_adapter
+
+NameMap: TypeAlias = PathLike | Mapping[str, Any] | None
+
+# A trainer's repository holds its checkpoints and its optimizer too.
+_NOT_OF_AN_ADAPTER = ("checkpoint-*/*", "runs/*", "optimizer.*", "*.png", "*.jpg", "*.jpeg", "*.webp", "*.mp4")
+
+
+class BoundAdapter(NamedTuple):
+    request: Adapter
+    opened: OpenedAdapter
+    binding: _core.Binding
+
+
+@dataclass(frozen=True)
+class Bound:
+    layout: Layout
+    model: _core.LoraModel
+    tensors: Mapping[str, Mapping[str, _core.Tensor]]  # by role and name: the stored ones, and the heads of ties
+    adapters: Sequence[BoundAdapter]
+    touched: Mapping[tuple[str, str], _core.Touched]  # by role and name
+    unmatched: list[UnmatchedKey]
+    warnings: list[str]
+
+    def adapters_of(self, role: str, name: str) -> list[BoundAdapter]:
+        touched = self.touched.get((role, name))
+        return [self.adapters[index] for index in touched.adapters] if touched else []
+
+    def broken_ties(self) -> list[Tie]:
+        """The tied embeddings that the adapters make differ from their heads."""
+        return [tie for tie in self.layout.ties if self._is_broken(tie)]
+
+    def _is_broken(self, tie: Tie) -> bool:
+        changers = self.adapters_of(tie.role, tie.embedding) + self.adapters_of(tie.role, tie.head)
+        tied = [adapter.opened.name for adapter in changers if adapter.opened.keeps_tied]
+        parting = [adapter.opened.name for adapter in changers if not adapter.opened.keeps_tied]
+        if tied and parting:
+            problem = f"{tied[0]} changes the embedding and the head as one, and {parting[0]} changes them apart"
+            raise LorabakeError("unsupported", f"{problem}. Merge {tied[0]} first, and {parting[0]} into the result.")
+        return bool(parting)
+
+
+def bind(
+    views: Sequence[ModelView],
+    adapters: Sequence[Adapter],
+    name_map: NameMap = None,
+    skip_unmatched: bool = False,
+    *,
+    strict: bool = True,
+) -> Bound:
+    """Binds from names and shapes alone. Without `strict`, an adapter that does not fit is reported, not refused."""
+    _check_request(views, adapters)
+    opened = [_open(adapter) for adapter in adapters]
+    shapes = {key: shape for adapter in opened for key, shape in adapter.shapes.items()}
+    layout = families.build_layout(views, name_map, shapes)
+    tensors = _with_heads(views, layout.ties)
+    model = _core.LoraModel({role: list(named.values()) for role, named in tensors.items()}, layout.to_json())
+    bound = []
+    for request, adapter in zip(adapters, opened, strict=True):
+        binding = model.add(adapter.resolve(layout, views), request.strength, request.role, rule_factor(request))
+        if strict:
+            check_fit(request, adapter, binding, layout, views, skip_unmatched)
+        bound.append(BoundAdapter(request, adapter, binding))
+    touched = {(tensor.role, tensor.name): tensor for tensor in model.touched()}
+    warnings = list(layout.warnings)
+    for index, (request, adapter, binding) in enumerate(bound):
+        roles = {tensor.role for tensor in touched.values() if index in tensor.adapters}
+        if strict and request.strength and request.rules and not roles and not adapter.new_tensors:
+            raise LorabakeError("invalid_argument", f"The rules for {adapter.name} leave out every tensor it changes.")
+        warnings += [*adapter.warnings, *binding.warnings, *absent_warnings(adapter, binding)]
+        warnings += expert_warnings(layout, views, adapter, roles)
+    warnings += expert_warnings(layout, views)
+    unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
+    return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(warnings)))
+
+
+def _check_request(views: Sequence[ModelView], adapters: Sequence[Adapter]) -> None:
+    if not adapters:
+        raise LorabakeError("invalid_argument", "No adapter was given, so there is nothing to merge.")
+    roles = [view.role for view in views]
+    for adapter in adapters:
+        if adapter.role is not None and adapter.role not in roles:
+            message = f"{adapter.source} is confined to the role {adapter.role!r}, and no such model was given"
+            raise LorabakeError("invalid_argument", f"{message}. The given roles are: {', '.join(roles)}.")
+
+
+def _open(adapter: Adapter) -> OpenedAdapter:
+    path = files.locate(adapter.source, "adapter", _NOT_OF_AN_ADAPTER)
+    with files.os_errors(f"read {path}"):
+        opened = open_adapter(path)
+    opened.name = files.cached_name(opened.path) or opened.name
+    return opened
+
+
+def _with_heads(views: Sequence[ModelView], ties: Sequence[Tie]) -> dict[str, dict[str, _core.Tensor]]:
+    """A tied head is a second tensor over the embedding's bytes, so that each can be changed without the other."""
+    tensors = {view.role: dict(view.tensors) for view in views}
+    for tie in ties:
+        table = tensors[tie.role][tie.embedding]
+        tensors[tie.role][tie.head] = _core.Tensor(tie.head, table.type, table.shape, table.source, table.offset)
+    return tensors

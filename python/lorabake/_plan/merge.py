@@ -1,0 +1,146 @@
+"""The steps of planning, in their order, and the run that carries a plan out."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from lorabake import _core, _provenance, files
+from lorabake._adapter import PathLike
+from lorabake._binding import Bound
+from lorabake._findings import ProgressCallback, stage_callback
+from lorabake._model import MAIN_ROLE
+from lorabake._plan import importance, scales, types
+from lorabake._plan.outputs import Outputs, add_outputs
+from lorabake._plan.tensors import ModelPlan, PlannedTensor, list_tensors
+from lorabake._plan.tokenizer import plan_tokenizer
+from lorabake._plan.trial import check_coarse_types
+from lorabake._report import Progress
+
+Rounding: TypeAlias = Literal["auto", "nearest", "stochastic"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    types: types.TypeRequest
+    imatrix: PathLike | None
+    tokenizer_from: PathLike | None
+    rounding: Rounding
+    threads: int
+    dry_run: bool
+    overwrite: bool
+    progress: ProgressCallback | None
+
+
+class Merge:
+    """Making one plans it and raises its refusals; `run` writes it."""
+
+    def __init__(
+        self, models: Mapping[str, files.OpenedModel], bound: Bound, destination: files.Destination, settings: Settings
+    ) -> None:
+        self._bound, self._destination, self._settings = bound, destination, settings
+        self._plans = [
+            ModelPlan(model, destination.places[role], copy.deepcopy(dict(model.view.config)))
+            for role, model in models.items()
+        ]
+        self._scaled: list[tuple[ModelPlan, PlannedTensor, scales.Scale]] = []
+        matrix = None if settings.imatrix is None else importance.ImportanceMatrix(settings.imatrix)
+        for plan in self._plans:
+            self._plan_tensors(plan)
+        importance.attach_importance(self._plans, matrix)
+        tensors = [tensor for plan in self._plans for tensor in plan.tensors.values()]
+        check_coarse_types(tensors, bound, settings.rounding, lambda some: self._measure(some, "sample"))
+        for plan in self._plans:
+            importance.require_importance(plan)
+            types.label_file_type(plan)
+        if self._plans[0].role == MAIN_ROLE or settings.tokenizer_from is not None:
+            plan_tokenizer(self._plans[0], bound, settings.tokenizer_from)
+        self.outputs = self._list_outputs()
+        inputs = [*self._inputs(), *([matrix.path] if matrix else [])]
+        files.check_destination(destination, self.outputs.names, inputs, settings.overwrite, _provenance.is_output)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for plan in self._plans for warning in plan.warnings]
+
+    def run(self) -> tuple[dict[tuple[str, str], _core.TensorResult], _core.RunResult]:
+        """The measurements by role and tensor name, and as a whole."""
+        target, settings = self._destination, self._settings
+        size = self.outputs.size
+        with files.staged(target.path, is_folder=target.is_folder, size=size, overwrite=settings.overwrite) as root:
+            if self._scaled:
+                peaks = self._measure([tensor for _, tensor, _ in self._scaled], "peaks").tensors
+                for (plan, tensor, scale), result in zip(self._scaled, peaks, strict=True):
+                    scales.make_room(plan, tensor, scale, result.peaks)
+            measurements = self._write_weights(root)
+            self._write_side_files(root)
+        return measurements
+
+    def _plan_tensors(self, plan: ModelPlan) -> None:
+        request, known = self._settings.types, scales.Scales(plan.model.view)
+        list_tensors(plan, self._bound)
+        unscales = scales.set_companions_aside(plan, known, request)
+        types.choose_types(plan, request)
+        at_risk = scales.attach_scales(plan, known, request, unscales)
+        self._scaled += [(plan, plan.tensors[name], scale) for name, scale in at_risk.items()]
+
+    def _measure(self, tensors: Sequence[PlannedTensor], mode: Literal["sample", "peaks"]) -> _core.RunResult:
+        settings, tasks = self._settings, [tensor.task() for tensor in tensors]
+        progress = stage_callback(settings.progress, "checking")
+        return self._bound.model.run(tasks, mode=mode, threads=settings.threads, progress=progress)
+
+    def _list_outputs(self) -> Outputs:
+        outputs = Outputs()
+        records = _provenance.record_merge(
+            [plan.model.view for plan in self._plans], self._bound, self._settings.rounding, self._settings.dry_run
+        )
+        for plan, record in zip(self._plans, records, strict=True):
+            plan.warnings += record.warnings
+            add_outputs(outputs, plan, record.text)
+        if pipeline := self._plans[0].model.pipeline:
+            rest = files.other_files(pipeline, [plan.model.path for plan in self._plans])
+            outputs.side_files |= {name: pipeline / name for name in rest}
+        return outputs
+
+    def _inputs(self) -> list[Path]:
+        models = [plan.model for plan in self._plans]
+        adapters = [adapter.opened for adapter in self._bound.adapters]
+        return [
+            *(path for model in models for path in (model.path, model.pipeline) if path),
+            *(part.path for model in models for part in model.parts),
+            *(path for adapter in adapters for path in (adapter.path, *adapter.files)),
+            *(side for side in self.outputs.side_files.values() if isinstance(side, Path)),
+        ]
+
+    def _write_weights(self, root: Path) -> tuple[dict[tuple[str, str], _core.TensorResult], _core.RunResult]:
+        settings, tasks = self._settings, {}
+        with ExitStack() as open_files:
+            for weights in self.outputs.weights:
+                file = open_files.enter_context(files.created(root / weights.name))
+                file.write(weights.framing.header)
+                file.truncate(weights.framing.size)
+                sink = _core.Sink.file(file.fileno(), str(self._destination.root / weights.name))
+                for tensor in weights.tensors:
+                    offset = weights.framing.offsets[tensor.name]
+                    if tensor.content is None:
+                        tasks[tensor.role, tensor.name] = tensor.task(sink, offset)
+                    else:
+                        file.seek(offset)
+                        file.write(tensor.content)
+                file.flush()
+            progress = stage_callback(settings.progress, "merging")
+            result = self._bound.model.run(
+                list(tasks.values()), rounding=settings.rounding, threads=settings.threads, progress=progress
+            )
+        return dict(zip(tasks, result.tensors, strict=True)), result
+
+    def _write_side_files(self, root: Path) -> None:
+        done, total = 0, self.outputs.side_size
+        for name, side in self.outputs.side_files.items():
+            with files.created(root / name) as file:
+                for piece in [side] if isinstance(side, bytes) else files.pieces(side):
+                    done += file.write(piece)
+                    if self._settings.progress:
+                        self._settings.progress(Progress("copying", name, done, total))

@@ -1,0 +1,37 @@
+"""Model files: shards, splits, folders, output headers and safe writing. Knows nothing of adapters."""
+
+from lorabake.files._destination import Destination, Place, check_destination, choose_destination, open_counterparts
+from lorabake.files._headers import Framing, MetadataEdits, byte_count, frame_gguf, frame_safetensors, type_table
+from lorabake.files._hub import cached_name, locate
+from lorabake.files._models import Models, OpenedModel, Part, open_model, open_models, read_part
+from lorabake.files._pipeline import other_files
+from lorabake.files._staging import staged
+from lorabake.files._writing import created, os_errors, pieces, write_safely
+
+__all__ = [
+    "Destination",
+    "Framing",
+    "MetadataEdits",
+    "Models",
+    "OpenedModel",
+    "Part",
+    "Place",
+    "byte_count",
+    "cached_name",
+    "check_destination",
+    "choose_destination",
+    "created",
+    "frame_gguf",
+    "frame_safetensors",
+    "locate",
+    "open_counterparts",
+    "open_model",
+    "open_models",
+    "os_errors",
+    "other_files",
+    "pieces",
+    "read_part",
+    "staged",
+    "type_table",
+    "write_safely",
+]

@@ -1,0 +1,37 @@
+"""A diffusers pipeline's folder: model_index.json, and one sub-folder for each component."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from lorabake._config import read_json
+from lorabake._errors import LorabakeError
+
+PIPELINE_INDEX = "model_index.json"
+
+
+def pipeline_folders(folder: Path) -> dict[str, Path]:
+    """The components that adapters change, by role. Empty if this is no pipeline."""
+    if not (folder / PIPELINE_INDEX).is_file():
+        return {}
+    entries = read_json(folder / PIPELINE_INDEX).items()
+    classes = {name: str(entry[1]) for name, entry in entries if isinstance(entry, list) and entry[1:] and entry[1]}
+    roles = {"diffusion_model": "unet" if "unet" in classes else "transformer"}
+    if "transformer_2" in classes:  # Wan 2.2, whose first transformer takes the high-noise steps
+        roles = {"diffusion_model": "transformer_2", "high_noise_diffusion_model": "transformer"}
+    for name, clip_role in (("text_encoder", "clip_l"), ("text_encoder_2", "clip_g"), ("text_encoder_3", None)):
+        if "T5Encoder" in classes.get(name, ""):
+            roles["t5xxl"] = name
+        elif clip_role and classes.get(name, "").startswith("CLIPText"):
+            roles[clip_role] = name
+    if not (folder / roles["diffusion_model"]).is_dir():
+        raise LorabakeError("not_found", f"The pipeline {folder} has no folder {roles['diffusion_model']}.")
+    return {role: folder / name for role, name in roles.items() if (folder / name).is_dir()}
+
+
+def other_files(folder: Path, merged: Collection[Path]) -> Iterator[str]:
+    """The index and the files of the remaining components. Single-file checkpoints beside them would be stale."""
+    yield PIPELINE_INDEX
+    components = read_json(folder / PIPELINE_INDEX)
+    for entry in sorted(folder.iterdir()):
+        if entry.name in components and entry.is_dir() and entry not in merged:
+            yield from (path.relative_to(folder).as_posix() for path in sorted(entry.rglob("*")) if path.is_file())
