@@ -17,7 +17,7 @@ class Hints:
 
     def may_reach(self, pattern: str) -> bool:
         """Whether some key may hold `pattern`. Without adapters, as for a layout file, any may."""
-        return self.names_are_mapped or not self.shapes or re.search(pattern, self._keys) is not None
+        return self.names_are_mapped or not self.shapes or bool(re.search(pattern, self._keys, re.MULTILINE))
 
     def rows(self, module: str) -> int | None:
         """The output size of the adapter's module that ends in `module`, if its low-rank pairs agree on one."""

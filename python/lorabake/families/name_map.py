@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from lorabake._config import read_json
 from lorabake._errors import LorabakeError
 from lorabake._layout import Component, Layout, Target
+from lorabake.families.direct import without_root
 from lorabake.families.hints import Hints
 from lorabake.families.language.orders import SizeError, rope
 from lorabake.families.packed import PACKINGS, QKV, Packing, packed_targets
@@ -136,33 +137,33 @@ def _is_in(name: str, module: str) -> bool:
 
 def _extended(component: Component, name_map: NameMap, stored: set[str], hints: Hints) -> Component:
     parameters: Parameters = {name: target for target in component.targets for name in target.names}
+    renamed = _renamed(parameters, name_map, stored, _reordered_tensors(component))
+    parameters |= renamed
+    # The user's packed modules come before the built-in ones, but after the names that the model itself has.
+    own = {name: target for name, target in parameters.items() if name in stored or name in renamed}
+    packed = packed_targets(own, name_map.packings, hints=hints)
+    parameters |= packed | {without_root(name): one for name, one in packed.items() if without_root(name) not in own}
+    add_aliases(parameters, packed_targets(parameters, name_map.packings, hints=hints).items())
+    add_aliases(parameters, packed_targets(renamed, hints=hints).items())
+    return replace(component, targets=named_targets(parameters))
+
+
+def _renamed(parameters: Parameters, name_map: NameMap, stored: set[str], reordered: Mapping[str, str]) -> Parameters:
     new_names = {name: name_map.rename(name) for name in parameters}
-    reordered = _reordered_tensors(component)
+    kept = {name for name, new in new_names.items() if new == name}
+    sources = {name: name for name in kept & stored}
     renamed: Parameters = {}
-    sources: dict[str, str] = {}
     # Stored tensors first: their new names must be unique, while a second spelling just gives way.
     for name in sorted(parameters, key=lambda name: name not in stored):
         new = new_names[name]
         if not new or new == name:
             continue
-        if name in stored and new in stored and new_names.get(new) == new:
-            sources[new] = new
         if name in stored and sources.setdefault(new, name) != name:
             _fail(name_map.label, f"gives the name {new} to both {sources[new]} and {name}")
-        is_taken = new_names.get(new) == new and _tensors(parameters[new]) == _tensors(parameters[name])
-        if not is_taken and (name in stored or new_names.get(new) != new):
+        # A name that the tables have for this very tensor stays, with the row order that they know.
+        if new not in kept or (name in stored and _tensors(parameters[new]) != _tensors(parameters[name])):
             renamed.setdefault(new, _in_adapter_order(name_map, name, parameters[name], reordered))
-    parameters |= renamed
-    parameters |= _packed(parameters, name_map, hints)
-    add_aliases(parameters, packed_targets(renamed, hints=hints).items())
-    return replace(component, targets=named_targets(parameters))
-
-
-def _packed(parameters: Parameters, name_map: NameMap, hints: Hints) -> Parameters:
-    """The user's entries come before ours, which may have had to refuse for want of sizes."""
-    usable = {name: target for name, target in parameters.items() if not target.refusal}
-    found = packed_targets(usable, name_map.packings, hints=hints)
-    return {name: target for name, target in found.items() if not (target.refusal and name in parameters)}
+    return renamed
 
 
 def _tensors(target: Target) -> set[str]:

@@ -353,6 +353,7 @@ ARCHITECTURES = {
     "jais2": Architecture(_PLAIN, "jais2"),
     "orion": Architecture(_PLAIN, "orion"),
     "olmo2": Architecture(_decoder(_FOUR_NORMS), "olmo2 olmo3"),
+    "olmoe": Architecture(_QWEN_MOE, "olmoe"),
     "seed_oss": Architecture(_decoder(_POST_NORM), "seed_oss"),
     "starcoder2": Architecture(_decoder({"ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}), "starcoder2"),
     "gpt-oss": Architecture(_decoder(_GPT_OSS), "gpt_oss", has_alternating_experts=True, has_transposed_experts=True),

@@ -40,7 +40,7 @@ def describe(view: ModelView, hints: Hints) -> Description:
     parameters = direct.own_parameters(view)
     has_conv1d = _transpose_conv1d(parameters, model_type)
     is_alternating, is_transposed = _orient_experts(parameters, name, model_type)
-    ties = add_vocabulary(view, parameters)
+    ties = add_vocabulary(view, parameters, hints)
     if model_type in _LONE_TOWERS:
         add_aliases(parameters, [(key.removeprefix("vision_model."), one) for key, one in parameters.items()])
     add_spellings(parameters, config, hints, is_alternating)

@@ -32,7 +32,7 @@ _DOWN = ("experts.down_proj", "experts.down_proj.weight", "output_linear.weight"
 
 _LAYER = re.compile(r"(|.*?\.)(?:experts|switch_mlp|input_linear|output_linear)\.")
 _ANY_EXPERT_KEY = r"(?<!shared_)experts|switch_mlp|_exps|put_linear"
-_SEPARATE_EXPERT_KEY = r"experts[._]\d|switch_mlp"
+_SEPARATE_EXPERT_KEY = r"experts[._]\d"
 _ALTERNATING = (
     "this checkpoint alternates the gate and up rows of its experts, so only an adapter for experts.gate_up_proj as "
     "a whole can be merged. Merge this one into the model's GGUF"

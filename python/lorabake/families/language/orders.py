@@ -121,6 +121,10 @@ def time_steps_apart(channels: int, pixels: int) -> tuple[int, ...]:
     return _swapped(1, channels, 2, pixels)
 
 
+def channels_first(channels: int, pixels: int) -> tuple[int, ...]:
+    return _swapped(1, pixels, channels, 1)
+
+
 def _query_and_key_rows(sizes: Sizes) -> int:
     return 2 * sizes["ssm.group_count"] * sizes["ssm.state_size"]
 

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lorabake import _core
 from lorabake._layout import Tie
 from lorabake._model import ModelView
+from lorabake.families.hints import Hints
 from lorabake.families.placements import Parameters, refused, whole
 
 
@@ -37,6 +39,7 @@ _VOCABULARIES = (
     _Vocabulary("bert.embeddings.word_embeddings", "cls.predictions.decoder", "cls.predictions.transform.dense"),
     _Vocabulary("roberta.embeddings.word_embeddings", "lm_head.decoder", "lm_head.dense"),
 )
+_VOCABULARY_KEY = r"emb|head|wte|shared|proj_out|predictions|^output\."
 _HEAD_BY_MODEL_TYPE = {"whisper": "proj_out"}
 _CLASSES_WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MaskedLM", "EncoderDecoderModel")
 
@@ -47,7 +50,7 @@ _ONE_SIDE = (
 )
 
 
-def add_vocabulary(view: ModelView, parameters: Parameters) -> list[Tie]:
+def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints) -> list[Tie]:
     """Adds the head of a tied model to its parameters, and lets the tables of a folder grow."""
     add_t5_refusals(parameters)
     found = next((entry for entry in _VOCABULARIES if f"{entry.embedding}.weight" in parameters), None)
@@ -56,6 +59,9 @@ def add_vocabulary(view: ModelView, parameters: Parameters) -> list[Tie]:
     module = _HEAD_BY_MODEL_TYPE.get(str(view.config.get("model_type")), found.head)
     embedding, head = f"{found.embedding}.weight", f"{module}.weight"
     is_tied = _is_tied(view.config, head in parameters, f"{found.trunk_end}.weight" in parameters)
+    if is_tied and head in parameters:
+        # Some tied checkpoints store a copy. Where it differs, transformers ignores the config and keeps both.
+        is_tied = hints.may_reach(_VOCABULARY_KEY) and _core.same_bytes(view.tensors[embedding], view.tensors[head])
     if is_tied:
         parameters.setdefault(head, whole(head, parameters[embedding].shape))
     if view.is_folder:
@@ -78,7 +84,7 @@ def _is_tied(config: Mapping[str, Any], has_head: bool, is_whole_model: bool) ->
     sections = [config, config.get("text_config"), config.get("decoder")]
     flags = [section.get("tie_word_embeddings") for section in sections if isinstance(section, Mapping)]
     stated = [flag for flag in flags if flag is not None]
-    if has_head:  # some tied checkpoints store a copy
+    if has_head:
         return bool(stated) and all(stated)
     if stated and not any(stated):
         return False

@@ -29,6 +29,14 @@ def _two_frames(parts: Sequence[Target]) -> Target:
     return take_columns(side_by_side(parts), inverse(order))._replace(shape=(rows, channels, 2, height, width))
 
 
+def _channels_last(parts: Sequence[Target]) -> Target:
+    """A linear layer over patches, which GGUF stores as a convolution."""
+    if len(parts[0].shape) != 4:
+        raise SizeError("the patch embedding is not a convolution")
+    _, channels, height, width = parts[0].shape
+    return take_columns(parts[0], inverse(orders.channels_first(channels, height * width)))
+
+
 def _under(roots: str, table: dict[str, str]) -> dict[str, str]:
     return {key: " ".join(f"{root}.{name}" for root in roots.split()) for key, name in table.items()}
 
@@ -61,6 +69,33 @@ _LLAVA = {
 _GEMMA3: Table = {
     "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
     "mm.soft_emb_norm": Rule("multi_modal_projector.mm_soft_emb_norm", added=1.0),
+}
+
+_GEMMA4_LAYER = {
+    **{name: f"{LAYER[name]}.linear" for name in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "ffn_down")},
+    "attn_out": "self_attn.o_proj.linear",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ln1": "input_layernorm",
+    "attn_post_norm": "post_attention_layernorm",
+    "ln2": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
+}
+_GEMMA4: Table = {
+    "v.patch_embd": Rule("vision_tower.patch_embedder.input_proj", build=_channels_last),
+    "mm.input_projection": "embed_vision.embedding_projection",
+    **per_layer("v.blk.#", "vision_tower.encoder.layers.#", _GEMMA4_LAYER),
+}
+
+_LLAMA4_LAYER = {**_CLIP_LAYER, "ln1": LAYER["attn_norm"], "attn_out": LAYER["attn_output"], "ln2": LAYER["ffn_norm"]}
+_LLAMA4: Table = {
+    "v.patch_embd": "vision_model.patch_embedding.linear",
+    "v.pre_ln": "vision_model.layernorm_pre",
+    "v.post_ln": "vision_model.layernorm_post",
+    "mm.model.mlp.1": "vision_model.vision_adapter.mlp.fc1",
+    "mm.model.mlp.2": "vision_model.vision_adapter.mlp.fc2",
+    "mm.model.fc": "multi_modal_projector.linear_1",
+    **per_layer("v.blk.#", "vision_model.model.layers.#", _LLAMA4_LAYER),
 }
 
 _PIXTRAL_LAYER: Table = {
@@ -152,6 +187,8 @@ TOWERS: dict[str, Table] = {
     "mlp": {**_CLIP, **_LLAVA},
     "gemma3": {**_CLIP, **_GEMMA3},
     "idefics3": {**_CLIP, "mm.model.fc": "connector.modality_projection.proj"},
+    "gemma4v": _GEMMA4,
+    "llama4": _LLAMA4,
     "pixtral": _PIXTRAL,
     "qwen2vl_merger": _QWEN,
     "qwen2.5vl_merger": _QWEN,
