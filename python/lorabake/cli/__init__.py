@@ -1,0 +1,80 @@
+"""The `lorabake` command: one more client of the API. Only `main` is public.
+
+A command's module is imported once its arguments are known to be sound, so `--help` and `--version` load no core.
+"""
+
+import contextlib
+import importlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from types import FrameType
+
+from lorabake._errors import LorabakeError
+from lorabake.cli._console import Console
+from lorabake.cli._parser import build_parser, split_command
+
+__all__ = ["main"]
+
+EXIT_FAILURE = 1
+EXIT_USAGE = 2
+EXIT_BY_SIGNAL = 128  # plus the signal's number, as shells report it
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status."""
+    command, rest = split_command(sys.argv[1:] if arguments is None else arguments)
+    console = Console.for_arguments(rest)
+    try:
+        with _signals_interrupt():
+            return _run(command, rest, console)
+    except KeyboardInterrupt as interrupt:
+        console.error(LorabakeError("cancelled", "interrupted"))
+        return EXIT_BY_SIGNAL + (interrupt.number if isinstance(interrupt, _Interrupt) else signal.SIGINT)
+    except LorabakeError as error:
+        console.error(error)
+        return EXIT_USAGE if error.code == "invalid_argument" else EXIT_FAILURE
+    except BrokenPipeError:
+        console.abandon_output()
+    except OSError as error:
+        console.error(LorabakeError("io_error", str(error)))
+    except MemoryError:
+        console.error(LorabakeError("out_of_memory", "out of memory: try fewer --threads"))
+    return EXIT_FAILURE
+
+
+def _run(command: str, arguments: Sequence[str], console: Console) -> int:
+    try:
+        options = build_parser(command).parse_args(arguments)
+    except SystemExit:  # --help or --version; the parser raises its errors as LorabakeError
+        return 0
+    console.quiet, console.verbose = options.quiet, options.verbose
+    status: int = importlib.import_module(f"lorabake.cli._{command}").run(options, console)
+    return status
+
+
+class _Interrupt(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Makes every request to stop unwind as Ctrl-C does, so that the unfinished output is removed."""
+    known = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+    # A signal that our parent ignores (nohup) stays ignored, and only the main thread may set handlers.
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in known if is_main_thread and signal.getsignal(number) not in (signal.SIG_IGN, None)]
+
+    def interrupt(number: int, _frame: FrameType | None) -> None:
+        for other in numbers:  # an impatient second signal must not cut the clean-up short
+            signal.signal(other, signal.SIG_IGN)
+        raise _Interrupt(number)
+
+    previous = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,66 @@
+"""The default command."""
+
+from argparse import Namespace
+from collections import Counter
+
+import lorabake
+from lorabake._wording import counted
+from lorabake.cli import _inputs
+from lorabake.cli._console import Console
+from lorabake.cli._report_tables import adapter_rows, show_tensors, show_unmatched
+from lorabake.cli._terminal import Styled, Terminal, Text, duration, size
+
+
+def run(options: Namespace, console: Console) -> int:
+    report = lorabake.apply_lora(
+        _inputs.models(options),
+        _inputs.adapters(options),
+        options.output,
+        type=options.type,
+        merged_type=options.merged_type,
+        tensor_type_rules=options.tensor_type_rules,
+        imatrix=options.imatrix,
+        rounding=options.rounding,
+        backend=options.backend,
+        threads=_inputs.threads(options),
+        name_map=options.name_map,
+        tokenizer_from=options.tokenizer_from,
+        skip_unmatched=options.skip_unmatched,
+        dry_run=options.dry_run,
+        overwrite=options.force,
+        progress=console.progress,
+    )
+    console.result(report.to_dict())
+    if console.wants_summary:
+        _show(report, console.out, console.verbose)
+    return 0
+
+
+def _show(report: lorabake.Report, out: Terminal, verbose: bool) -> None:
+    if verbose:
+        show_tensors(report.tensors, out)
+    rows: list[list[Text]] = [[Styled("model", "dim"), f"{report.model_name} ({report.family})"]]
+    for adapter in report.adapters:
+        rows += adapter_rows(adapter)
+    rows.append([Styled("changed", "dim"), _changes(report)])
+    out.table(rows)
+    show_unmatched(report.unmatched, out, verbose)
+    sizes = size(report.bytes_out)
+    if sizes != size(report.bytes_in):
+        sizes += f", from {size(report.bytes_in)}"
+    if report.dry_run:
+        out.line(Styled("Dry run: ", "yellow"), "would write ", Styled(str(report.output), "bold"), f" ({sizes})")
+    else:
+        took = duration(report.seconds)
+        out.line(Styled("Wrote ", "green"), Styled(str(report.output), "bold"), f" ({sizes}) in {took}")
+
+
+def _changes(report: lorabake.Report) -> str:
+    kinds = Counter((tensor.type_in, tensor.type_out) for tensor in report.tensors)
+    words = [
+        f"{count} {after}" if before == after else f"{count} {before} to {after}" if before else f"{count} new {after}"
+        for (before, after), count in kinds.most_common()
+    ]
+    if not words:
+        return "no tensors"
+    return f"{counted(len(report.tensors), 'tensor')} ({', '.join(words)}), {report.rounding} rounding"
