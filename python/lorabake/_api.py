@@ -68,6 +68,7 @@ def apply_lora(
     _check_choice(rounding, get_args(Rounding), "rounding")
     _check_choice(backend, _BACKENDS, "backend")
     types = TypeRequest.parse(type, merged_type, tensor_type_rules)
+    progress = files.shielded(progress) if progress else None
     settings = Settings(types, imatrix, tokenizer_from, rounding, thread_count(threads), dry_run, overwrite, progress)
     adapters = adapter_list(adapter, strength)
     models = open_bases(model, adapters)

@@ -11,13 +11,16 @@ from lorabake._layout import Layout
 from lorabake._model import ModelView
 from lorabake._wording import counted, sentence
 from lorabake.adapters import OpenedAdapter
+from lorabake.families import diffusion
 
 _HIGH_NOISE_ROLE = "high_noise_diffusion_model"
-_CHECK_BASE = "Check that this is the model it was trained on"
+# A UNet of unusual widths is only known as one of these.
+_KINDS = {"Stable Diffusion": ("SD1", "SD2", "SDXL")}
+_SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
 _REMEDIES = {
-    "unmatched_keys": _CHECK_BASE,
+    "unmatched_keys": "Check that this is the model it was trained on",
     "shape_mismatch": "Check that this is the model, and the size of it, that it was trained on",
-    "incomplete_adapter": "Save or download the adapter again",
+    "incomplete_adapter": "Save or download the adapter again.",
     "unsupported": "",
 }
 
@@ -37,26 +40,24 @@ def check_fit(
     model = " and ".join(view.label for view in views)
     if not unmatched:
         raise _nothing_applies(request, adapter, binding, model)
-    # Sibling families share most of their modules, and the user may skip the rest. A few shared names are chance.
-    family = families.adapter_family(adapter.shapes)
-    is_foreign = family is not None and not _same_family(family, layout.family)
-    if skip_unmatched and applied > (len(unmatched) if is_foreign else 0):
-        return
     first = min(unmatched, key=lambda entry: entry.code == "unmatched_keys")  # a known cause says more
+    is_foreign = first.code in _SIGNS_OF_ANOTHER_MODEL and _is_for_another_family(adapter, layout)
+    # Sibling families share most of their modules, and the user may skip the rest. A few shared names are chance.
+    can_skip = applied > (len(unmatched) if is_foreign else 0)
+    if skip_unmatched and can_skip:
+        return
     count = f"{len(unmatched):,} of its {counted(applied + len(unmatched), 'key')} cannot be merged"
     cause = sentence(f"{count}, first {first.key}: {first.reason}")
-    can_skip = applied > (len(unmatched) if is_foreign else 0)
-    skip = " --skip-unmatched merges the rest." if can_skip else ""
-    declared = f" (it names {adapter.declared_base})" if adapter.declared_base else ""
-    advice = layout.mismatch_advice if not applied else None
-    if is_foreign:
-        problem = f"{adapter.path} is an adapter for {family}, and {model} is {layout.family}: {count}"
-        raise LorabakeError("wrong_model", f"{problem}. {sentence(advice or _CHECK_BASE + declared)}{skip}")
-    if not applied and first.code == "unmatched_keys":
-        problem = f"{adapter.path} does not fit {model} ({layout.family}): {cause}"
-        raise LorabakeError("wrong_model", f"{problem} {sentence(advice or _CHECK_BASE + declared)}")
-    remedy = _REMEDIES[first.code] + (declared if first.code in ("unmatched_keys", "shape_mismatch") else "")
-    raise LorabakeError(first.code, f"{adapter.path}: {cause}{remedy and f' {remedy}.'}{skip}")
+    remedy = _REMEDIES[first.code]
+    if first.code in _SIGNS_OF_ANOTHER_MODEL:
+        remedy += f" (it names {adapter.declared_base})." if adapter.declared_base else "."
+        remedy = sentence(layout.mismatch_advice) if layout.mismatch_advice and not applied else remedy
+    advice = f"{cause} {remedy}".rstrip() + (" --skip-unmatched merges the rest." if can_skip else "")
+    if not is_foreign and (applied or first.code != "unmatched_keys"):
+        raise LorabakeError(first.code, f"{adapter.path}: {advice}")
+    family = families.adapter_family(adapter.shapes)
+    problem = f"({family}) does not fit" if family else "does not fit"
+    raise LorabakeError("wrong_model", f"{adapter.path} {problem} {model} ({layout.family}): {advice}")
 
 
 def absent_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]:
@@ -104,9 +105,10 @@ def _noise_level(name: str) -> str | None:
     return levels.pop() if len(levels) == 1 else None
 
 
-def _same_family(adapter_family: str, model_family: str) -> bool:
-    """An adapter's names may leave a choice: "SD1 or SD2"."""
-    return any(choice in model_family for choice in re.split(r", | or ", adapter_family))
+def _is_for_another_family(adapter: OpenedAdapter, layout: Layout) -> bool:
+    """Only image and video adapters show their family exactly; language models share their names."""
+    family = diffusion.adapter_family(adapter.shapes)
+    return not layout.is_generic and family not in (None, layout.family, *_KINDS.get(layout.family, ()))
 
 
 def _nothing_applies(request: Adapter, adapter: OpenedAdapter, binding: _core.Binding, model: str) -> LorabakeError:

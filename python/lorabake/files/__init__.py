@@ -6,7 +6,7 @@ from lorabake.files._hub import cached_name, locate
 from lorabake.files._models import Models, OpenedModel, Part, open_model, open_models, read_part
 from lorabake.files._pipeline import other_files
 from lorabake.files._staging import staged
-from lorabake.files._writing import created, os_errors, pieces, write_safely
+from lorabake.files._writing import created, os_errors, pieces, shielded, write_safely
 
 __all__ = [
     "Destination",
@@ -31,6 +31,7 @@ __all__ = [
     "other_files",
     "pieces",
     "read_part",
+    "shielded",
     "staged",
     "type_table",
     "write_safely",

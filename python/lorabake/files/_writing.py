@@ -2,10 +2,10 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from lorabake._errors import ErrorCode, LorabakeError
 from lorabake.files._destination import Destination, check_destination
@@ -13,12 +13,33 @@ from lorabake.files._staging import staged
 
 _PIECE_BYTES = 2**20
 
+_Event = TypeVar("_Event")
+
+
+class _CallerError(Exception):
+    def __init__(self, error: OSError) -> None:
+        self.error = error
+
+
+def shielded(callback: Callable[[_Event], object]) -> Callable[[_Event], object]:
+    """A callback whose own `OSError` passes through `os_errors` as it is."""
+
+    def call(event: _Event) -> object:
+        try:
+            return callback(event)
+        except OSError as error:
+            raise _CallerError(error) from None
+
+    return call
+
 
 @contextmanager
 def os_errors(action: str) -> Iterator[None]:
     """Turns the operating system's refusals into ours: "Cannot ACTION: reason"."""
     try:
         yield
+    except _CallerError as carrier:
+        raise carrier.error from None
     except OSError as error:
         code: ErrorCode = "not_found" if error.errno == errno.ENOENT else "io_error"
         culprit = f" ({error.filename})" if error.filename and ".lorabake-" not in str(error.filename) else ""

@@ -1,0 +1,161 @@
+"""Tied embeddings, grown vocabularies, new heads, and the chat format that goes with an adapter."""
+
+import json
+
+import numpy as np
+import pytest
+
+from lorabake import apply_lora, verify
+from support.files import lora_pair, normal, read_tensors, write_peft, write_safetensors
+from support.merging import (
+    TOKENS,
+    VOCABULARY,
+    WIDTH,
+    gguf_metadata,
+    hf_folder,
+    hf_tensors,
+    llama_gguf,
+    refusal,
+    up_adapter,
+)
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture
+def head_adapter(tmp_path):
+    factors, product = lora_pair("lm_head", VOCABULARY, WIDTH, deviation=0.05)
+    return write_peft(tmp_path / "head", factors, r=4, lora_alpha=8), 2 * product
+
+
+def test_change_to_the_head_alone_unties_a_folder(tmp_path, head_adapter):
+    base, (adapter, change) = hf_folder(tmp_path / "base", shards=2, tied=True), head_adapter
+    report = apply_lora(base, adapter, tmp_path / "out")
+    shard = read_json(report.output / "model.safetensors.index.json")["weight_map"][HEAD]
+    tensors, table = read_tensors(report.output / shard), hf_tensors()[EMBEDDING]
+    np.testing.assert_array_equal(tensors[EMBEDDING].values, table)
+    np.testing.assert_allclose(tensors[HEAD].values, table + change, atol=1e-8)
+    assert read_json(report.output / "config.json")["tie_word_embeddings"] is False
+    assert [(tensor.name, tensor.type_in) for tensor in report.tensors] == [(HEAD, None)]
+    assert verify(base, adapter, report.output).ok
+    assert "folder" in refusal(tmp_path, "unsupported", base, adapter, "out.safetensors")
+
+
+def test_tie_stays_when_neither_side_changes(tmp_path):
+    base = hf_folder(tmp_path / "base", tied=True)
+    output = apply_lora(base, up_adapter(tmp_path / "style")[0], tmp_path / "out").output
+    assert HEAD not in read_tensors(output / "model.safetensors")
+    assert read_json(output / "config.json")["tie_word_embeddings"] is True
+
+
+def test_change_to_the_embedding_alone_gives_a_gguf_its_own_head(tmp_path):
+    base = llama_gguf(tmp_path / "base.gguf")
+    factors = {"lora_embedding_A": normal(0, 4, VOCABULARY), "lora_embedding_B": normal(1, WIDTH, 4)}
+    adapter = write_peft(tmp_path / "style", {f"model.embed_tokens.{k}": v for k, v in factors.items()}, r=4)
+    after = read_tensors(apply_lora(base, adapter, tmp_path / "merged.gguf").output)
+    assert (
+        after["output.weight"].data == read_tensors(base)["token_embd.weight"].data != after["token_embd.weight"].data
+    )
+    gemma = llama_gguf(tmp_path / "gemma.gguf", architecture="gemma2")
+    assert "always uses the embedding" in refusal(tmp_path, "unsupported", gemma, adapter)
+
+
+def test_vocabulary_grows_on_both_sides_or_not_at_all(tmp_path):
+    base = hf_folder(tmp_path / "base", tied=True)
+    tables = {EMBEDDING: normal(7, VOCABULARY + 2, WIDTH), HEAD: normal(8, VOCABULARY + 2, WIDTH)}
+    adapter = write_peft(tmp_path / "both", tables, modules_to_save=["embed_tokens", "lm_head"])
+    report = apply_lora(base, adapter, tmp_path / "merged")
+    for name, table in tables.items():
+        np.testing.assert_allclose(read_tensors(report.output / "model.safetensors")[name].values, table, atol=1e-8)
+    config = read_json(report.output / "config.json")
+    assert (config["vocab_size"], config["tie_word_embeddings"]) == (VOCABULARY + 2, False)
+    assert any("--tokenizer-from" in warning for warning in report.warnings)
+    one_side = write_peft(tmp_path / "one", {EMBEDDING: tables[EMBEDDING]}, modules_to_save=["embed_tokens"])
+    assert HEAD in refusal(tmp_path, "unsupported", base, one_side, "out")
+
+
+def test_widened_input_layer_is_recorded_in_the_config(tmp_path):
+    base = tmp_path / "flux"
+    base.mkdir()
+    names = ("x_embedder", "transformer_blocks.0.attn.to_q", "single_transformer_blocks.0.norm.linear")
+    write_safetensors(base / "diffusion_pytorch_model.safetensors", {f"{n}.weight": normal(0, 32, 64) for n in names})
+    (base / "config.json").write_text(
+        '{"_class_name": "FluxTransformer2DModel", "in_channels": 64, "out_channels": null}'
+    )
+    adapter = write_safetensors(tmp_path / "control.safetensors", lora_pair("transformer.x_embedder", 32, 128)[0])
+    config = read_json(apply_lora(base, adapter, tmp_path / "out").output / "config.json")
+    assert (config["in_channels"], config["out_channels"]) == (128, 64)
+
+
+def test_new_classifier_is_stored_with_its_label_count(tmp_path):
+    score = normal(9, 3, WIDTH)
+    adapter, _ = up_adapter(tmp_path / "style", more={"score.weight": score}, modules_to_save=["classifier", "score"])
+    output = apply_lora(hf_folder(tmp_path / "base"), adapter, tmp_path / "out").output
+    np.testing.assert_array_equal(read_tensors(output / "model.safetensors")["score.weight"].values, score)
+    assert len(read_json(output / "config.json")["id2label"]) == 3
+
+
+def add_tokenizer(folder, end, template=None, **config):
+    added = {str(TOKENS.index(token)): {"content": token} for token in ("<end>", "<turn>")}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": end, "added_tokens_decoder": added, **config})
+    )
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def test_gguf_warns_of_another_chat_format_and_takes_it_on_request(tmp_path):
+    base = llama_gguf(tmp_path / "base.gguf", **{"tokenizer.chat_template.rag": "{{ old }}"})
+    adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], {"content": "<turn>"}, "{{ tuned }}")
+    (warning,) = apply_lora(base, adapter, tmp_path / "plain.gguf").warnings
+    assert all(part in warning for part in ("chat template", "<turn>", "<end>", "--tokenizer-from"))
+    assert gguf_metadata(tmp_path / "plain.gguf")["tokenizer.chat_template"] == "{{ base }}"
+
+    report = apply_lora(base, adapter, tmp_path / "out.gguf", tokenizer_from=adapter)
+    assert report.warnings == []
+    assert {key: value for key, value in gguf_metadata(report.output).items() if key.startswith("tokenizer.")} == {
+        "tokenizer.ggml.tokens": TOKENS,
+        "tokenizer.ggml.eos_token_id": TOKENS.index("<turn>"),
+        "tokenizer.chat_template": "{{ tuned }}",
+    }
+
+
+def test_same_chat_format_is_no_warning(tmp_path):
+    adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<end>", chat_template="{{ base }}\n")
+    assert apply_lora(llama_gguf(tmp_path / "base.gguf"), adapter, tmp_path / "out.gguf").warnings == []
+
+
+def test_gguf_takes_named_templates(tmp_path):
+    templates = [{"name": "default", "template": "a"}, {"name": "tool use", "template": "b"}]
+    adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<end>", chat_template=templates)
+    report = apply_lora(llama_gguf(tmp_path / "base.gguf"), adapter, tmp_path / "out.gguf", tokenizer_from=adapter)
+    metadata = gguf_metadata(report.output)
+    assert [metadata[f"tokenizer.chat_template{end}"] for end in ("", ".tool_use", "s")] == ["a", "b", ["tool_use"]]
+
+
+def test_tokenizer_that_a_gguf_cannot_take(tmp_path):
+    base, (adapter, _) = llama_gguf(tmp_path / "base.gguf"), up_adapter(tmp_path / "style")
+    assert "no tokenizer" in refusal(tmp_path, "not_found", base, adapter, tokenizer_from=adapter)
+    assert "<stop>" in refusal(tmp_path, "unsupported", base, adapter, tokenizer_from=add_tokenizer(adapter, "<stop>"))
+    add_tokenizer(adapter, "<end>", added_tokens_decoder={"3": {"content": "<think>"}})
+    assert "<think>" in refusal(tmp_path, "unsupported", base, adapter, tokenizer_from=adapter)
+
+
+def test_folder_takes_the_whole_tokenizer_and_stops_at_its_end_token(tmp_path):
+    base = add_tokenizer(hf_folder(tmp_path / "base"), "<end>", "{{ base }}")
+    (base / "vocab.json").write_text("{}")
+    (base / "generation_config.json").write_text('{"eos_token_id": 10, "top_k": 5}')
+    adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<turn>", chat_template="{{ tuned }}")
+    (adapter / "tokenizer.json").write_text('{"added_tokens": []}')
+    assert "--tokenizer-from" in apply_lora(base, adapter, tmp_path / "out", dry_run=True).warnings[0]
+
+    output = apply_lora(base, adapter, tmp_path / "out", tokenizer_from=adapter).output
+    assert (output / "chat_template.jinja").read_text() == "{{ tuned }}"
+    assert (output / "tokenizer.json").read_bytes() == (adapter / "tokenizer.json").read_bytes()
+    assert not (output / "vocab.json").exists()
+    assert read_json(output / "generation_config.json") == {"eos_token_id": [11, 10], "top_k": 5}
