@@ -1,0 +1,59 @@
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  message(FATAL_ERROR "lorabake's kernels use the vector extensions of GCC and Clang: build with one of those.")
+endif()
+
+find_package(Threads REQUIRED)
+
+add_library(lorabake-settings INTERFACE)
+target_compile_features(lorabake-settings INTERFACE cxx_std_20)
+target_include_directories(lorabake-settings INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_definitions(lorabake-settings INTERFACE LORABAKE_VERSION="${PROJECT_VERSION}")
+target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
+     adapter/*.cpp base/*.cpp delta/*.cpp formats/*.cpp layout/*.cpp pipeline/*.cpp)
+add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources} kernels/dispatch.cpp)
+target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
+
+# One source, compiled once for each instruction set. kernels/dispatch.cpp picks among them at run time.
+function(lorabake_add_kernels name)
+  add_library(lorabake-kernels-${name} OBJECT EXCLUDE_FROM_ALL kernels/kernels.cpp)
+  target_link_libraries(lorabake-kernels-${name} PRIVATE lorabake-settings)
+  target_compile_definitions(lorabake-kernels-${name} PRIVATE LORABAKE_ISA=${name})
+  target_compile_options(lorabake-kernels-${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
+  target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-kernels-${name}>)
+endfunction()
+
+lorabake_add_kernels(baseline) # NEON on ARM64, SSE2 on x86-64, and whatever the compiler makes of it elsewhere
+set(architecture "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(architecture "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
+  lorabake_add_kernels(avx2 -mavx2 -mfma -mf16c)
+  lorabake_add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  target_compile_definitions(lorabake-core PRIVATE LORABAKE_X86_KERNELS)
+endif()
+
+# Hidden visibility does not cover the standard library's templates, so the linker gets the list as well.
+function(lorabake_export_only target pattern)
+  if(APPLE)
+    target_link_options(${target} PRIVATE "LINKER:-exported_symbol,_${pattern}")
+  elseif(NOT WIN32)
+    set(script "${CMAKE_CURRENT_BINARY_DIR}/${target}.map")
+    file(CONFIGURE OUTPUT "${script}" CONTENT "{ global: ${pattern}; local: *; };\n")
+    target_link_options(${target} PRIVATE "LINKER:--version-script=${script}")
+  endif()
+endfunction()
+
+if(LORABAKE_PYTHON)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+  pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+  target_link_libraries(_core PRIVATE lorabake-core)
+  lorabake_export_only(_core PyInit__core)
+  install(TARGETS _core LIBRARY DESTINATION lorabake COMPONENT python)
+  if(SKBUILD AND LORABAKE_GGML_LICENSE)
+    install(FILES "${LORABAKE_GGML_LICENSE}" DESTINATION "${SKBUILD_METADATA_DIR}/licenses/ggml" COMPONENT python)
+  endif()
+endif()

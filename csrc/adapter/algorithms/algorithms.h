@@ -1,0 +1,36 @@
+// The algorithms, one file each. docs/algorithms.md has their formulas.
+#pragma once
+
+#include <vector>
+
+#include "adapter/patch.h"
+
+namespace lorabake {
+
+// Takes its own roles from the module, checks that their shapes fit one another, and appends its patches.
+using Recogniser = void (*)(Module& module, std::vector<Patch>& patches);
+
+void recognise_replacement(Module& module, std::vector<Patch>& patches);
+void recognise_lora(Module& module, std::vector<Patch>& patches);
+void recognise_loha(Module& module, std::vector<Patch>& patches);
+void recognise_lokr(Module& module, std::vector<Patch>& patches);
+void recognise_dora(Module& module, std::vector<Patch>& patches);
+void recognise_glora(Module& module, std::vector<Patch>& patches);
+void recognise_ia3(Module& module, std::vector<Patch>& patches);
+void recognise_oft(Module& module, std::vector<Patch>& patches);
+void recognise_peft_oft(Module& module, std::vector<Patch>& patches);
+void recognise_differences(Module& module, std::vector<Patch>& patches);
+void recognise_reshape(Module& module, std::vector<Patch>& patches);
+
+// In the order that a module's patches apply. DoRA and the reshape amend patches that are already there.
+inline constexpr Recogniser kRecognisers[] = {
+    recognise_replacement, recognise_lora, recognise_loha,     recognise_lokr,        recognise_dora,   recognise_glora,
+    recognise_ia3,         recognise_oft,  recognise_peft_oft, recognise_differences, recognise_reshape};
+
+// scale · tensor, added to a parameter of the same shape.
+Patch difference_patch(std::string algorithm, Parameter parameter, const Tensor& tensor, float scale = 1);
+
+// DoRA around `inner`, once the factor magnitude / ‖W + D‖ of each row, or each column, is known.
+std::unique_ptr<Operator> dora_operator(std::shared_ptr<const Operator> inner, Axis axis, std::vector<float> factors);
+
+}  // namespace lorabake

@@ -1,0 +1,117 @@
+// DoRA wraps an additive patch: with V = W + D, the trained weight is V ⊙ g / ‖V‖, row by row or channel by channel.
+// Strength m gives W + m · (V ⊙ g / ‖V‖ − W), the one convention that is linear and returns the base at 0.
+// The norms come from a pass over the weights (delta/tensor_delta.cpp), which leaves the factors f = g / ‖V‖.
+
+#include <limits>
+
+#include "adapter/algorithms/algorithms.h"
+
+namespace lorabake {
+namespace {
+
+class DoraTerm final : public Term {
+ public:
+  DoraTerm(std::unique_ptr<Term> inner, const Placement& placement, Axis axis, const std::vector<float>& factors,
+           float strength)
+      : inner_(std::move(inner)),
+        rows_(placement.rows.stored),
+        columns_(placement.columns.stored),
+        is_by_row_((axis == Axis::kRows) != placement.transposed),
+        strength_(strength) {
+    const Span& span = is_by_row_ ? placement.rows : placement.columns;
+    for (int64_t i = span.stored.begin; i < span.stored.end; ++i) factors_.push_back(factors[span.source(i)]);
+  }
+
+  bool reads_weights() const override { return true; }
+
+  // f · (W + D) − W, as f · D + (f − 1) · W: f is near 1, and this form does not cancel.
+  void add(const Tile& delta, const float* weights) const override {
+    const Range rows = rows_.intersect(delta.rows);
+    const Range columns = columns_.intersect(delta.columns);
+    if (rows.empty() || columns.empty()) return;
+    std::vector<float> inner(delta.size());
+    inner_->add(delta.over(inner.data()), nullptr);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t start = delta.offset(row, columns.begin);
+      const auto add_row = [&](auto factor_of) {
+        for (int64_t i = 0; i < columns.size(); ++i) {
+          delta.values[start + i] +=
+              strength_ * (factor_of(i) * inner[start + i] + (factor_of(i) - 1) * weights[start + i]);
+        }
+      };
+      if (is_by_row_) {
+        add_row([factor = factors_[row - rows_.begin]](int64_t) { return factor; });
+      } else {
+        add_row([factors = &factors_[columns.begin - columns_.begin]](int64_t i) { return factors[i]; });
+      }
+    }
+  }
+
+ private:
+  std::unique_ptr<Term> inner_;
+  Range rows_;
+  Range columns_;
+  bool is_by_row_;  // of the stored tensor
+  float strength_;
+  std::vector<float> factors_;
+};
+
+class Dora final : public Operator {
+ public:
+  Dora(std::shared_ptr<const Operator> inner, Axis axis, std::vector<float> factors)
+      : inner_(std::move(inner)), axis_(axis), factors_(std::move(factors)) {}
+
+  Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const override {
+    Matrix factors = axis_ == Axis::kRows ? Matrix(rows.size(), 1) : Matrix(1, std::ssize(factors_));
+    std::copy_n(factors_.begin() + (axis_ == Axis::kRows ? rows.begin : 0), factors.values.size(),
+                factors.values.begin());
+    Graph::Node sum = ggml_add(graph.context(), weights, inner_->delta(graph, rows, nullptr, 1));
+    return graph.change(weights, ggml_mul(graph.context(), sum, graph.input(std::move(factors))), strength);
+  }
+
+  std::unique_ptr<Term> tuned(const Placement& placement, float strength) const override {
+    std::unique_ptr<Term> inner = inner_->tuned(placement, 1);
+    return inner ? std::make_unique<DoraTerm>(std::move(inner), placement, axis_, factors_, strength) : nullptr;
+  }
+
+ private:
+  std::shared_ptr<const Operator> inner_;
+  Axis axis_;
+  std::vector<float> factors_;
+};
+
+// The suffix decides first, and then the shape as it is stored: on a square weight the count says nothing, and
+// [1, n, 1, 1] means rows to PEFT and channels to LyCORIS.
+Magnitude take_magnitude(Module& module, const Patch& inner) {
+  if (const std::optional<Tensor> lengths = module.take("lora_magnitude_vector")) {
+    return {*lengths, inner.is_embedding ? Axis::kChannels : Axis::kRows, 0};
+  }
+  if (const std::optional<Tensor> lengths = module.take("magnitude")) return {*lengths, Axis::kRows, 0};
+  const Tensor lengths = module.require("dora_scale");
+  const Axis axis = lengths.rows() == lengths.elements() ? Axis::kRows : Axis::kChannels;
+  if (axis == Axis::kChannels && lengths.shape()[1] != lengths.elements()) throw module.misshapen();
+  return {lengths, axis, std::numeric_limits<float>::epsilon()};
+}
+
+}  // namespace
+
+void recognise_dora(Module& module, std::vector<Patch>& patches) {
+  if (!module.has_any({"dora_scale", "lora_magnitude_vector", "magnitude"})) return;
+  const auto inner = std::ranges::find_if(patches, [](const Patch& patch) { return patch.scale.has_value(); });
+  if (inner == patches.end())
+    throw Error(code::kIncompleteAdapter, "a DoRA magnitude has no LoRA, LoHa or LoKr beside it");
+  if (inner->extent.experts != 0) throw Error(code::kUnsupported, "DoRA on a stack of experts is not supported");
+
+  const Magnitude magnitude = take_magnitude(module, *inner);
+  if (magnitude.axis == Axis::kChannels) inner->extent.channels = magnitude.lengths.elements();
+  if (magnitude.axis == Axis::kRows && magnitude.lengths.elements() != inner->extent.rows) throw module.misshapen();
+  inner->magnitude = magnitude;
+  inner->algorithm = inner->algorithm == "LoRA" ? "DoRA" : inner->algorithm + "+DoRA";
+  inner->footprint.reads = Footprint::Reads::kThatWeight;
+}
+
+std::unique_ptr<Operator> dora_operator(std::shared_ptr<const Operator> inner, Axis axis, std::vector<float> factors) {
+  return std::make_unique<Dora>(std::move(inner), axis, std::move(factors));
+}
+
+}  // namespace lorabake

@@ -1,0 +1,213 @@
+#include "adapter/lora_model.h"
+
+#include <cmath>
+
+#include "adapter/fitting.h"
+
+namespace lorabake {
+namespace {
+
+std::vector<std::string_view> endings_of(Parameter parameter) {
+  switch (parameter) {
+    case Parameter::kWeight:
+      return {".weight", ""};
+    case Parameter::kBias:
+      return {".bias"};
+    case Parameter::kModulation:
+      return {".modulation"};
+    case Parameter::kNamed:
+      break;
+  }
+  return {""};
+}
+
+bool is_bundled_embedding(const Module& module) {
+  return module.name().starts_with("bundle_emb.") || module.name() == "emb_params";
+}
+
+// Faults of one module, which the caller may choose to skip. Anything else spoils the whole adapter.
+bool is_skippable(const Error& error) {
+  return error.code() == code::kUnmatchedKeys || error.code() == code::kShapeMismatch ||
+         error.code() == code::kIncompleteAdapter || error.code() == code::kUnsupported;
+}
+
+Error not_found(const Module& module, Parameter parameter) {
+  if (module.is_bare()) {
+    return Error(code::kUnmatchedKeys, "it is neither part of a known algorithm nor the name of a tensor of the model");
+  }
+  const char* what = parameter == Parameter::kBias ? "bias" : "tensor";
+  return Error(code::kUnmatchedKeys, "the model has no ", what, " for ", module.name());
+}
+
+std::shared_ptr<const Layout> direct_layout(const std::map<std::string, std::vector<Tensor>>& tensors_by_role) {
+  auto layout = std::make_shared<Layout>();
+  for (const auto& [role, tensors] : tensors_by_role) layout->components.push_back(direct_component(role, tensors));
+  return layout;
+}
+
+// A whole placement that is larger than its tensor makes the tensor grow.
+bool outgrows(const BoundPatch& bound, const ModelTensor& stored) {
+  return bound.sites.size() == 1 && bound.sites.front().placement.is_whole(bound.shape) &&
+         bound.shape.axes.size() == stored.shape.size() && element_count(bound.shape.axes) > stored.tensor.elements();
+}
+
+int64_t input_width(const BoundPatch& bound, const Site& site, const ModelTensor& stored) {
+  return outgrows(bound, stored) ? stored.tensor.columns() : site.placement.width;
+}
+
+void grow(ModelTensor& stored, const ModuleShape& shape, Binding& binding) {
+  for (size_t axis = 0; axis < stored.shape.size(); ++axis)
+    stored.shape[axis] = std::max(stored.shape[axis], shape.axes[axis]);
+  stored.width = element_count(stored.shape) / stored.shape.front();
+  binding.warnings.insert(text("it enlarges ", stored.tensor.name(), " from ", shape_text(stored.tensor.shape()),
+                               " to ", shape_text(stored.shape)));
+}
+
+}  // namespace
+
+bool ModelTensor::is_replaced() const {
+  return std::ranges::any_of(applications, [](const Application& each) { return each.bound->patch.replaces; });
+}
+
+std::set<size_t> ModelTensor::adapters() const {
+  std::set<size_t> result;
+  for (const Application& application : applications) result.insert(application.bound->adapter);
+  return result;
+}
+
+LoraModel::LoraModel(const std::map<std::string, std::vector<Tensor>>& tensors_by_role,
+                     std::shared_ptr<const Layout> layout)
+    : layout_(layout ? std::move(layout) : direct_layout(tensors_by_role)) {
+  for (const Component& component : layout_->components) names_.emplace_back(component);
+  for (const auto& [role, tensors] : tensors_by_role) {
+    for (const Tensor& tensor : tensors) {
+      if (!indices_.emplace(std::pair(role, tensor.name()), tensors_.size()).second) {
+        throw Error(code::kInvalidArgument, "the model has two tensors named ", tensor.name());
+      }
+      const int64_t width = tensor.shape().empty() ? 1 : tensor.shape().back();
+      tensors_.push_back({role, tensor, tensor.shape(), width, width, false, {}});
+    }
+  }
+}
+
+size_t LoraModel::index_of(const std::string& role, const std::string& name) const {
+  const auto found = indices_.find({role, name});
+  if (found == indices_.end()) throw Error(code::kUnmatchedKeys, "the model has no tensor named ", name);
+  return found->second;
+}
+
+Binding LoraModel::add(const AdapterData& adapter, const AdapterUse& use) {
+  if (!adapter.architecture.empty() && !layout_->architecture.empty() &&
+      adapter.architecture != layout_->architecture) {
+    throw Error(code::kWrongModel, adapter.name, " is for the architecture ", adapter.architecture,
+                ", but the model is ", layout_->architecture, "; use the base that it was trained on");
+  }
+  ++adapter_count_;
+  Binding binding;
+  for (Module& module : group_into_modules(adapter)) {
+    if (is_bundled_embedding(module)) {
+      binding.warnings.insert(
+          "it bundles text embeddings, which are not weights and are left out; load them separately");
+      continue;
+    }
+    try {
+      bind_module(module, use, binding);
+    } catch (const Error& error) {
+      if (!is_skippable(error)) throw;
+      for (std::string& key : module.keys()) binding.unmatched.push_back({std::move(key), error.code(), error.what()});
+    }
+  }
+  return binding;
+}
+
+// An exact name anywhere beats a flattened one.
+LoraModel::Match LoraModel::find(const std::string& module, Parameter parameter, const AdapterUse& use,
+                                 bool among_allowed) const {
+  const std::vector<std::string_view> endings = endings_of(parameter);
+  for (const bool flattened : {false, true}) {
+    for (const NameIndex& names : names_) {
+      const Component& component = names.component();
+      const bool is_allowed = use.role ? component.role == *use.role : !component.on_request;
+      if (is_allowed != among_allowed) continue;
+      if (const Target* target = names.find(module, endings, flattened)) return {&component, target};
+    }
+  }
+  return {};
+}
+
+void LoraModel::bind_module(Module& module, const AdapterUse& use, Binding& binding) {
+  std::vector<BoundPatch> placed;
+  for (Patch& patch : recognise(module)) {
+    const Match match = find(module.name(), patch.parameter, use, true);
+    if (match.target != nullptr) {
+      placed.push_back(place(std::move(patch), match));
+    } else if (placed.empty() && set_aside(module, patch.parameter, use, binding)) {
+      return;
+    } else if (!patch.is_optional) {
+      throw not_found(module, patch.parameter);
+    }
+  }
+  for (BoundPatch& bound : placed) apply(std::move(bound), use, binding);
+  binding.applied_keys += module.keys().size();
+}
+
+// Accounts for a module that belongs to another role's model, or to a component that no input holds.
+bool LoraModel::set_aside(const Module& module, Parameter parameter, const AdapterUse& use, Binding& binding) const {
+  const auto absent = std::ranges::find_if(names_, [&](const NameIndex& names) {
+    return !names.component().absent_flag.empty() && names.has_prefix_of(module.name());
+  });
+  if (use.role && find(module.name(), parameter, use, false).target != nullptr) {
+    binding.excluded_keys += module.keys().size();
+  } else if (absent != names_.end()) {
+    binding.absent[{absent->component().name, absent->component().absent_flag}] += module.keys().size();
+  } else {
+    return false;
+  }
+  return true;
+}
+
+BoundPatch LoraModel::place(Patch patch, const Match& match) const {
+  if (!match.target->refusal.empty()) throw Error(code::kUnsupported, match.target->refusal);
+  if (match.target->placements.empty())
+    throw Error(code::kUnsupported, "the model's file does not store this parameter");
+  const std::string& role = match.component->role;
+  for (const Placement& placement : match.target->placements)
+    check_placement(placement, tensors_[index_of(role, placement.tensor)]);
+
+  const Target target = fit(patch, *match.target, tensors_[index_of(role, match.target->placements.front().tensor)]);
+  BoundPatch bound = {std::move(patch), target.shape, {}};
+  for (const Placement& placement : target.placements)
+    bound.sites.push_back({index_of(role, placement.tensor), placement});
+  for (const Site& site : bound.sites) {
+    const ModelTensor& stored = tensors_[site.tensor];
+    if (stored.is_viewed && input_width(bound, site, stored) != stored.input_width) {
+      throw Error(code::kUnsupported, "another patch sees ", stored.tensor.name(),
+                  " in a different shape; merge them one after the other");
+    }
+  }
+  bound.spans_tensors = spans_tensors(bound);
+  return bound;
+}
+
+void LoraModel::apply(BoundPatch patch, const AdapterUse& use, Binding& binding) {
+  patch.order = patch_count_++;
+  patch.adapter = adapter_count_ - 1;
+  const auto bound = std::make_shared<const BoundPatch>(std::move(patch));
+  binding.algorithms.insert(bound->patch.algorithm);
+  if (bound->patch.scale) binding.scale_sources.insert(bound->patch.scale->source);
+  if (!bound->patch.warning.empty()) binding.warnings.insert(bound->patch.warning);
+
+  for (size_t site = 0; site < bound->sites.size(); ++site) {
+    ModelTensor& stored = tensors_[bound->sites[site].tensor];
+    // A patch may read a tensor that it does not change, so the view is fixed even at strength 0.
+    if (!stored.is_viewed) stored.input_width = stored.width = input_width(*bound, bound->sites[site], stored);
+    stored.is_viewed = true;
+    const float strength = use.strength * (use.factor ? use.factor(stored.tensor.name()) : 1);
+    if (!std::isfinite(strength)) throw Error(code::kInvalidArgument, "the strength must be a finite number");
+    if (strength == 0) continue;
+    if (outgrows(*bound, stored)) grow(stored, bound->shape, binding);
+    stored.applications.push_back({bound, site, strength});
+  }
+}
+
+}  // namespace lorabake

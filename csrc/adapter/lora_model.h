@@ -1,0 +1,111 @@
+// Adapters bound to a model: which patch lands where, from names and shapes alone.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "adapter/patch.h"
+#include "layout/layout.h"
+#include "layout/name_index.h"
+
+namespace lorabake {
+
+// A placement, with its tensor's index in the model.
+struct Site {
+  size_t tensor = 0;
+  Placement placement;
+};
+
+struct BoundPatch {
+  Patch patch;
+  ModuleShape shape;
+  std::vector<Site> sites;
+  size_t order = 0;  // a patch sees the weights with all earlier ones applied
+  size_t adapter = 0;
+  bool spans_tensors = false;  // changing one of its tensors takes the weights of another
+};
+
+struct Application {
+  std::shared_ptr<const BoundPatch> bound;
+  size_t site = 0;
+  float strength = 1;
+
+  const Placement& placement() const { return bound->sites[site].placement; }
+};
+
+struct ModelTensor {
+  std::string role;
+  Tensor tensor;
+  Shape shape;                            // of the result, which may be larger than the input's
+  int64_t input_width = 0;                // of the matrix that the placements see
+  int64_t width = 0;                      // the same, in the result
+  bool is_viewed = false;                 // a placement has fixed those widths
+  std::vector<Application> applications;  // in order
+
+  int64_t rows() const { return width == 0 ? 0 : element_count(shape) / width; }
+  bool is_replaced() const;
+  std::set<size_t> adapters() const;
+};
+
+struct Unmatched {
+  std::string key;
+  std::string_view code;
+  std::string reason;
+};
+
+// Where an adapter's keys went. Each is applied, unmatched, absent, left out by role, or named in a warning.
+struct Binding {
+  size_t applied_keys = 0;
+  size_t excluded_keys = 0;
+  std::vector<Unmatched> unmatched;
+  std::map<std::pair<std::string, std::string>, size_t> absent;  // keys, by component and the flag that takes it
+  std::set<std::string> warnings;
+  std::set<std::string> algorithms;
+  std::set<std::string> scale_sources;
+};
+
+struct AdapterUse {
+  float strength = 1;
+  std::optional<std::string> role;                  // confines it to one model
+  std::function<float(const std::string&)> factor;  // multiplies the strength, by stored tensor name
+};
+
+class LoraModel {
+ public:
+  // Without a layout, the tensors go by their own names.
+  LoraModel(const std::map<std::string, std::vector<Tensor>>& tensors_by_role, std::shared_ptr<const Layout> layout);
+
+  // Binds every module that fits, whole or not at all. The caller decides whether the rest is an error.
+  Binding add(const AdapterData& adapter, const AdapterUse& use);
+
+  size_t adapter_count() const { return adapter_count_; }
+  const std::vector<ModelTensor>& tensors() const { return tensors_; }
+  // Throws if there is no such tensor.
+  size_t index_of(const std::string& role, const std::string& name) const;
+
+ private:
+  struct Match {
+    const Component* component = nullptr;
+    const Target* target = nullptr;
+  };
+
+  Match find(const std::string& module, Parameter parameter, const AdapterUse& use, bool among_allowed) const;
+  void bind_module(Module& module, const AdapterUse& use, Binding& binding);
+  bool set_aside(const Module& module, Parameter parameter, const AdapterUse& use, Binding& binding) const;
+  BoundPatch place(Patch patch, const Match& match) const;
+  void apply(BoundPatch patch, const AdapterUse& use, Binding& binding);
+
+  std::shared_ptr<const Layout> layout_;
+  std::vector<NameIndex> names_;
+  std::vector<ModelTensor> tensors_;
+  std::map<std::pair<std::string, std::string>, size_t> indices_;  // by role and name
+  size_t adapter_count_ = 0;
+  size_t patch_count_ = 0;
+};
+
+}  // namespace lorabake

@@ -1,0 +1,109 @@
+#include "adapter/module.h"
+
+#include <cmath>
+
+#include "adapter/keys.h"
+
+namespace lorabake {
+
+std::vector<std::string> Module::keys() const {
+  std::vector<std::string> result;
+  result.reserve(tensors_.size());
+  for (const auto& [role, tensor] : tensors_) result.push_back(tensor.name());
+  return result;
+}
+
+bool Module::has_any(std::initializer_list<std::string_view> roles) const {
+  return std::ranges::any_of(roles, [this](std::string_view role) { return has(role); });
+}
+
+std::optional<Tensor> Module::take(std::string_view role) {
+  const auto found = tensors_.find(role);
+  if (found == tensors_.end()) return std::nullopt;
+  if (tensors_.count(role) > 1) throw Error(code::kUnsupported, "its ", role, " is given twice, in two spellings");
+  if (found->second.elements() == 0) throw Error(code::kShapeMismatch, found->second.name(), " is empty");
+  taken_.insert(found->first);
+  return found->second;
+}
+
+Tensor Module::require(std::string_view role) {
+  if (std::optional<Tensor> tensor = take(role)) return *tensor;
+  constexpr std::string_view kDown = "lora_down.weight";
+  constexpr std::string_view kUp = "lora_up.weight";
+  if (role == kDown || role == kUp) {
+    throw Error(code::kIncompleteAdapter, "half a pair: the ",
+                role == kUp ? "up factor (lora_B)" : "down factor (lora_A)", " is missing");
+  }
+  throw Error(code::kIncompleteAdapter, "its ", role, " is missing");
+}
+
+std::optional<float> Module::take_number(std::string_view role) {
+  const std::optional<Tensor> tensor = take(role);
+  if (!tensor) return std::nullopt;
+  if (tensor->elements() != 1) {
+    throw Error(code::kShapeMismatch, tensor->name(), " should be one number, but is ", shape_text(tensor->shape()));
+  }
+  const float number = tensor->values().front();
+  if (!std::isfinite(number)) {
+    throw Error(code::kNotFinite, adapter_->name, ": ", tensor->name(), " is NaN or infinite; the adapter is damaged");
+  }
+  return number;
+}
+
+void Module::check_all_taken() const {
+  for (const auto& [role, tensor] : tensors_) {
+    if (!taken_.contains(role)) throw Error(code::kUnsupported, "its ", role, " does not go with its other tensors");
+  }
+}
+
+Scale Module::take_scale(std::optional<int64_t> rank) {
+  const std::optional<float> alpha = take_number("alpha");
+  const std::optional<float> scale = take_number("scale");
+  if (const auto given = adapter_->scales.find(name_); given != adapter_->scales.end()) {
+    return {static_cast<float>(given->second), adapter_->scale_source};
+  }
+  if (scale) return {*scale, "scale tensors"};
+  // kohya and LyCORIS read an alpha of 0 as "equal to the rank".
+  if (alpha && rank) return {*alpha == 0 ? 1 : *alpha / static_cast<float>(*rank), "alpha tensors"};
+  return {1, rank ? "no alpha, so 1" : "no rank, so 1"};
+}
+
+Error Module::misshapen() const {
+  std::string shapes;
+  for (const auto& [role, tensor] : tensors_) {
+    if (!tensor.shape().empty()) shapes += text(shapes.empty() ? "" : ", ", role, " ", shape_text(tensor.shape()));
+  }
+  return Error(code::kShapeMismatch, "its tensors do not fit one another: ", shapes);
+}
+
+std::vector<Module> group_into_modules(const AdapterData& adapter) {
+  std::vector<Key> keys;
+  std::set<std::string> scaled_modules;
+  std::set<std::string> ia3_weights;
+  for (const Tensor& tensor : adapter.tensors) {
+    const Key& key = keys.emplace_back(parse_key(tensor.name()));
+    if (!key.role.empty() && key.role != "scale") scaled_modules.insert(key.module);
+    if (key.role == "on_input") ia3_weights.insert(key.module + ".weight");
+  }
+
+  std::map<std::string, Module> by_name;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const Tensor& tensor = adapter.tensors[i];
+    Key key = keys[i];
+    // Two suffixes are ordinary parameter names too, and only their siblings tell: Flux's norms end in ".scale", and
+    // LyCORIS calls its IA3 vector ".weight".
+    if (key.role == "scale" && !scaled_modules.contains(key.module)) key = {tensor.name(), {}};
+    if (ia3_weights.contains(key.module)) key = {key.module.substr(0, key.module.rfind('.')), "weight"};
+    // The tab keeps a bare parameter apart from a module of the same name.
+    by_name.try_emplace(key.role.empty() ? key.module + '\t' : key.module, adapter, key.module)
+        .first->second.add(key.role, tensor);
+  }
+
+  std::vector<Module> modules;
+  modules.reserve(by_name.size());
+  for (auto& [name, module] : by_name) modules.push_back(std::move(module));
+  std::ranges::stable_partition(modules, [](const Module& module) { return module.has_any({"", "set_weight"}); });
+  return modules;
+}
+
+}  // namespace lorabake

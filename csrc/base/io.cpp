@@ -1,0 +1,211 @@
+#include "base/io.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <system_error>
+#include <vector>
+
+#include "base/error.h"
+#include "base/range.h"
+
+namespace lorabake {
+namespace {
+
+Error system_failure(const char* action, const std::string& label, int number) {
+  return Error(number == ENOENT ? code::kNotFound : code::kIoError, "cannot ", action, " ", label, ": ",
+               std::generic_category().message(number));
+}
+
+bool lies_within(int64_t offset, int64_t size, int64_t limit) {
+  return offset >= 0 && size >= 0 && offset <= limit && size <= limit - offset;
+}
+
+class FileSource final : public Source {
+ public:
+  FileSource(const std::string& path, int descriptor, int64_t size) : Source(path, size), descriptor_(descriptor) {}
+  ~FileSource() override { ::close(descriptor_); }
+
+  int descriptor() const override { return descriptor_; }
+
+ protected:
+  void read_within(int64_t offset, int64_t size, uint8_t* out) const override {
+    for (int64_t done = 0; done < size;) {
+      const ssize_t count = ::pread(descriptor_, out + done, std::min<int64_t>(size - done, 1 << 30), offset + done);
+      if (count == 0) throw Error(code::kTruncated, label(), " became shorter while it was being read");
+      if (count < 0 && errno != EINTR) throw system_failure("read", label(), errno);
+      done += std::max<ssize_t>(count, 0);
+    }
+  }
+
+ private:
+  int descriptor_;
+};
+
+class MemorySource final : public Source {
+ public:
+  MemorySource(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label)
+      : Source(std::move(label), size), data_(static_cast<const uint8_t*>(data)), owner_(std::move(owner)) {}
+
+  const uint8_t* address() const override { return data_; }
+
+ protected:
+  void read_within(int64_t offset, int64_t size, uint8_t* out) const override {
+    std::memcpy(out, data_ + offset, size);
+  }
+
+ private:
+  const uint8_t* data_;
+  std::shared_ptr<void> owner_;
+};
+
+class FileSink final : public Sink {
+ public:
+  FileSink(int descriptor, std::string label) : descriptor_(descriptor), label_(std::move(label)) {}
+
+  void write(int64_t offset, int64_t size, const uint8_t* data) override {
+    for (int64_t done = 0; done < size;) {
+      const ssize_t count = ::pwrite(descriptor_, data + done, std::min<int64_t>(size - done, 1 << 30), offset + done);
+      if (count < 0 && errno != EINTR) throw system_failure("write", label_, errno);
+      done += std::max<ssize_t>(count, 0);
+    }
+    note_written({offset, offset + size});
+  }
+
+  void copy(int64_t offset, int64_t size, const Source& source, int64_t source_offset) override {
+    int64_t done = 0;
+#ifdef __linux__
+    // On any failure the plain copy takes over, and reports it if it is a real one.
+    while (done < size && source.descriptor() >= 0) {
+      off_t from = source_offset + done;
+      off_t to = offset + done;
+      const ssize_t count = ::copy_file_range(source.descriptor(), &from, descriptor_, &to, size - done, 0);
+      if (count <= 0) break;
+      done += count;
+    }
+    note_written({offset, offset + done});
+#endif
+    Sink::copy(offset + done, size - done, source, source_offset + done);
+  }
+
+  void check(int64_t offset, int64_t /*size*/) const override {
+    if (offset < 0) throw Error(code::kInvalidArgument, "negative offset into ", label_);
+  }
+
+  bool write_back() override {
+    const Range range = take_written();
+#ifdef __linux__
+    // Only a hint: the caller's final flush is what reports a failure.
+    if (!range.empty()) ::sync_file_range(descriptor_, range.begin, range.size(), SYNC_FILE_RANGE_WRITE);
+#endif
+    return !range.empty();
+  }
+
+ private:
+  // Write-back goes in whole, aligned chunks, so that no page is sent to the disk and then written to again.
+  static constexpr int64_t kChunk = int64_t{4} << 20;
+
+  void note_written(Range range) {
+    const std::scoped_lock lock(mutex_);
+    for (int64_t chunk = range.begin / kChunk; chunk * kChunk < range.end; ++chunk) {
+      filled_[chunk] += range.intersect(Range{chunk, chunk + 1}.scaled(kChunk)).size();
+    }
+  }
+
+  Range take_written() {
+    constexpr int64_t kPadding = 4096;  // what lies between tensors is never written
+    const std::scoped_lock lock(mutex_);
+    const auto full = std::ranges::find_if(filled_, [](const auto& entry) { return entry.second > kChunk - kPadding; });
+    if (full == filled_.end()) return {};
+    const int64_t chunk = full->first;
+    filled_.erase(full);
+    return Range{chunk, chunk + 1}.scaled(kChunk);
+  }
+
+  int descriptor_;
+  std::string label_;
+  std::mutex mutex_;
+  std::map<int64_t, int64_t> filled_;  // bytes written, by chunk
+};
+
+class MemorySink final : public Sink {
+ public:
+  MemorySink(void* data, int64_t size, std::shared_ptr<void> owner)
+      : data_(static_cast<uint8_t*>(data)), size_(size), owner_(std::move(owner)) {}
+
+  void write(int64_t offset, int64_t size, const uint8_t* data) override {
+    check(offset, size);
+    if (size > 0) std::memcpy(data_ + offset, data, size);
+  }
+
+  void copy(int64_t offset, int64_t size, const Source& source, int64_t source_offset) override {
+    check(offset, size);
+    const bool is_there_already = source.address() != nullptr && source.address() + source_offset == data_ + offset;
+    if (!is_there_already) source.read(source_offset, size, data_ + offset);
+  }
+
+  void check(int64_t offset, int64_t size) const override {
+    if (lies_within(offset, size, size_)) return;
+    throw Error(code::kInvalidArgument, "the destination holds ", size_, " bytes, but ", size,
+                " are to be written at offset ", offset);
+  }
+
+  const uint8_t* address() const override { return data_; }
+
+ private:
+  uint8_t* data_;
+  int64_t size_;
+  std::shared_ptr<void> owner_;
+};
+
+}  // namespace
+
+std::shared_ptr<Source> Source::file(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) throw system_failure("open", path, errno);
+  struct stat status{};
+  if (::fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
+    ::close(descriptor);
+    throw Error(code::kInvalidFile, path, " is not a regular file");
+  }
+  return std::make_shared<FileSource>(path, descriptor, status.st_size);
+}
+
+std::shared_ptr<Source> Source::memory(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label) {
+  if (size < 0 || (data == nullptr && size > 0)) throw Error(code::kInvalidArgument, label, " has no data");
+  return std::make_shared<MemorySource>(data, size, std::move(owner), std::move(label));
+}
+
+void Source::read(int64_t offset, int64_t size, void* out) const {
+  if (!lies_within(offset, size, size_)) {
+    throw Error(code::kTruncated, label_, " has ", size_, " bytes, but ", size, " are wanted from offset ", offset,
+                "; if it was downloaded, download it again");
+  }
+  if (size > 0) read_within(offset, size, static_cast<uint8_t*>(out));
+}
+
+std::shared_ptr<Sink> Sink::file(int descriptor, std::string label) {
+  return std::make_shared<FileSink>(descriptor, std::move(label));
+}
+
+std::shared_ptr<Sink> Sink::memory(void* data, int64_t size, std::shared_ptr<void> owner) {
+  if (size < 0 || (data == nullptr && size > 0)) throw Error(code::kInvalidArgument, "the destination is null");
+  return std::make_shared<MemorySink>(data, size, std::move(owner));
+}
+
+void Sink::copy(int64_t offset, int64_t size, const Source& source, int64_t source_offset) {
+  std::vector<uint8_t> buffer(std::min<int64_t>(size, 1 << 20));
+  for (int64_t done = 0; done < size; done += std::ssize(buffer)) {
+    const int64_t count = std::min(std::ssize(buffer), size - done);
+    source.read(source_offset + done, count, buffer.data());
+    write(offset + done, count, buffer.data());
+  }
+}
+
+}  // namespace lorabake

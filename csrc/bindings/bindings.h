@@ -1,0 +1,32 @@
+// The private Python module, in three parts. python/lorabake/_core.pyi documents it.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+namespace lorabake::bindings {
+
+namespace py = pybind11;
+
+void bind_files(py::module_& module);
+void bind_adapters(py::module_& module);
+void bind_merging(py::module_& module);
+
+// Text from a file or a path need not be UTF-8.
+py::str lenient_text(std::string_view bytes);
+
+// A contiguous buffer, held until the last owner lets go, on whichever thread that is.
+std::shared_ptr<Py_buffer> hold_buffer(const py::buffer& buffer, bool writable);
+std::shared_ptr<void> hold_object(py::object object);
+std::vector<float> floats_from(const py::buffer& buffer);
+
+template <class Element>
+py::bytes bytes_of(const std::vector<Element>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Element)};
+}
+
+}  // namespace lorabake::bindings

@@ -1,0 +1,160 @@
+#include <pybind11/stl/filesystem.h>
+
+#include "base/error.h"
+#include "bindings/bindings.h"
+#include "formats/header.h"
+
+namespace lorabake::bindings {
+namespace {
+
+using namespace py::literals;
+
+py::object to_python(const Value& value) {
+  if (const auto* string = value.as<std::string>()) return lenient_text(*string);
+  if (const auto* integer = value.as<int64_t>()) return py::int_(*integer);
+  if (const auto* real = value.as<double>()) return py::float_(*real);
+  if (const auto* truth = value.as<bool>()) return py::bool_(*truth);
+  if (const auto* items = value.as<Value::Array>()) {
+    py::list list;
+    for (const Value& item : *items) list.append(to_python(item));
+    return {std::move(list)};
+  }
+  if (const auto* members = value.as<Value::Object>()) {
+    py::dict dict;
+    for (const auto& [key, member] : *members) dict[lenient_text(key)] = to_python(member);
+    return {std::move(dict)};
+  }
+  return py::none();
+}
+
+py::bytes quantize_rows(const py::buffer& buffer, const std::string& type_name, int64_t row_length,
+                        const std::optional<py::buffer>& importance) {
+  const Type& type = type_named(type_name);
+  const std::vector<float> values = floats_from(buffer);
+  const std::vector<float> weights = importance ? floats_from(*importance) : std::vector<float>();
+  if (row_length < 1 || std::ssize(values) % row_length != 0 || (importance && std::ssize(weights) != row_length)) {
+    throw Error(code::kInvalidArgument, "the values and the importance must be rows of ", row_length);
+  }
+  std::vector<uint8_t> data(type.bytes(std::ssize(values)));
+  bool fits = false;
+  {
+    const py::gil_scoped_release unlocked;
+    fits = quantize(type, values.data(), data.data(), std::ssize(values) / row_length, row_length,
+                    importance ? weights.data() : nullptr);
+  }
+  if (!fits) throw Error(code::kOverflow, "the values do not fit ", type.name);
+  return bytes_of(data);
+}
+
+void bind_types(py::module_& module) {
+  py::class_<Type>(module, "TypeInfo")
+      .def_readonly("name", &Type::name)
+      .def_readonly("ggml_id", &Type::ggml_id)
+      .def_readonly("in_safetensors", &Type::in_safetensors)
+      .def_readonly("block_weights", &Type::block_weights)
+      .def_readonly("block_bytes", &Type::block_bytes)
+      .def_readonly("decodable", &Type::decodable)
+      .def_readonly("encodable", &Type::encodable)
+      .def_readonly("needs_importance", &Type::needs_importance)
+      .def_property_readonly("has_unbiased_rounding", [](const Type& type) { return type.codec() != nullptr; });
+  module.def("types", [] {
+    py::dict types;
+    for (const Type& type : all_types())
+      types[py::str(type.name)] = py::cast(&type, py::return_value_policy::reference);
+    return types;
+  });
+  module.def("quantize", quantize_rows, "values"_a, "type"_a, "row_length"_a, "importance"_a = py::none());
+}
+
+void bind_source(py::module_& module) {
+  py::class_<Source, std::shared_ptr<Source>>(module, "Source")
+      .def_static(
+          "file", [](const std::filesystem::path& path) { return Source::file(path.string()); }, "path"_a)
+      .def_static(
+          "memory",
+          [](const py::buffer& buffer, const std::string& label) {
+            const std::shared_ptr<Py_buffer> view = hold_buffer(buffer, false);
+            return Source::memory(view->buf, view->len, view, label);
+          },
+          "buffer"_a, "label"_a = "memory")
+      .def_static(
+          "address",
+          [](const py::int_& address, int64_t size, const py::object& owner, const std::string& label) {
+            return Source::memory(PyLong_AsVoidPtr(address.ptr()), size, hold_object(owner), label);
+          },
+          "address"_a, "size"_a, "owner"_a, "label"_a = "memory")
+      .def_property_readonly("label", [](const Source& source) { return lenient_text(source.label()); })
+      .def_property_readonly("size", &Source::size)
+      .def(
+          "read",
+          [](const Source& source, int64_t offset, int64_t size) {
+            // `read` refuses a size beyond the source's before it writes anything.
+            std::vector<uint8_t> data(std::clamp<int64_t>(size, 0, source.size()));
+            source.read(offset, size, data.data());
+            return bytes_of(data);
+          },
+          "offset"_a, "size"_a);
+}
+
+void bind_tensor(py::module_& module) {
+  py::class_<Tensor>(module, "Tensor")
+      .def(py::init([](std::string name, const std::string& type, Shape shape, std::shared_ptr<Source> source,
+                       int64_t offset, const std::optional<Shape>& strides) {
+             return Tensor(std::move(name), type_named(type), std::move(shape), std::move(source), offset,
+                           strides.value_or(Shape()));
+           }),
+           "name"_a, "type"_a, "shape"_a, "source"_a.none(false), "offset"_a = 0, "strides"_a = py::none())
+      .def_property_readonly("name", &Tensor::name)
+      .def_property_readonly("type", [](const Tensor& tensor) { return tensor.type().name; })
+      .def_property_readonly("shape", [](const Tensor& tensor) { return py::tuple(py::cast(tensor.shape())); })
+      .def_property_readonly("source",
+                             [](const Tensor& tensor) { return std::const_pointer_cast<Source>(tensor.source()); })
+      .def_property_readonly("offset", &Tensor::offset)
+      .def_property_readonly("strides",
+                             [](const Tensor& tensor) -> py::object {
+                               if (tensor.strides().empty()) return py::none();
+                               return py::tuple(py::cast(tensor.strides()));
+                             })
+      .def_property_readonly("nbytes", &Tensor::bytes)
+      .def("read",
+           [](const Tensor& tensor) {
+             std::vector<uint8_t> data(tensor.bytes());
+             tensor.read_bytes({0, tensor.elements()}, data.data());
+             return bytes_of(data);
+           })
+      .def("read_f32", [](const Tensor& tensor) { return bytes_of(tensor.values()); });
+  module.def("same_bytes", same_bytes, "first"_a, "second"_a, py::call_guard<py::gil_scoped_release>());
+}
+
+void bind_header(py::module_& module) {
+  py::class_<Header>(module, "Header")
+      .def_property_readonly(
+          "format", [](const Header& header) { return header.format == Format::kGguf ? "gguf" : "safetensors"; })
+      .def_property_readonly("tensors", [](const Header& header) { return header.tensors; })
+      .def_property_readonly("metadata", [](const Header& header) { return to_python(header.metadata); })
+      .def_property_readonly("records",
+                             [](const Header& header) {
+                               py::list records;
+                               for (const auto& [key, offset, size] : header.records)
+                                 records.append(py::make_tuple(key, offset, size));
+                               return records;
+                             })
+      .def_readonly("alignment", &Header::alignment)
+      .def_readonly("data_offset", &Header::data_offset)
+      .def(
+          "read_value", [](const Header& header, const std::string& key) { return to_python(header.read_value(key)); },
+          "key"_a);
+  module.def(
+      "read_header", [](const std::shared_ptr<Source>& source) { return read_header(source); }, "source"_a.none(false));
+}
+
+}  // namespace
+
+void bind_files(py::module_& module) {
+  bind_types(module);
+  bind_source(module);
+  bind_tensor(module);
+  bind_header(module);
+}
+
+}  // namespace lorabake::bindings

@@ -1,0 +1,72 @@
+#include <cstring>
+
+#include "base/error.h"
+#include "bindings/bindings.h"
+#include "kernels/kernels.h"
+
+namespace lorabake::bindings {
+namespace {
+
+void raise(std::string_view error_code, std::string_view message) {
+  const py::object type = py::module_::import("lorabake._errors").attr("LorabakeError");
+  py::set_error(type, type(error_code, lenient_text(message)));
+}
+
+void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature
+  try {
+    if (exception) std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    raise(error.code(), error.what());
+  } catch (const std::bad_alloc&) {
+    raise(code::kOutOfMemory, "there is not enough memory");
+  }
+}
+
+std::vector<std::string> kernel_sets() {
+  std::vector<std::string> names;
+  for (int i = 0; kernel_set_name(i) != nullptr; ++i) names.emplace_back(kernel_set_name(i));
+  return names;
+}
+
+}  // namespace
+
+py::str lenient_text(std::string_view bytes) {
+  return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
+
+std::shared_ptr<Py_buffer> hold_buffer(const py::buffer& buffer, bool writable) {
+  auto view = std::make_unique<Py_buffer>();
+  if (PyObject_GetBuffer(buffer.ptr(), view.get(), writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0)
+    throw py::error_already_set();
+  return {view.release(), [](Py_buffer* held) {
+            const py::gil_scoped_acquire gil;
+            PyBuffer_Release(held);
+            delete held;
+          }};
+}
+
+std::shared_ptr<void> hold_object(py::object object) {
+  return {object.release().ptr(), [](PyObject* held) {
+            const py::gil_scoped_acquire gil;
+            Py_DECREF(held);
+          }};
+}
+
+std::vector<float> floats_from(const py::buffer& buffer) {
+  const std::shared_ptr<Py_buffer> view = hold_buffer(buffer, false);
+  std::vector<float> values(view->len / sizeof(float));
+  if (!values.empty()) std::memcpy(values.data(), view->buf, values.size() * sizeof(float));
+  return values;
+}
+
+}  // namespace lorabake::bindings
+
+PYBIND11_MODULE(_core, module) {
+  using namespace lorabake::bindings;
+  py::register_local_exception_translator(translate);
+  module.attr("__version__") = LORABAKE_VERSION;
+  module.def("kernel_sets", kernel_sets);
+  bind_files(module);
+  bind_adapters(module);
+  bind_merging(module);
+}

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/range.h"
+
+namespace lorabake {
+
+// Row-major f32.
+struct Matrix {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  std::vector<float> values;
+
+  Matrix() = default;
+  Matrix(int64_t row_count, int64_t column_count)
+      : rows(row_count), columns(column_count), values(row_count * column_count) {}
+
+  static Matrix identity(int64_t size);
+
+  float* row(int64_t index) { return values.data() + index * columns; }
+  const float* row(int64_t index) const { return values.data() + index * columns; }
+
+  Matrix slice(Range wanted_rows) const;
+  Matrix transposed() const;
+  // Adds `factor` times a matrix of the same size.
+  void add(const Matrix& other, float factor);
+};
+
+// For factors, which are small. Deltas come from terms and graphs.
+Matrix multiply(const Matrix& left, const Matrix& right);
+
+}  // namespace lorabake

@@ -1,0 +1,23 @@
+// Runs a patch's graph, which knows only its module, for a rectangle of a stored tensor.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "adapter/lora_model.h"
+
+namespace lorabake {
+
+// Some rows of a stored tensor, as the patch is to see them. Empty if the patch does not need that tensor.
+using RowReader = std::function<Matrix(size_t tensor, Range rows)>;
+
+struct PlacedGraph {
+  const BoundPatch& bound;
+  const Operator& loaded;
+  bool reads_weights;
+  RowReader read;
+
+  std::unique_ptr<Term> evaluate(const Placement& placement, float strength) const;
+};
+
+}  // namespace lorabake

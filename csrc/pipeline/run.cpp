@@ -1,0 +1,114 @@
+#include "pipeline/run.h"
+
+#include <set>
+
+#include "pipeline/encoder.h"
+#include "pipeline/job.h"
+#include "pipeline/scheduler.h"
+
+namespace lorabake {
+namespace {
+
+int64_t output_bytes(const Task& task, const ModelTensor& stored) {
+  return output_type(task, stored).bytes(element_count(stored.shape));
+}
+
+void check_comparable(const Tensor& finished, const ModelTensor& stored) {
+  if (finished.elements() != element_count(stored.shape)) {
+    throw Error(code::kShapeMismatch, finished.source()->label(), ": ", finished.name(), " is ",
+                shape_text(finished.shape()), ", but should be ", shape_text(stored.shape));
+  }
+  if (!finished.type().decodable)
+    throw Error(code::kUnsupported, finished.name(), " is of type ", finished.type().name,
+                ", which does not hold weights");
+}
+
+void check(const Task& task, const ModelTensor& stored, const RunOptions& options) {
+  if (task.sink) task.sink->check(task.offset, output_bytes(task, stored));
+  if (is_plain_copy(task, stored)) return;
+  const Tensor& input = stored.tensor;
+  if (!input.type().decodable)
+    throw Error(code::kUnsupported, input.name(), " is of type ", input.type().name, ", which does not hold weights");
+  if (task.scale_in) task.scale_in->check(stored);
+  if (task.scale_out) task.scale_out->check(stored);
+  if (overwrites_its_input(task, input) && output_bytes(task, stored) != input.bytes()) {
+    throw Error(code::kUnsupported, input.name(), " changes its size, and so cannot be merged in place");
+  }
+  if (task.compare) {
+    check_comparable(*task.compare, stored);
+  } else if (options.mode != Mode::kPeaks) {
+    check_encodable(task, stored, options.rounding);
+  }
+}
+
+std::vector<Weights> base_weights(const LoraModel& model, const std::vector<Task>& tasks) {
+  std::vector<Weights> weights;
+  std::set<size_t> read_by_others;
+  for (const ModelTensor& stored : model.tensors()) {
+    weights.push_back({&stored, stored.tensor, std::nullopt});
+    for (const Application& application : stored.applications) {
+      if (!application.bound->spans_tensors) continue;
+      for (const Site& site : application.bound->sites) read_by_others.insert(site.tensor);
+    }
+  }
+  for (const Task& task : tasks) {
+    Weights& own = weights[task.tensor];
+    if (task.scale_in) task.scale_in->check(*own.stored);
+    own.scale = task.scale_in;
+    if (read_by_others.contains(task.tensor) && overwrites_its_input(task, own.tensor))
+      own.tensor = own.tensor.snapshot();
+  }
+  return weights;
+}
+
+std::unique_ptr<Job> prepare(const Task& task, const RunContext& context) {
+  const ModelTensor& stored = *context.weights[task.tensor].stored;
+  if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
+    return peaks_job(task, context);
+  return is_plain_copy(task, stored) ? copy_job(task, context) : merge_job(task, context);
+}
+
+RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std::vector<JobOutcome>& outcomes) {
+  RunResult result;
+  Statistics overall(model.adapter_count());
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const Statistics& own = outcomes[i].statistics;
+    result.tensors.push_back({own.share(), own.noise(), own.adapter_shares(), std::move(outcomes[i].peaks)});
+    // Replacing quantized weights "intends" to undo their quantization error too, which no merge can.
+    const ModelTensor& stored = model.tensors()[tasks[i].tensor];
+    if (!stored.is_replaced() || output_type(tasks[i], stored).bits() >= 16) overall.add(own);
+  }
+  result.adapters = overall.adapter_shares();
+  return result;
+}
+
+}  // namespace
+
+RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunOptions& options) {
+  if (options.threads < 0) throw Error(code::kInvalidArgument, "the number of threads cannot be negative");
+  int64_t total_bytes = 0;
+  std::set<Sink*> files;
+  for (const Task& task : tasks) {
+    const ModelTensor& stored = model.tensors().at(task.tensor);
+    check(task, stored, options);
+    total_bytes += output_bytes(task, stored);
+    if (task.sink && task.sink->address() == nullptr) files.insert(task.sink.get());
+  }
+
+  const RunContext context = {options, model.adapter_count(), base_weights(model, tasks)};
+  std::vector<JobOutcome> outcomes(tasks.size(), {Statistics(model.adapter_count()), {}});
+  Schedule schedule;
+  schedule.job_count = tasks.size();
+  schedule.threads = options.threads;
+  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context); };
+  schedule.finish = [&](size_t job, const Job& done) { done.finish(outcomes[job]); };
+  schedule.report = [&](size_t job, int64_t bytes) {
+    if (options.progress)
+      options.progress(model.tensors()[tasks[job].tensor].tensor.name(), std::min(bytes, total_bytes), total_bytes);
+  };
+  if (!files.empty()) schedule.background = [&] { return std::ranges::count_if(files, &Sink::write_back) != 0; };
+  run_schedule(schedule);
+  return summarise(model, tasks, outcomes);
+}
+
+}  // namespace lorabake
