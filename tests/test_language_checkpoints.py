@@ -7,7 +7,7 @@ import pytest
 
 import lorabake
 from lorabake import families
-from support.files import lora_pair, write_gguf, write_safetensors
+from support.files import lora_pair, normal, write_gguf, write_safetensors
 from support.language_models import (
     assert_changes,
     assert_refused,
@@ -47,6 +47,7 @@ EXPERTS = "model.layers.0.mlp.experts"
         (f"{SWIN_BLOCK}.output.dense", f"{SWIN_BLOCK}.mlp.fc2"),
         (f"{STEP_LAYER}.mlp.c_fc", f"{STEP_LAYER}.mlp.c_fc"),
         (f"{STEP_LAYER}.mlp.c_fc", f"{STEP_LAYER}.mlp.fc1"),
+        (f"{STEP_LAYER}.attn.qkv_proj", f"{STEP_LAYER}.attn"),
         (f"{STEP_LAYER}.mlp.fc2", f"{STEP_LAYER}.mlp.c_proj"),
     ],
 )
@@ -159,6 +160,12 @@ def test_a_stored_head_that_differs_is_not_tied(tmp_path):
     base = checkpoint(tmp_path, shapes, model_type="qwen3", tie_word_embeddings=True)
     adapter, (change,) = peft_adapter(tmp_path, {"lm_head": (40, 24)})
     assert_changes(base, merge(base, adapter), {"lm_head.weight": change})
+
+
+def test_t5_cannot_change_the_embedding_of_one_side(tmp_path):
+    base = checkpoint(tmp_path, {"shared.weight": (40, 24), "decoder.final_layer_norm.weight": (24,)}, model_type="t5")
+    adapter, _ = peft_adapter(tmp_path, {}, {"decoder.embed_tokens.weight": normal(9, 40, 24)})
+    assert_refused(base, adapter, "unsupported", "share one embedding")
 
 
 def test_a_bare_file_cannot_be_untied(tmp_path):

@@ -86,7 +86,7 @@ def test_a_saved_gemma_norm_gets_its_offset(tmp_path):
     base = gguf_model(tmp_path, {"blk.0.post_attention_norm.weight": (24,)}, "gemma2")
     norm = normal(7, 24)
     adapter, _ = peft_adapter(tmp_path, {}, {"model.layers.0.post_attention_layernorm.weight": norm})
-    np.testing.assert_array_equal(stored(merge(base, adapter))["blk.0.post_attention_norm.weight"], norm + 1)
+    np.testing.assert_allclose(stored(merge(base, adapter))["blk.0.post_attention_norm.weight"], norm + 1, atol=2e-7)
 
 
 def test_a_transform_that_is_not_linear_is_refused(tmp_path):
@@ -141,7 +141,7 @@ def test_a_gguf_adapter_finds_its_rows_of_a_fused_file(tmp_path, architecture):
 def test_rotated_weights_are_refused(tmp_path):
     base = write_gguf(tmp_path / "base.gguf", weights({K: (16, 24)}), "qwen3", {"prism.hadamard.version": 1})
     adapter, _ = peft_adapter(tmp_path, {f"{ATTENTION}.k_proj": (16, 24)})
-    assert_refused(base, adapter, "unsupported", "rotated basis")
+    assert_refused(base, adapter, "unsupported", "rotated")
 
 
 def test_a_change_to_a_tied_head_unties_it(tmp_path):

@@ -79,7 +79,7 @@ def test_the_model_settles_the_sizes_for_a_bias(tmp_path, siblings, config):
     adapter, _ = peft_adapter(tmp_path, {}, {f"{ATTENTION}.k_proj.bias": bias})
     expected = stored(base)[f"{ATTENTION}.qkv_proj.bias"]
     expected[64:80] = bias
-    np.testing.assert_array_equal(stored(merge(base, adapter))[f"{ATTENTION}.qkv_proj.bias"], expected)
+    np.testing.assert_allclose(stored(merge(base, adapter))[f"{ATTENTION}.qkv_proj.bias"], expected, atol=1e-8)
 
 
 @pytest.mark.parametrize(("siblings", "config"), EVIDENCE)

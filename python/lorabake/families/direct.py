@@ -26,6 +26,7 @@ ROOTS = (
 )
 PEFT_PREFIX = "base_model.model."
 
+_ROOT = re.compile("|".join(map(re.escape, ROOTS)))
 _EXPERT_STACK = re.compile(r"(^|\.)(experts|switch_mlp|input_linear|output_linear)\.|(_exps|attn_[kv]_b)\.weight$")
 # nn.MultiheadAttention holds its packed projection as bare parameters, and PEFT adapts it under the module's name.
 _ATTENTION_PARAMETERS = {".in_proj_weight": ".weight", ".in_proj_bias": ".bias"}
@@ -51,9 +52,8 @@ def add_attention_names(parameters: Parameters) -> None:
 
 
 def without_root(name: str) -> str:
-    if name.startswith(ROOTS):
-        return name.removeprefix(next(root for root in ROOTS if name.startswith(root)))
-    return name
+    root = _ROOT.match(name)
+    return name[root.end() :] if root else name
 
 
 def add_rootless_names(parameters: Parameters) -> None:

@@ -12,7 +12,7 @@ from lorabake.families.language.description import Description
 from lorabake.families.language.orders import Sizes
 from lorabake.families.language.rules import Table, trained_parameters
 from lorabake.families.language.spellings import add_spellings
-from lorabake.families.language.ties import add_t5_refusals
+from lorabake.families.language.ties import add_shared_embedding
 from lorabake.families.packed import QKV, Packing, joined_modules, split_modules
 from lorabake.families.placements import Parameters, add_aliases, refused, whole
 
@@ -47,14 +47,14 @@ def describe(view: ModelView, name: str, hints: Hints) -> Description:
     ties = _ties(view, name, parameters, architecture)
     if architecture is None:
         advice = _UNKNOWN.format(f"the architecture {name!r}")
-        return Description(name, _component(view, parameters, {}), name, ties, mismatch_advice=advice)
+        return Description(name, _component(view, parameters, {}, hints), name, ties, mismatch_advice=advice)
 
     trained = _trained(
         _reachable(_padded(parameters, architecture, hints), hints), architecture.tables, Sizes(view.metadata, name)
     )
-    add_t5_refusals(trained)
+    add_shared_embedding(trained)
     add_spellings(trained, {}, hints, architecture.has_alternating_experts)
-    component = _component(view, parameters, trained)
+    component = _component(view, parameters, trained, hints)
     return Description(name, component, name, ties, has_transposed_experts=architecture.has_transposed_experts)
 
 
@@ -65,7 +65,7 @@ def _describe_mmproj(view: ModelView, hints: Hints) -> Description:
     add_spellings(trained, {}, hints)
     kinds = ", ".join(towers.projector_types(view)) or "unknown"
     advice = None if tables else _UNKNOWN.format(f"an mmproj file of the type {kinds}")
-    component = _component(view, parameters, trained)
+    component = _component(view, parameters, trained, hints)
     return Description(f"mmproj ({kinds})", component, MMPROJ_ARCHITECTURE, mismatch_advice=advice)
 
 
@@ -104,8 +104,8 @@ def _trained(parameters: Parameters, tables: Sequence[Table], sizes: Sizes) -> P
     return trained
 
 
-def _component(view: ModelView, stored: Parameters, trained: Parameters) -> Component:
-    add_aliases(stored, list(joined_modules(stored, FUSIONS)))
+def _component(view: ModelView, stored: Parameters, trained: Parameters, hints: Hints) -> Component:
+    add_aliases(stored, list(joined_modules(stored, [one for one in FUSIONS if hints.may_reach(one.packed)])))
     return direct.component(view, stored | {name: one for name, one in trained.items() if name not in stored})
 
 

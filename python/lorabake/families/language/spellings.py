@@ -33,7 +33,11 @@ _RENAMES = (
     _Rename("attention.output.dense.", "attention.o_proj.", _SWIN_BLOCK),
     _Rename("intermediate.dense.", "mlp.fc1.", _SWIN_BLOCK),
     _Rename("output.dense.", "mlp.fc2.", r"blocks\.\d+\.output\.dense\."),
-    # Step-VL, as vLLM names it.
+    # Step-VL: from a checkpoint in vLLM's names, and then to them.
+    _Rename(".attn.qkv_proj.", ".attn.in_proj_", r"resblocks\."),
+    _Rename(".attn.qkv_proj.", ".attn.", r"resblocks\."),
+    _Rename(".mlp.fc1.", ".mlp.c_fc.", r"resblocks\."),
+    _Rename(".mlp.fc2.", ".mlp.c_proj.", r"resblocks\."),
     _Rename(".attn.in_proj_weight", ".attn.qkv_proj.weight"),
     _Rename(".attn.in_proj_bias", ".attn.qkv_proj.bias"),
     _Rename(".mlp.c_fc.", ".mlp.fc1.", r"resblocks\."),

@@ -52,7 +52,7 @@ _ONE_SIDE = (
 
 def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints) -> list[Tie]:
     """Adds the head of a tied model to its parameters, and lets the tables of a folder grow."""
-    add_t5_refusals(parameters)
+    add_shared_embedding(parameters)
     found = next((entry for entry in _VOCABULARIES if f"{entry.embedding}.weight" in parameters), None)
     if found is None:
         return []
@@ -72,12 +72,19 @@ def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints) -> lis
     return [Tie(view.role, embedding, head, refusal)] if is_tied else []
 
 
-def add_t5_refusals(parameters: Parameters) -> None:
+def add_shared_embedding(parameters: Parameters) -> None:
+    """An encoder-decoder's one table, of which a checkpoint may also store a copy for each side."""
     for root in ("", "model."):
         shared = parameters.get(f"{root}shared.weight")
         if shared and any(name.startswith(f"{root}decoder.") for name in parameters):
-            for side in ("encoder", "decoder"):
-                parameters[f"{root}{side}.embed_tokens.weight"] = refused(shared, _ONE_SIDE)
+            sides = [f"{root}{side}.embed_tokens.weight" for side in ("encoder", "decoder")]
+            copies = [
+                shared,
+                *(copy for name in sides if (copy := parameters.get(name)) and copy.shape == shared.shape),
+            ]
+            placements = tuple(placement for copy in copies for placement in copy.placements)
+            parameters[f"{root}shared.weight"] = shared._replace(placements=placements)
+            parameters.update(dict.fromkeys(sides, refused(shared, _ONE_SIDE)))
 
 
 def _is_tied(config: Mapping[str, Any], has_head: bool, is_whole_model: bool) -> bool:

@@ -10,14 +10,14 @@ from lorabake.families.language.orders import SizeError
 from lorabake.families.language.rules import Rule, Table, per_layer
 from lorabake.families.placements import Parameters, can_join, inverse, side_by_side, take_columns
 
-# What the adapter keys for each of a model's two files start with, below "model.".
+# What the adapter keys for each of a model's two files start with, below "model.". A module itself has no dot.
 TOWER_ROOTS = (
     *("vision_tower.", "vision_model.", "visual.", "audio_tower.", "embed_vision.", "embed_audio."),
-    *("multi_modal_projector.", "mm_projector.", "connector.", "vit_large_projector."),
-    *("residual_lm.", "feat_decoder.", "feat_encoder.", "fsq_layer.", "stop_proj.", "stop_head."),
-    *("enc_to_lm_proj.", "lm_to_dit_proj.", "res_to_dit_proj.", "fusion_concat_proj."),
+    *("multi_modal_projector.", "mm_projector.", "connector.", "vit_large_projector"),
+    *("residual_lm.", "feat_decoder.", "feat_encoder.", "fsq_layer.", "stop_proj", "stop_head"),
+    *("enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"),
 )
-LANGUAGE_ROOTS = ("language_model.", "text_model.", "layers.", "embed_tokens.", "norm.", "lm_head.", "base_lm.")
+LANGUAGE_ROOTS = ("language_model.", "text_model.", "layers.", "embed_tokens", "norm", "lm_head", "base_lm.")
 
 
 def _two_frames(parts: Sequence[Target]) -> Target:
