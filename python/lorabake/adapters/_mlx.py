@@ -10,7 +10,7 @@ from lorabake.adapters._fields import Fields
 from lorabake.adapters._modules import Module, scales_of, tensors_of
 from lorabake.adapters._opened import OpenedAdapter
 from lorabake.adapters._targets import ModelTargets, lies_in
-from lorabake.adapters._tensors import strided, strides_of, transposed
+from lorabake.adapters._tensors import transposed
 
 _DEFAULT_SCALE = 20.0
 _EMBEDDING = re.compile(r"embed_tokens|embed_in|\w*embeddings?|wte|wpe")
@@ -31,7 +31,7 @@ class MlxAdapter(OpenedAdapter):
         for module in modules:
             if down := module.get("lora_A.weight"):
                 module.scale = _scale(fields, module, rank=down.shape[-2])
-                if kind == "dora" and not module.get("dora_scale"):
+                if kind == "dora" and not module.get("lora_magnitude_vector"):
                     message = f"{self.files[0]} lacks {module.name}.m, the magnitude that DoRA needs."
                     raise LorabakeError("incomplete_adapter", message)
         # MLX's tied models have no head: they apply the adapted embedding as a linear layer.
@@ -81,9 +81,8 @@ def _respell(module: Module, model: ModelTargets) -> None:
         down, up = transposed(first), transposed(second)  # [in, r] and [r, out]
     module.put("lora_A.weight", down)
     module.put("lora_B.weight", up)
-    if (magnitude := module.parts.get("m")) and len(magnitude.shape) == 1:
-        # One for each row, in an embedding too.
-        module.put("dora_scale", strided(module.parts.pop("m"), (*magnitude.shape, 1), (*strides_of(magnitude), 1)))
+    if magnitude := module.pop("m"):
+        module.put("lora_magnitude_vector", magnitude)  # one for each row, in an embedding too
 
 
 def _is_embedding(module: Module, product_shape: tuple[int, int], target: Target | None) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from lorabake._core import Tensor, parse_key
-from lorabake.adapters._tensors import renamed
+from lorabake.adapters._tensors import renamed, transposed
 
 # The algorithms that have a scale, in PEFT's words, and the factors whose first axis is the rank.
 RANKED_FACTORS = {
@@ -77,6 +77,12 @@ class Module:
         """The down and up factors of a linear layer's LoRA."""
         down, up = self.get("lora_A.weight"), self.get("lora_B.weight")
         return (down, up) if down and up and len(down.shape) == len(up.shape) == 2 else None
+
+    def transpose_product(self) -> None:
+        """(B·A)ᵀ = Aᵀ·Bᵀ."""
+        down, up = self.parts[_role("lora_A.weight")], self.parts[_role("lora_B.weight")]
+        self.put("lora_A.weight", transposed(up))
+        self.put("lora_B.weight", transposed(down))
 
 
 def group_by_module(tensors: Iterable[Tensor]) -> list[Module]:

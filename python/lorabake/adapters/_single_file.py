@@ -114,7 +114,8 @@ def _header_configs(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, 
         sections.setdefault(prefix, {})[key[len(prefix) :]] = value
     if len(sections) > _MAX_COMPONENTS:
         raise LorabakeError("invalid_config", f"{label}: {source} describes over {_MAX_COMPONENTS} components.")
-    return {prefix: PeftConfig(Fields(f"{label}, {source}", values)) for prefix, values in sections.items()}, source
+    with_alpha = ((prefix, values) for prefix, values in sections.items() if values.keys() & {"lora_alpha", "alpha"})
+    return {prefix: PeftConfig(Fields(f"{label}, {source}", values)) for prefix, values in with_alpha}, source
 
 
 def _flat_value(text: object) -> object:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from lorabake.adapters._tensors import element_bytes, scalar
 from lorabake.adapters._zip import Archive
 
 MAX_PICKLE_BYTES = 32 * 2**20
+MAX_TENSORS = 50_000
 MAX_NAME_LENGTH = 1024
 MAX_NESTING = 4
 MAX_DIMENSIONS = 8
@@ -120,7 +122,9 @@ class _Reader:
             raise self._archive.malformed(f"its pickle cannot be read, as {str(error)[:120]}") from None
 
     def tensors(self, entries: dict[str, Any]) -> list[Tensor]:
-        tensors = list(self._walk(entries, "", 0))
+        tensors = list(islice(self._walk(entries, "", 0), MAX_TENSORS + 1))
+        if len(tensors) > MAX_TENSORS:
+            raise self._archive.malformed(f"it has over {MAX_TENSORS:,} tensors")
         if len({tensor.name for tensor in tensors}) < len(tensors):
             raise self._archive.malformed("two of its tensors have one name")
         return tensors

@@ -14,7 +14,7 @@ from lorabake.adapters.peft._experts import resolve_parameters
 from lorabake.adapters.peft._keys import PEFT_PREFIX, PeftModule, read_modules
 from lorabake.adapters.peft._methods import resolve_ia3, resolve_oft, resolve_tokens
 from lorabake.adapters.peft._orientation import orient_factors, orient_saved_weights
-from lorabake.adapters.peft._ties import resolve_tie
+from lorabake.adapters.peft._ties import lost_tie_warnings, resolve_tie
 
 # The heads that PEFT saves for these tasks, whether `modules_to_save` names them or not.
 _TASK_HEADS = {
@@ -50,7 +50,9 @@ class PeftAdapter(OpenedAdapter):
                 orient_factors(layers, config, model)
             orient_saved_weights(modules, model)
             saved_modules = config.fields.names("modules_to_save")
-            self.keeps_tied = any([resolve_tie(modules, tie, saved_modules, model) for tie in model.layout.ties])  # noqa: C419
+            for tie in model.layout.ties:
+                self.keeps_tied |= resolve_tie(modules, tie, saved_modules, model)
+            self.warnings += lost_tie_warnings(modules, model, str(self.path))
             self.new_tensors = _take_new_heads(modules, config, model)
         scale_source = self.files[-1].name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")
         return AdapterData(self.name, tensors_of(modules), scales_of(modules), scale_source)
@@ -61,8 +63,6 @@ class PeftAdapter(OpenedAdapter):
             raise fields.invalid("peft_type", 'PEFT\'s name for the method, such as "LORA"')
         config = PeftConfig(fields)
         if config.method in ("LORA", "LOHA", "LOKR") and config.alpha_field not in self.config:
-            if self.config.keys() & {"alpha", "lora_alpha"}:
-                raise fields.invalid(config.alpha_field, f"the alpha of a {config.method} adapter")
             self.warnings.append(f"{fields.label} has no {config.alpha_field}, so PEFT's default of 8 is used.")
         return config
 

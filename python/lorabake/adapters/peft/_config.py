@@ -24,7 +24,9 @@ class PeftConfig:
         self.fields = fields
         self.method = (fields.text("peft_type") or "LORA").upper().removeprefix("PEFTTYPE.")
         check_mergeable(fields, self.method)
-        self.alpha_field = "lora_alpha" if self.method == "LORA" else "alpha"
+        self.alpha_field = "alpha" if self.method in ("LOHA", "LOKR") else "lora_alpha"
+        if self.alpha_field not in fields.values and fields.values.keys() & {"alpha", "lora_alpha"}:
+            raise fields.invalid(self.alpha_field, f"the alpha of a {self.method} adapter")
         self._ranks, self._alphas = fields.section("rank_pattern"), fields.section("alpha_pattern")
         self._rank_patterns = Patterns(self._ranks.values, self._ranks.label)
         self._alpha_patterns = Patterns(self._alphas.values, self._alphas.label)

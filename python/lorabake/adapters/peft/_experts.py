@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lorabake._errors import LorabakeError
 from lorabake.adapters._messages import listed
 from lorabake.adapters._targets import ModelTargets
-from lorabake.adapters._tensors import strided, strides_of, transposed
+from lorabake.adapters._tensors import strided, strides_of
 from lorabake.adapters.peft._config import PeftConfig
 from lorabake.adapters.peft._keys import PeftModule
 
@@ -96,22 +96,17 @@ def _orient(stacks: Sequence[PeftModule], config: PeftConfig, model: ModelTarget
     evidence = {verdict for module in stacks if (verdict := _is_transposed_by_shape(module, model)) is not None}
     if not evidence and not any(model.weight(module.name) for module in stacks):
         return
-    if not (evidence == {True} if evidence else _is_transposed_by_release(stacks[0], config, model)):
-        return
-    for module in stacks:
-        down, up = module.pop("lora_A.weight"), module.pop("lora_B.weight")
-        assert down
-        assert up
-        module.put("lora_A.weight", transposed(up))
-        module.put("lora_B.weight", transposed(down))
+    is_transposed = evidence == {True} if evidence else _is_transposed_by_release(stacks[0], config, model)
+    for module in stacks if is_transposed else ():
+        module.transpose_product()
 
 
 def _is_transposed_by_shape(module: PeftModule, model: ModelTargets) -> bool | None:
     target, down, up = model.weight(module.name), module.get("lora_A.weight"), module.get("lora_B.weight")
     if not (target and down and up) or up.shape[1] == down.shape[2]:
         return None
-    product = (up.shape[1], down.shape[2])
-    return {product: False, product[::-1]: True}.get(tuple(target.shape[1:]))  # type: ignore[arg-type]
+    product, wanted = (up.shape[1], down.shape[2]), tuple(target.shape[1:])
+    return wanted != product if wanted in (product, product[::-1]) else None
 
 
 def _is_transposed_by_release(module: PeftModule, config: PeftConfig, model: ModelTargets) -> bool:

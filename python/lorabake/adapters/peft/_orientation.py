@@ -36,7 +36,7 @@ def orient_factors(modules: Sequence[PeftModule], config: PeftConfig, model: Mod
     PEFT decides layer by layer and saves one `fan_in_fan_out`, so shapes come first and the flag second.
     """
     is_flagged = config.fields.switch("fan_in_fan_out")
-    if is_flagged and config.method != "LORA" and config.method != "TRAINABLE_TOKENS":
+    if is_flagged and config.method in ("IA3", "OFT"):
         raise LorabakeError(
             "unsupported",
             f"{config.fields.label} sets fan_in_fan_out for {config.method}, on a model whose family is unknown. "
@@ -81,7 +81,10 @@ def _only_verdict(verdicts: set[bool], module: PeftModule, config: PeftConfig) -
 
 
 def _transpose_change(module: PeftModule) -> None:
-    """An embedding's pair means just this: the transposed product, with DoRA's norms down the columns."""
+    if not module.get("lora_magnitude_vector"):
+        module.transpose_product()
+        return
+    # An embedding's pair means just this: the transposed product, with DoRA's norms down the columns.
     for side in "AB":
         if factor := module.pop(f"lora_{side}.weight"):
             module.put(f"lora_embedding_{side}", factor)

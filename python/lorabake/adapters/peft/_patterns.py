@@ -12,6 +12,7 @@ from lorabake._errors import LorabakeError
 from lorabake.adapters._messages import quoted
 
 MAX_PATTERN_LENGTH = 2000
+MAX_PATTERNS = 50_000
 MAX_TOTAL_LENGTH = 2_000_000
 MAX_REPEATS = 10_000  # the product of an expression's counted repeats, which compiling unrolls
 MAX_SECONDS = 1.0  # of processor time, for all the expressions of one field
@@ -49,7 +50,7 @@ class Patterns:
         # Plain paths are looked up rather than tried in turn.
         self._plain_paths: dict[_PlainPath, str] = {}
         self._wildcards_by_length: dict[int, set[tuple[int, ...]]] = {}
-        if sum(map(len, self._positions)) > MAX_TOTAL_LENGTH:
+        if len(self._positions) > MAX_PATTERNS or sum(map(len, self._positions)) > MAX_TOTAL_LENGTH:
             raise self._too_many()
         for pattern in self._positions:
             if len(pattern) > MAX_PATTERN_LENGTH:

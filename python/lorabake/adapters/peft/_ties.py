@@ -23,7 +23,7 @@ def resolve_tie(modules: list[PeftModule], tie: Tie, saved_modules: Sequence[str
     head = heads[0] if heads else _add_side(modules, embedding, tie.head, model)
     # `modules_to_save` trains a copy. Any other saved table is loaded into the one parameter that both sides share.
     for source, other in ((embedding, head), (head, embedding)):
-        if not any(map(source.path.endswith, saved_modules)):
+        if not any(f"{name}." in f"{source.path}." for name in saved_modules):
             _share(source, other, ("weight",))
     _share(embedding, head, _TOKEN_PARTS)
     if not _are_alike(embedding, head):
@@ -31,6 +31,18 @@ def resolve_tie(modules: list[PeftModule], tie: Tie, saved_modules: Sequence[str
     head.parts = {role: part for role, part in head.parts.items() if role == "bias"}
     head.scale = None
     return True
+
+
+def lost_tie_warnings(modules: Sequence[PeftModule], model: ModelTargets, label: str) -> list[str]:
+    """Trainable tokens are saved once for both sides, and some GGUFs of tied models store a head all the same."""
+    with_tokens = [module for module in modules if module.get("token_rows")]
+    has_own_head = any(view.format == "gguf" and "output.weight" in view.tensors for view in model.views)
+    if not (has_own_head and len(with_tokens) == 1 and lies_in(model.weight(with_tokens[0].name), "token_embd.weight")):
+        return []
+    return [
+        f"{label}: its trained tokens go into the embedding alone, since this GGUF has an output head of its own. "
+        "If the original model has tie_word_embeddings, merge into that model's folder and convert the result."
+    ]
 
 
 def _add_side(modules: list[PeftModule], other: PeftModule, tensor: str, model: ModelTargets) -> PeftModule:
