@@ -205,25 +205,35 @@ def test_key_for_a_layer_that_the_model_lacks(tmp_path, base):
 
 @pytest.mark.parametrize("skip", [False, True])
 def test_adapter_for_another_family_is_one_short_error(tmp_path, base, skip):
-    modules = [f"lora_unet_double_blocks_{block}_img_mod_lin" for block in range(200)]
+    modules = [f"lora_unet_single_blocks_{block}_modulation_lin" for block in range(38)]
     tensors = {key: value for module in modules for key, value in lora_pair(module, 48, 8)[0].items()}
     message = refusal(
         tmp_path, "wrong_model", base, write_safetensors(tmp_path / "a.sft", tensors), skip_unmatched=skip
     )
-    assert all(part in message for part in ("Flux.1", "llama", "400 of its 400 keys"))
-    assert len(message.replace(str(tmp_path), "")) < 320
+    assert all(part in message for part in ("Flux.1", "llama", "76 of its 76 keys"))
+    assert len(message.replace(str(tmp_path), "")) < 360
 
 
 @pytest.mark.parametrize("skip", [False, True])
 def test_few_keys_that_happen_to_fit_do_not_hide_another_family(tmp_path, skip):
-    weights = {name: normal(0, 64, 256) for name in ("double_stream_modulation_img.lin", "single_blocks.0.linear2")}
+    weights = {name: normal(0, 64, 256) for name in ("double_stream_modulation_img.lin", "img_in")}
     base = write_safetensors(tmp_path / "base.safetensors", {f"{name}.weight": w for name, w in weights.items()})
-    modules = ["single_blocks.0.linear2", "double_blocks.0.img_mod.lin", "double_blocks.1.img_mod.lin"]
+    modules = ["img_in", "double_blocks.0.img_mod.lin", "double_blocks.1.img_mod.lin"]
     tensors = {key: value for module in modules for key, value in lora_pair(module, 64, 256)[0].items()}
     adapter = write_safetensors(tmp_path / "a.safetensors", tensors)
     message = refusal(tmp_path, "wrong_model", base, adapter, "out.safetensors", skip_unmatched=skip)
     assert "Flux.1" in message
     assert "Flux.2" in message
+
+
+@pytest.mark.parametrize(("last_block", "complaints"), [(18, 1), (19, 0)])
+def test_flux_adapter_that_fits_hunyuan_video_warns(tmp_path, last_block, complaints):
+    module = f"double_blocks.{last_block}.img_attn.proj"
+    weights = {f"{name}.weight": normal(0, 32, 32) for name in (module, "txt_in.individual_token_refiner.blocks.0.x")}
+    base = write_gguf(tmp_path / "video.gguf", weights, "hyvid")
+    adapter = write_safetensors(tmp_path / "a.sft", lora_pair(module, 32, 32)[0])
+    warnings = apply_lora(base, adapter, tmp_path / "out.gguf", dry_run=True).warnings
+    assert sum("Flux.1" in warning for warning in warnings) == complaints
 
 
 def test_absent_component_warns_with_its_flag_unless_it_is_all_there_is(tmp_path):

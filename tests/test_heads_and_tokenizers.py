@@ -43,6 +43,26 @@ def test_change_to_the_head_alone_unties_a_folder(tmp_path, head_adapter):
     assert [(tensor.name, tensor.type_in) for tensor in report.tensors] == [(HEAD, None)]
     assert verify(base, adapter, report.output).ok
     assert "folder" in refusal(tmp_path, "unsupported", base, adapter, "out.safetensors")
+    (report.output / "config.json").write_bytes((base / "config.json").read_bytes())
+    assert verify(base, adapter, report.output).adapters[0].verdict == "lost", "a head that is marked as tied is unused"
+
+
+def test_stored_head_keeps_its_bytes_though_the_config_says_tied(tmp_path):
+    base = hf_folder(tmp_path / "base", tied=True, tensors=hf_tensors(tied=False))
+    output = apply_lora(base, up_adapter(tmp_path / "style")[0], tmp_path / "out").output
+    np.testing.assert_array_equal(read_tensors(output / "model.safetensors")[HEAD].values, hf_tensors()[HEAD])
+
+
+def test_one_change_for_both_sides_keeps_the_tie(tmp_path, head_adapter):
+    base = hf_folder(tmp_path / "base", tied=True)
+    rows = normal(7, 1, WIDTH)
+    tensors = {"model.embed_tokens.token_adapter.trainable_tokens_delta": rows}
+    adapter = write_peft(tmp_path / "tokens", tensors, trainable_token_indices=[3])
+    output = apply_lora(base, adapter, tmp_path / "merged").output
+    merged = read_tensors(output / "model.safetensors")
+    np.testing.assert_allclose(merged[EMBEDDING].values[3:4], rows, atol=1e-8)
+    assert (HEAD in merged, read_json(output / "config.json")["tie_word_embeddings"]) == (False, True)
+    assert "Merge tokens first" in refusal(tmp_path, "unsupported", base, [adapter, head_adapter[0]], "out")
 
 
 def test_tie_stays_when_neither_side_changes(tmp_path):
@@ -97,6 +117,7 @@ def test_new_classifier_is_stored_with_its_label_count(tmp_path):
     output = apply_lora(hf_folder(tmp_path / "base"), adapter, tmp_path / "out").output
     np.testing.assert_array_equal(read_tensors(output / "model.safetensors")["score.weight"].values, score)
     assert len(read_json(output / "config.json")["id2label"]) == 3
+    assert verify(tmp_path / "base", adapter, tmp_path / "base").missing == ["score.weight"]
 
 
 def add_tokenizer(folder, end, template=None, **config):

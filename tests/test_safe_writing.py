@@ -104,6 +104,23 @@ def test_failure_while_swapping_restores_the_earlier_folder(tmp_path, adapter, m
     refusal(tmp_path, "io_error", *job, overwrite=True)
 
 
+def test_earlier_output_survives_even_a_failed_restoration(tmp_path, adapter, monkeypatch):
+    job = hf_folder(tmp_path / "base"), adapter, "out"
+    earlier = (run(tmp_path, job, strength=2).output / "model.safetensors").read_bytes()
+    rename = Path.rename
+
+    def only_into_staging(source, target):
+        if target.parent.name == "out":
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", only_into_staging)
+    for _ in range(2):
+        with pytest.raises(LorabakeError):
+            run(tmp_path, job, overwrite=True)
+        assert earlier in contents(tmp_path).values()
+
+
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
 @pytest.mark.parametrize("victim", ["base.gguf", "style/adapter_model.safetensors", "style/adapter_config.json"])
 def test_output_that_is_an_input(tmp_path, adapter, link, victim):

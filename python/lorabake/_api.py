@@ -6,16 +6,14 @@ from typing import get_args
 
 from lorabake import _core, files
 from lorabake._adapter import Adapters, PathLike, adapter_list
-from lorabake._binding import Bound, NameMap, bind
-from lorabake._errors import LorabakeError
-from lorabake._findings import ProgressCallback, adapter_reports, affected_tensors, verdict
-from lorabake._inputs import open_bases, thread_count
+from lorabake._binding import NameMap, bind
+from lorabake._findings import ProgressCallback, adapter_reports, loss_warnings
+from lorabake._inputs import check_choice, open_bases, thread_count
 from lorabake._model import MAIN_ROLE
 from lorabake._plan.merge import Merge, Rounding, Settings
 from lorabake._plan.outputs import Outputs
-from lorabake._plan.types import TypeRequest, bits, check_format
+from lorabake._plan.types import TypeRequest, check_format
 from lorabake._report import Report, TensorReport
-from lorabake._wording import first_of
 
 _BACKENDS = ("auto", "cpu")
 
@@ -65,11 +63,12 @@ def apply_lora(
         LorabakeError: For every refusal and failure. Nothing has been written then.
     """
     started = time.perf_counter()
-    _check_choice(rounding, get_args(Rounding), "rounding")
-    _check_choice(backend, _BACKENDS, "backend")
+    check_choice(rounding, get_args(Rounding), "rounding")
+    check_choice(backend, _BACKENDS, "backend")
     types = TypeRequest.parse(type, merged_type, tensor_type_rules)
     progress = files.shielded(progress) if progress else None
-    settings = Settings(types, imatrix, tokenizer_from, rounding, thread_count(threads), dry_run, overwrite, progress)
+    workers = thread_count(threads)
+    settings = Settings(types, imatrix, name_map, tokenizer_from, rounding, workers, dry_run, overwrite, progress)
     adapters = adapter_list(adapter, strength)
     models = open_bases(model, adapters)
     with files.os_errors("plan the merge"):
@@ -84,7 +83,7 @@ def apply_lora(
     with files.os_errors(f"write {destination.path}"):
         measured, result = ({}, None) if dry_run else merge.run()
     tensors = _tensor_reports(merge.outputs, measured)
-    losses = _loss_warnings(bound, measured, result, tensors, rounding) if result else []
+    losses = loss_warnings(bound, measured, result, tensors, rounding) if result else []
     return Report(
         output=destination.path,
         model_name=next(iter(models.values())).title,
@@ -101,11 +100,6 @@ def apply_lora(
     )
 
 
-def _check_choice(value: str, choices: Sequence[str], what: str) -> None:
-    if value not in choices:
-        raise LorabakeError("invalid_argument", f"There is no {what} {value!r}. The choices are {', '.join(choices)}.")
-
-
 def _tensor_reports(outputs: Outputs, measured: Mapping[tuple[str, str], _core.TensorResult]) -> list[TensorReport]:
     reports = []
     for file in outputs.weights:
@@ -115,23 +109,3 @@ def _tensor_reports(outputs: Outputs, measured: Mapping[tuple[str, str], _core.T
             type_in = None if tensor.is_new else tensor.source.type
             reports.append(TensorReport(file.name, tensor.name, type_in, tensor.type, kept, noise))
     return reports
-
-
-def _loss_warnings(
-    bound: Bound,
-    measured: Mapping[tuple[str, str], _core.TensorResult],
-    result: _core.RunResult,
-    tensors: Sequence[TensorReport],
-    rounding: Rounding,
-) -> list[str]:
-    narrowest = min((bits(tensor.type_out) for tensor in tensors if tensor.kept is not None), default=0)
-    wider = "f32" if narrowest >= 16 else "f16"
-    remedy = f"Use {'--rounding auto, or ' if rounding != 'auto' else ''}a wider type: --merged-type {wider}."
-    names, warnings = [name for _, name in measured], []
-    for index, (adapter, share) in enumerate(zip(bound.adapters, result.adapters, strict=True)):
-        name = adapter.opened.name
-        if verdict(share) == "lost":
-            warnings.append(f"{name} was largely lost in rounding: {share.kept:.0%} of its change is there. {remedy}")
-        elif lost := affected_tensors(names, [tensor.adapters[index] for tensor in measured.values()], "lost"):
-            warnings.append(f"{name} was largely lost in rounding in {first_of(lost)}. {remedy}")
-    return warnings

@@ -8,7 +8,7 @@ from lorabake import _core, families, files
 from lorabake._adapter import Adapter, PathLike, rule_factor
 from lorabake._errors import LorabakeError
 from lorabake._layout import Layout, Tie
-from lorabake._misfit import absent_warnings, check_fit, expert_warnings
+from lorabake._misfit import absent_warnings, check_fit, expert_warnings, lookalike_warnings
 from lorabake._model import ModelView
 from lorabake._report import UnmatchedKey
 from lorabake.adapters import OpenedAdapter, open_adapter
@@ -53,6 +53,30 @@ class Bound:
         return bool(parting)
 
 
+class Preparation:
+    """The steps of binding in which strengths have no part. A caller that binds again and again remembers them."""
+
+    def open(self, source: PathLike) -> OpenedAdapter:
+        path = files.locate(source, "adapter", _NOT_OF_AN_ADAPTER)
+        with files.os_errors(f"read {path}"):
+            opened = open_adapter(path)
+        folder = opened.files[0].parent
+        if opened.name == folder.name:  # in the hub's cache, that is a commit's hash
+            opened.name = files.cached_name(folder) or opened.name
+        return opened
+
+    def layout(
+        self, views: Sequence[ModelView], name_map: NameMap, adapters: Sequence[OpenedAdapter]
+    ) -> tuple[Layout, str]:
+        """The layout, and its JSON."""
+        shapes = {key: shape for adapter in adapters for key, shape in adapter.shapes.items()}
+        layout = families.build_layout(views, name_map, shapes)
+        return layout, layout.to_json()
+
+    def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> _core.AdapterData:
+        return adapter.resolve(layout, views)
+
+
 def bind(
     views: Sequence[ModelView],
     adapters: Sequence[Adapter],
@@ -60,17 +84,19 @@ def bind(
     skip_unmatched: bool = False,
     *,
     strict: bool = True,
+    preparation: Preparation | None = None,
 ) -> Bound:
     """Binds from names and shapes alone. Without `strict`, an adapter that does not fit is reported, not refused."""
     _check_request(views, adapters)
-    opened = [_open(adapter) for adapter in adapters]
-    shapes = {key: shape for adapter in opened for key, shape in adapter.shapes.items()}
-    layout = families.build_layout(views, name_map, shapes)
+    preparation = preparation or Preparation()
+    opened = [preparation.open(adapter.source) for adapter in adapters]
+    layout, layout_json = preparation.layout(views, name_map, opened)
     tensors = _with_heads(views, layout.ties)
-    model = _core.LoraModel({role: list(named.values()) for role, named in tensors.items()}, layout.to_json())
+    model = _core.LoraModel({role: list(named.values()) for role, named in tensors.items()}, layout_json)
     bound = []
     for request, adapter in zip(adapters, opened, strict=True):
-        binding = model.add(adapter.resolve(layout, views), request.strength, request.role, rule_factor(request))
+        data = preparation.resolve(adapter, layout, views)
+        binding = model.add(data, request.strength, request.role, rule_factor(request))
         if strict:
             check_fit(request, adapter, binding, layout, views, skip_unmatched)
         bound.append(BoundAdapter(request, adapter, binding))
@@ -81,7 +107,7 @@ def bind(
         if strict and request.strength and request.rules and not roles and not adapter.new_tensors:
             raise LorabakeError("invalid_argument", f"The rules for {adapter.name} leave out every tensor it changes.")
         warnings += [*adapter.warnings, *binding.warnings, *absent_warnings(adapter, binding)]
-        warnings += expert_warnings(layout, views, adapter, roles)
+        warnings += lookalike_warnings(adapter, layout) + expert_warnings(layout, views, adapter, roles)
     warnings += expert_warnings(layout, views)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
     return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(warnings)))
@@ -97,18 +123,11 @@ def _check_request(views: Sequence[ModelView], adapters: Sequence[Adapter]) -> N
             raise LorabakeError("invalid_argument", f"{message}. The given roles are: {', '.join(roles)}.")
 
 
-def _open(adapter: Adapter) -> OpenedAdapter:
-    path = files.locate(adapter.source, "adapter", _NOT_OF_AN_ADAPTER)
-    with files.os_errors(f"read {path}"):
-        opened = open_adapter(path)
-    opened.name = files.cached_name(opened.path) or opened.name
-    return opened
-
-
 def _with_heads(views: Sequence[ModelView], ties: Sequence[Tie]) -> dict[str, dict[str, _core.Tensor]]:
     """A tied head is a second tensor over the embedding's bytes, so that each can be changed without the other."""
     tensors = {view.role: dict(view.tensors) for view in views}
     for tie in ties:
         table = tensors[tie.role][tie.embedding]
-        tensors[tie.role][tie.head] = _core.Tensor(tie.head, table.type, table.shape, table.source, table.offset)
+        head = _core.Tensor(tie.head, table.type, table.shape, table.source, table.offset)
+        tensors[tie.role].setdefault(tie.head, head)  # some checkpoints store a copy
     return tensors

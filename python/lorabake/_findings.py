@@ -1,10 +1,12 @@
 """Reading the core's measurements: is an adapter in the result, lost, or there twice?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from lorabake import _core
 from lorabake._binding import Bound
-from lorabake._report import AdapterReport, Progress, Stage, Verdict
+from lorabake._plan.types import bits
+from lorabake._report import AdapterReport, Progress, Stage, TensorReport, Verdict
+from lorabake._wording import first_of
 
 LOST_BELOW = 0.6
 DOUBLED_ABOVE = 1.5
@@ -57,3 +59,23 @@ def adapter_reports(bound: Bound, result: _core.RunResult | None) -> list[Adapte
 def stage_callback(progress: ProgressCallback | None, stage: Stage) -> Callable[[str, int, int], object] | None:
     """The caller's callback, in the form that the core calls."""
     return None if progress is None else lambda tensor, done, total: progress(Progress(stage, tensor, done, total))
+
+
+def loss_warnings(
+    bound: Bound,
+    measured: Mapping[tuple[str, str], _core.TensorResult],
+    result: _core.RunResult,
+    tensors: Sequence[TensorReport],
+    rounding: str,
+) -> list[str]:
+    narrowest = min((bits(tensor.type_out) for tensor in tensors if tensor.kept is not None), default=0)
+    wider = "f32" if narrowest >= 16 else "f16"
+    remedy = f"Use {'--rounding auto, or ' if rounding != 'auto' else ''}a wider type: --merged-type {wider}."
+    names, warnings = [name for _, name in measured], []
+    for index, (adapter, share) in enumerate(zip(bound.adapters, result.adapters, strict=True)):
+        name = adapter.opened.name
+        if verdict(share) == "lost":
+            warnings.append(f"{name} was largely lost in rounding: {share.kept:.0%} of its change is there. {remedy}")
+        elif lost := affected_tensors(names, [tensor.adapters[index] for tensor in measured.values()], "lost"):
+            warnings.append(f"{name} was largely lost in rounding in {first_of(lost)}. {remedy}")
+    return warnings

@@ -36,15 +36,19 @@ def open_bases(model: files.Models, adapters: Sequence[Adapter]) -> dict[str, fi
     with files.os_errors("read the model"):
         models = files.open_models(model)
     for opened in models.values():
-        if _is_adapter(opened.view):
-            raise _swapped(opened.view.label, adapters)
-        if scheme := _foreign_scheme(opened.view):
-            raise LorabakeError(
-                "unsupported",
-                f"{opened.view.label} holds {scheme}, to which a change cannot be added. Merge into the BF16 or F16 "
-                "model that it was made from and quantize the result again, or into an ordinary GGUF of that model.",
-            )
+        check_base(opened.view, adapters)
     return models
+
+
+def check_base(view: ModelView, adapters: Sequence[Adapter]) -> None:
+    if _is_adapter(view):
+        raise _swapped(view.label, adapters)
+    if scheme := _foreign_scheme(view):
+        raise LorabakeError(
+            "unsupported",
+            f"{view.label} holds {scheme}, to which a change cannot be added. Merge into the BF16 or F16 "
+            "model that it was made from and quantize the result again, or into an ordinary GGUF of that model.",
+        )
 
 
 def thread_count(threads: int | None) -> int:
@@ -90,3 +94,8 @@ def _foreign_scheme(view: ModelView) -> str | None:
     if ".scales" in endings and ".qweight" not in endings and any(t.type == "U32" for t in view.tensors.values()):
         return "weights quantized with MLX"
     return next((f"weights quantized with {name}" for ending, name in _PACKED_FORMATS if ending in endings), None)
+
+
+def check_choice(value: str, choices: Sequence[str], what: str) -> None:
+    if value not in choices:
+        raise LorabakeError("invalid_argument", f"There is no {what} {value!r}. The choices are {', '.join(choices)}.")

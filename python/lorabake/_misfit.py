@@ -16,6 +16,8 @@ from lorabake.families import diffusion
 _HIGH_NOISE_ROLE = "high_noise_diffusion_model"
 # A UNet of unusual widths is only known as one of these.
 _KINDS = {"Stable Diffusion": ("SD1", "SD2", "SDXL")}
+# The family whose adapters fit a model key for key, and mean nothing to it.
+_LOOKALIKES = {"HunyuanVideo": "Flux.1"}
 _SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
 _REMEDIES = {
     "unmatched_keys": "Check that this is the model it was trained on",
@@ -56,8 +58,8 @@ def check_fit(
     if not is_foreign and (applied or first.code != "unmatched_keys"):
         raise LorabakeError(first.code, f"{adapter.path}: {advice}")
     family = families.adapter_family(adapter.shapes)
-    problem = f"({family}) does not fit" if family else "does not fit"
-    raise LorabakeError("wrong_model", f"{adapter.path} {problem} {model} ({layout.family}): {advice}")
+    kind = f" ({family} adapter)" if family else ""
+    raise LorabakeError("wrong_model", f"{adapter.path}{kind} does not fit {model} ({layout.family}): {advice}")
 
 
 def absent_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]:
@@ -71,6 +73,15 @@ def absent_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]
         skipped = counted(len(binding.unmatched), "key")
         warnings.append(sentence(f"{adapter.name}: skipped {skipped}, first {first.key}: {first.reason}"))
     return warnings
+
+
+def lookalike_warnings(adapter: OpenedAdapter, layout: Layout) -> list[str]:
+    """No refusal, since an adapter for only the early blocks of the right family looks the same."""
+    lookalike = _LOOKALIKES.get(layout.family)
+    if lookalike is None or diffusion.adapter_family(adapter.shapes) != lookalike:
+        return []
+    problem = f"{adapter.name} has the layers of a {lookalike} adapter, which fit {layout.family} too"
+    return [f"{problem}. Check that it was trained for {layout.family}."]
 
 
 def expert_warnings(

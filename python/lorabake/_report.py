@@ -36,7 +36,7 @@ class AdapterReport:
 class TensorReport:
     """For base W, intended change D and stored result M: `kept` is <M-W, D> / <D, D>, `noise` is |M-W-D| / |W|."""
 
-    file: str
+    file: str  # for weights in memory, the model's role
     name: str
     type_in: str | None  # None for a tensor that the base does not have
     type_out: str
@@ -53,9 +53,9 @@ class UnmatchedKey:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `apply_lora`."""
+    """The result of a merge, into a file or in memory."""
 
-    output: Path  # a file or a folder; in a dry run, where it would be
+    output: Path | None  # a file or a folder; in a dry run, where it would be; None for weights in memory
     model_name: str
     family: str
     rounding: str
@@ -70,7 +70,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""
-        return {**asdict(self), "output": str(self.output)}
+        return {**asdict(self), "output": self.output and str(self.output)}
 
 
 @dataclass(frozen=True)

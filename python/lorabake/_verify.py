@@ -65,6 +65,7 @@ def verify(
     found = Comparison()
     for role, base in models.items():
         _compare(found, bound, base, results[role], progress)
+    _find_new_modules(found, bound, next(iter(results.values())))
     tasks = [pair.task for pair in found.touched + found.retyped]
     result = bound.model.run(tasks, threads=workers, progress=stage_callback(progress, "verifying"))
     measured = result.tensors[: len(found.touched)]
@@ -133,6 +134,11 @@ def _compare(
             progress(Progress("checking", name, done, total))
 
 
+def _find_new_modules(found: Comparison, bound: Bound, merged: files.OpenedModel) -> None:
+    modules = (tensor for request, opened, _ in bound.adapters if request.strength for tensor in opened.new_tensors)
+    found.missing += [tensor.name for tensor in modules if tensor.name not in merged.view.tensors]
+
+
 def _counterparts(
     bound: Bound, base: files.OpenedModel, merged: files.OpenedModel
 ) -> tuple[dict[str, _core.Tensor], dict[str, _core.Tensor]]:
@@ -147,9 +153,10 @@ def _counterparts(
     broken = bound.broken_ties()
     for tie in (tie for tie in bound.layout.ties if tie.role == role):
         if tie not in broken:
-            del tensors[tie.head]
-        elif tie.embedding in others:
-            others.setdefault(tie.head, others[tie.embedding])  # still tied, so the table is the head
+            if tie.head not in others or (role, tie.embedding) in bound.touched:
+                del tensors[tie.head]
+        elif tie.embedding in others and (tie.head not in others or merged.view.config.get("tie_word_embeddings")):
+            others[tie.head] = others[tie.embedding]  # still tied, so a loader takes the table for the head
     return tensors, others
 
 
@@ -164,7 +171,7 @@ def _same(first: _core.Tensor | None, second: _core.Tensor | None) -> bool:
 
 
 def _most_noise(type_name: str) -> float:
-    """A quantizer's relative error is about 2^(1 - bits); this allows for twice that."""
+    """A quantizer's relative error is about 2^(1 - bits); this allows for nearly three times that."""
     return 2 ** (2.5 - bits(type_name)) if is_quantized(type_name) else _FLOAT_NOISE.get(type_name, 2**-20)
 
 

@@ -11,12 +11,10 @@ from lorabake import _core, files
 from lorabake._adapter import PathLike
 from lorabake._errors import LorabakeError
 from lorabake._plan.tensors import ModelPlan, PlannedTensor
-from lorabake._plan.types import fitting_type, is_quantized
+from lorabake._plan.types import TOKEN_TABLES, fitting_type, is_quantized
 from lorabake._wording import first_of
 
 _MAKE_ONE = "Make one with llama-imatrix, on this model"
-# llama-imatrix has no entry for a table that is only looked up.
-_TABLES = ("token_embd.weight", "output.weight")
 
 
 class Entry(NamedTuple):
@@ -33,9 +31,13 @@ class ImportanceMatrix:
         if not self.entries:
             raise _not_a_matrix(self.path)
 
+    def entry(self, name: str) -> Entry | None:
+        """stable-diffusion.cpp records a denoiser's tensors under the prefix that it adds on loading."""
+        return self.entries.get(name) or self.entries.get(f"model.diffusion_model.{name}")
+
     def columns(self, tensor: PlannedTensor) -> bytes | None:
         """f32, one for each column, expert after expert."""
-        entry = self.entries.get(tensor.name) or self.entries.get(f"model.diffusion_model.{tensor.name}")
+        entry = self.entry(tensor.name)
         if entry is None:
             return None
         sums, width = array("f", entry.sums.read_f32()), tensor.shape[-1]
@@ -59,8 +61,9 @@ def attach_importance(plans: Sequence[ModelPlan], matrix: ImportanceMatrix | Non
     wanting = [tensor for plan in plans for tensor in _encoded(plan)]
     for tensor in wanting:
         tensor.importance = matrix.columns(tensor)
-    lacking = [tensor.name for tensor in wanting if tensor.importance is None and tensor.name not in _TABLES]
-    if lacking and all(tensor.importance is None for tensor in wanting):
+    # llama-imatrix leaves the token tables out by default.
+    lacking = [tensor.name for tensor in wanting if tensor.importance is None and tensor.name not in TOKEN_TABLES]
+    if lacking and not any(matrix.entry(name) for plan in plans for name in plan.tensors):
         problem = f"{matrix.path} has no entry for {first_of(lacking)}: it was made for another model"
         raise LorabakeError("wrong_model", f"{problem}. {_MAKE_ONE}.")
     if lacking:
@@ -73,7 +76,7 @@ def require_importance(plan: ModelPlan) -> None:
     """ggml cannot write some types without one."""
     for tensor in _encoded(plan):
         if tensor.importance is None and files.type_table()[tensor.type].needs_importance:
-            if not (tensor.is_retyped and tensor.name in _TABLES):
+            if not (tensor.is_retyped and tensor.name in TOKEN_TABLES):
                 problem = (
                     f"{tensor.name} cannot be written as {tensor.type} without an importance matrix that covers it"
                 )

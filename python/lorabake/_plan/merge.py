@@ -1,6 +1,7 @@
 """The steps of planning, in their order, and the run that carries a plan out."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from lorabake import _core, _provenance, files
 from lorabake._adapter import PathLike
-from lorabake._binding import Bound
+from lorabake._binding import Bound, NameMap
 from lorabake._findings import ProgressCallback, stage_callback
 from lorabake._model import MAIN_ROLE
 from lorabake._plan import importance, scales, types
@@ -26,6 +27,7 @@ Rounding: TypeAlias = Literal["auto", "nearest", "stochastic"]
 class Settings:
     types: types.TypeRequest
     imatrix: PathLike | None
+    name_map: NameMap
     tokenizer_from: PathLike | None
     rounding: Rounding
     threads: int
@@ -58,7 +60,7 @@ class Merge:
         if self._plans[0].role == MAIN_ROLE or settings.tokenizer_from is not None:
             plan_tokenizer(self._plans[0], bound, settings.tokenizer_from)
         self.outputs = self._list_outputs()
-        inputs = [*self._inputs(), *([matrix.path] if matrix else [])]
+        inputs = self._inputs()
         files.check_destination(destination, self.outputs.names, inputs, settings.overwrite, _provenance.is_output)
 
     @property
@@ -107,7 +109,9 @@ class Merge:
     def _inputs(self) -> list[Path]:
         models = [plan.model for plan in self._plans]
         adapters = [adapter.opened for adapter in self._bound.adapters]
+        options = (self._settings.imatrix, self._settings.name_map, self._settings.tokenizer_from)
         return [
+            *(Path(option) for option in options if isinstance(option, str | os.PathLike)),
             *(path for model in models for path in (model.path, model.pipeline) if path),
             *(part.path for model in models for part in model.parts),
             *(path for adapter in adapters for path in (adapter.path, *adapter.files)),

@@ -120,8 +120,8 @@ class Scales:
 def set_companions_aside(plan: ModelPlan, scales: Scales, request: TypeRequest) -> bool:
     """Scales keep their bytes, or go away with all the scaling. True if the output holds real values throughout."""
     companions = scales.companions()
-    unscales = plan.model.view.format == "safetensors" and (plan.is_converted or request.type in FLOATS)
-    unscales = bool(companions) and (unscales or plan.is_converted)
+    is_widened = plan.place.format == "safetensors" and request.type in FLOATS
+    unscales = bool(companions) and (is_widened or plan.is_converted)
     for name in companions & plan.tensors.keys():
         if unscales:
             del plan.tensors[name]

@@ -16,7 +16,7 @@ from lorabake._wording import first_of
 
 Sampler: TypeAlias = Callable[[Sequence[PlannedTensor]], _core.RunResult]
 
-_WIDER_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16")
+_WIDER_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16")
 # Any unbiased rounding keeps a change on average. It keeps the model too only if it adds no more noise than this,
 # which is about that of a 4-bit quantization.
 _MOST_NOISE = 0.15

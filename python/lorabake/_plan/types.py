@@ -13,6 +13,7 @@ from lorabake._plan.tensors import ModelPlan, PlannedTensor
 from lorabake._wording import first_of
 
 FLOATS = ("F32", "F16", "BF16")
+TOKEN_TABLES = ("token_embd.weight", "output.weight")
 
 # What stable-diffusion.cpp never converts.
 _DIFFUSION_EXCLUDED = re.compile(
@@ -26,7 +27,6 @@ _LLAMA_CPP_EXCLUDED = re.compile(
 )
 _LLAMA_CPP_NAME = re.compile(r"(enc\.|dec\.|v\.|a\.[\w.]*)?blk\.\d|token_embd\.|output\.weight")
 _LANGUAGE_NAME = re.compile(r"(\w+\.){0,2}(embed_tokens|lm_head|wte|word_embeddings)\.|model\.layers\.\d|h\.\d")
-_TABLES = ("token_embd.weight", "output.weight")
 
 # llama-quantize's substitutes for a row that does not fit a block. After them comes F16.
 _SMALLER_BLOCKS = {
@@ -151,7 +151,7 @@ def label_file_type(plan: ModelPlan) -> None:
     tensors = plan.tensors.values()
     if plan.place.format != "gguf" or not (plan.is_converted or any(tensor.is_retyped for tensor in tensors)):
         return
-    matrices = [tensor for tensor in tensors if len(tensor.shape) > 1 and tensor.name not in _TABLES] or tensors
+    matrices = [tensor for tensor in tensors if len(tensor.shape) > 1 and tensor.name not in TOKEN_TABLES] or tensors
     before = _main_type((tensor.source.type, tensor.shape) for tensor in matrices)
     after = _main_type((tensor.type, tensor.shape) for tensor in matrices)
     if plan.is_converted or after != before:

@@ -74,12 +74,13 @@ def open_counterparts(models: Mapping[str, OpenedModel], merged: Models) -> dict
             raise LorabakeError("invalid_argument", f"The merged models need the base's roles: {', '.join(models)}.")
         return {role: open_model(merged[role], role) for role in models}
     path = locate(merged, "merged model")
-    if len(models) == 1:
-        return {role: open_model(path, role) for role in models}
+    layouts = [_places_in_folder(models, needs_gguf) for needs_gguf in (False, True)]
     found = {}
-    for role, place in _places_in_folder(models, needs_gguf=False).items():
-        own, converted = place.folder or place.weights[0], _places_in_folder(models, needs_gguf=True)[role].weights[0]
-        found[role] = open_model(path / (converted if (path / converted).exists() else own), role)
+    for role in models:
+        candidates = [path / (places[role].folder or places[role].weights[0]) for places in layouts]
+        found[role] = open_model(
+            next(filter(Path.exists, candidates), candidates[0] if len(models) > 1 else path), role
+        )
     return found
 
 
@@ -128,9 +129,11 @@ def _obstacle(
 
 def _contents(folder: Path) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
+        if is_staging(entry) or entry.name == ".DS_Store":
+            continue
         if entry.is_symlink() or not entry.is_dir():
             yield entry
-        elif not is_staging(entry):
+        else:
             yield from _contents(entry)
 
 

@@ -39,7 +39,8 @@ def staged(target: Path, *, is_folder: bool, size: int, overwrite: bool) -> Iter
         yield root
         for folder in (root, *filter(Path.is_dir, root.rglob("*"))):
             _flush_folder(folder)
-        _commit(work, home, fills, overwrite)
+        # A folder that was not there at the start has not been checked.
+        _commit(work, home, overwrite and (fills or not is_folder))
     _flush_folder(home)
 
 
@@ -50,7 +51,7 @@ def _claimed(work: Path, target: Path) -> Iterator[None]:
     try:
         work.mkdir()
     except FileExistsError:
-        remedy = f"Wait for it; or, if none is running, remove {work}"
+        remedy = f"Wait for it; or, if none is running, take what you need from {work} and remove that folder"
         raise LorabakeError("output_exists", f"Another run is writing {target}. {remedy}.") from None
     try:
         with (work / "unlocked").open("wb") as lock:
@@ -60,14 +61,20 @@ def _claimed(work: Path, target: Path) -> Iterator[None]:
                 (work / "unlocked").rename(work / "lock")
             yield
     finally:
-        shutil.rmtree(work, ignore_errors=True)
+        if not _is_mid_swap(work):
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _is_mid_swap(work: Path) -> bool:
+    """Then it holds the only copy of an earlier output, and must stay."""
+    return any(work.glob("old/*")) and any(work.glob("new/*"))
 
 
 def _clear_leftovers(home: Path) -> None:
-    """Removes what killed runs left, unless it holds the only copy of an earlier output."""
+    """Removes what killed runs left."""
     for work in home.glob(_PATTERN):
         with suppress(OSError):
-            if (work / "old").exists() and any((work / "new").iterdir()):
+            if _is_mid_swap(work):
                 continue
             if sys.platform == "win32":
                 (work / "unlocked").unlink()  # fails while its run holds it open
@@ -95,14 +102,13 @@ def _check_space(home: Path, size: int) -> None:
         raise LorabakeError("io_error", f"{sizes}. Make room, or choose an output on another disk.")
 
 
-def _commit(work: Path, home: Path, fills: bool, overwrite: bool) -> None:
+def _commit(work: Path, home: Path, overwrite: bool) -> None:
     new = sorted((work / "new").iterdir())
-    places = (entry for entry in home.iterdir() if not is_staging(entry)) if fills else (home / e.name for e in new)
-    old = [entry for entry in places if os.path.lexists(entry)]
+    old = [home / entry.name for entry in new if os.path.lexists(home / entry.name)]
     if not overwrite and any(not entry.is_dir() or any(map(Path.is_file, entry.rglob("*"))) for entry in old):
         raise LorabakeError("output_exists", f"{old[0]} appeared during the merge, and was left as it is.")
-    if not fills and len(new) == 1:
-        new[0].replace(home / new[0].name)  # atomic, and never replaces a folder that has contents
+    if len(new) == 1 and (new[0].is_file() or not old):
+        new[0].replace(home / new[0].name)  # atomic
         return
     (work / "old").mkdir()
     _move_all([(entry, work / "old" / entry.name) for entry in old] + [(entry, home / entry.name) for entry in new])
