@@ -84,8 +84,9 @@ def test_change_to_the_embedding_alone_gives_a_gguf_its_own_head(tmp_path):
     assert "always uses the embedding" in refusal(tmp_path, "unsupported", gemma, adapter)
 
 
-def test_vocabulary_grows_on_both_sides_or_not_at_all(tmp_path):
-    base = hf_folder(tmp_path / "base", tied=True)
+@pytest.mark.parametrize("stated", [VOCABULARY, str(VOCABULARY), None])
+def test_vocabulary_grows_on_both_sides_or_not_at_all(tmp_path, stated):
+    base = hf_folder(tmp_path / "base", tied=True, vocab_size=stated)
     tables = {EMBEDDING: normal(7, VOCABULARY + 2, WIDTH), HEAD: normal(8, VOCABULARY + 2, WIDTH)}
     adapter = write_peft(tmp_path / "both", tables, modules_to_save=["embed_tokens", "lm_head"])
     report = apply_lora(base, adapter, tmp_path / "merged")

@@ -130,6 +130,15 @@ def test_diffusion_gguf_becomes_safetensors_in_its_logical_shapes(tmp_path, chec
     assert safetensors_metadata(output)["format"] == "pt"
 
 
+def test_five_axes_that_sd_cpp_folded_come_back_in_safetensors(tmp_path):
+    patch = normal(0, 32, 16, 1, 2, 2)
+    tensors = {"patch_embedding.weight": patch.reshape(-1, 1, 2, 2), "patch_embedding.bias": normal(1, 32)}
+    tensors |= {"head.modulation": normal(2, 2, 32), "blocks.0.self_attn.q.weight": normal(3, 32, 32)}
+    adapter = write_safetensors(tmp_path / "a.sft", lora_pair("blocks.0.self_attn.q", 32, 32)[0])
+    output = apply_lora(write_gguf(tmp_path / "wan.gguf", tensors, None), adapter, tmp_path / "out.safetensors").output
+    np.testing.assert_array_equal(read_tensors(output)["patch_embedding.weight"].values, patch)
+
+
 def test_conversions_that_are_not_ours(tmp_path, adapter, checkpoint):
     folder = hf_folder(tmp_path / "base")
     assert "convert_hf_to_gguf.py" in refusal(tmp_path, "unsupported", folder, adapter)

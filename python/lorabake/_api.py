@@ -68,7 +68,7 @@ def apply_lora(
     types = TypeRequest.parse(type, merged_type, tensor_type_rules)
     progress = files.shielded(progress) if progress else None
     workers = thread_count(threads)
-    settings = Settings(types, imatrix, name_map, tokenizer_from, rounding, workers, dry_run, overwrite, progress)
+    settings = Settings(types, imatrix, name_map, tokenizer_from, rounding, workers, overwrite, progress)
     adapters = adapter_list(adapter, strength)
     models = open_bases(model, adapters)
     with files.os_errors("plan the merge"):

@@ -6,9 +6,11 @@ that the same inputs give the same bytes anywhere.
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from threading import Thread
+from typing import Any
 
 from lorabake import _core, files
 from lorabake._binding import Bound, BoundAdapter
@@ -19,10 +21,7 @@ from lorabake._model import ModelView
 KEY = "lorabake.merged"
 FORMAT_VERSION = 1
 
-
-class Record(NamedTuple):
-    text: str
-    warnings: list[str]
+_NO_HASH = "0" * 64
 
 
 def recorded(metadata: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -34,25 +33,6 @@ def recorded(metadata: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
 
 
-def record_merge(views: Sequence[ModelView], bound: Bound, rounding: str, dry_run: bool) -> list[Record]:
-    """For each model, its earlier record continued with the adapters that change it."""
-    histories = [recorded(view.metadata) for view in views]
-    entries = [_describe(adapter, rounding, not dry_run or any(histories)) for adapter in bound.adapters]
-    roles = [{t.role for t in bound.touched.values() if index in t.adapters} for index in range(len(entries))]
-    records = []
-    for view, history in zip(views, histories, strict=True):
-        own = [entry for entry, changed in zip(entries, roles, strict=True) if view.role in changed or not changed]
-        warnings = [
-            f"{view.label} already holds {entry['name']}, at strength {earlier['strength']}. This merge adds it again."
-            for entry in own
-            for earlier in history
-            if earlier.get("sha256") == entry["sha256"] and earlier.get("strength") and entry["strength"]
-        ]
-        text = json.dumps({"version": FORMAT_VERSION, "adapters": history + own}, separators=(",", ":"))
-        records.append(Record(text, warnings))
-    return records
-
-
 def is_output(path: Path) -> bool:
     try:
         return path.is_file() and KEY in files.read_part(path).header.metadata
@@ -60,22 +40,75 @@ def is_output(path: Path) -> bool:
         return False
 
 
-def _describe(adapter: BoundAdapter, rounding: str, with_hashes: bool) -> dict[str, Any]:
-    """Without hashes it has the same length, which is all that a dry run needs."""
-    request, opened, _ = adapter
-    hashes = [_sha256(path) if with_hashes else "0" * 64 for path in opened.files[:2]]
-    return {
-        "name": opened.name,
-        **dict(zip(("sha256", "config_sha256"), hashes, strict=False)),
-        "strength": request.strength,
-        **({"rules": request.rules} if request.rules else {}),
-        "rounding": rounding,
-        "lorabake": _core.__version__,
-    }
+class Provenance:
+    """The records of one merge. Until the adapters are hashed, zeros stand in, so that the length is final."""
 
+    def __init__(self, bound: Bound, rounding: str) -> None:
+        self._bound, self._rounding = bound, rounding
+        self._hashes: dict[Path, str] = {}
+        self._is_cancelled = False
 
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    for piece in files.pieces(path):
-        digest.update(piece)
-    return digest.hexdigest()
+    def text(self, view: ModelView) -> str:
+        """The model's earlier record, continued with the adapters that change it."""
+        entries = [*recorded(view.metadata), *map(self._entry, self._adapters_for(view))]
+        return json.dumps({"version": FORMAT_VERSION, "adapters": entries}, separators=(",", ":"))
+
+    def repeats(self, view: ModelView) -> list[str]:
+        """A warning for each adapter that the model already holds."""
+        return [
+            f"{view.label} already holds {opened.name}, at strength {earlier['strength']}. This merge adds it again."
+            for request, opened, _ in self._adapters_for(view)
+            for earlier in recorded(view.metadata)
+            if request.strength and earlier.get("strength") and earlier.get("sha256") == self._hash(opened.files[0])
+        ]
+
+    @contextmanager
+    def hashing(self) -> Iterator[None]:
+        """Hashes beside the work of the block, since a large adapter takes a second."""
+        thread = Thread(target=self._try_to_hash_all)
+        thread.start()
+        try:
+            yield
+            thread.join()
+        except BaseException:
+            self._is_cancelled = True
+            thread.join()
+            raise
+        self._hash_all()  # whatever stopped the thread is raised here
+
+    def _adapters_for(self, view: ModelView) -> Iterator[BoundAdapter]:
+        for index, adapter in enumerate(self._bound.adapters):
+            roles = {tensor.role for tensor in self._bound.touched.values() if index in tensor.adapters}
+            if view.role in roles or not roles:
+                yield adapter
+
+    def _entry(self, adapter: BoundAdapter) -> dict[str, Any]:
+        request, opened, _ = adapter
+        hashes = [self._hashes.get(path, _NO_HASH) for path in opened.files]
+        return {
+            "name": opened.name,
+            **dict(zip(("sha256", "config_sha256"), hashes, strict=False)),
+            "strength": request.strength,
+            **({"rules": request.rules} if request.rules else {}),
+            "rounding": self._rounding,
+            "lorabake": _core.__version__,
+        }
+
+    def _try_to_hash_all(self) -> None:
+        with suppress(OSError, LorabakeError):
+            self._hash_all()
+
+    def _hash_all(self) -> None:
+        for adapter in self._bound.adapters:
+            for path in adapter.opened.files:
+                self._hash(path)
+
+    def _hash(self, path: Path) -> str:
+        if path not in self._hashes:
+            digest = hashlib.sha256()
+            for piece in files.pieces(path):
+                if self._is_cancelled:
+                    raise LorabakeError("cancelled", "The merge was cancelled.")
+                digest.update(piece)
+            self._hashes[path] = digest.hexdigest()
+        return self._hashes[path]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias
 
 from lorabake import _core, _provenance, files
 from lorabake._adapter import PathLike
@@ -14,13 +14,15 @@ from lorabake._binding import Bound, NameMap
 from lorabake._findings import ProgressCallback, stage_callback
 from lorabake._model import MAIN_ROLE
 from lorabake._plan import importance, scales, types
-from lorabake._plan.outputs import Outputs, add_outputs
+from lorabake._plan.outputs import Outputs, WeightsFile, add_outputs, weights_files
 from lorabake._plan.tensors import ModelPlan, PlannedTensor, list_tensors
 from lorabake._plan.tokenizer import plan_tokenizer
 from lorabake._plan.trial import check_coarse_types
 from lorabake._report import Progress
 
 Rounding: TypeAlias = Literal["auto", "nearest", "stochastic"]
+# By role and tensor name, and as a whole.
+Measurements: TypeAlias = tuple[dict[tuple[str, str], _core.TensorResult], _core.RunResult]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,6 @@ class Settings:
     tokenizer_from: PathLike | None
     rounding: Rounding
     threads: int
-    dry_run: bool
     overwrite: bool
     progress: ProgressCallback | None
 
@@ -47,6 +48,7 @@ class Merge:
             ModelPlan(model, destination.places[role], copy.deepcopy(dict(model.view.config)))
             for role, model in models.items()
         ]
+        self._provenance = _provenance.Provenance(bound, settings.rounding)
         self._scaled: list[tuple[ModelPlan, PlannedTensor, scales.Scale]] = []
         matrix = None if settings.imatrix is None else importance.ImportanceMatrix(settings.imatrix)
         for plan in self._plans:
@@ -67,8 +69,7 @@ class Merge:
     def warnings(self) -> list[str]:
         return [warning for plan in self._plans for warning in plan.warnings]
 
-    def run(self) -> tuple[dict[tuple[str, str], _core.TensorResult], _core.RunResult]:
-        """The measurements by role and tensor name, and as a whole."""
+    def run(self) -> Measurements:
         target, settings = self._destination, self._settings
         size = self.outputs.size
         with files.staged(target.path, is_folder=target.is_folder, size=size, overwrite=settings.overwrite) as root:
@@ -95,12 +96,9 @@ class Merge:
 
     def _list_outputs(self) -> Outputs:
         outputs = Outputs()
-        records = _provenance.record_merge(
-            [plan.model.view for plan in self._plans], self._bound, self._settings.rounding, self._settings.dry_run
-        )
-        for plan, record in zip(self._plans, records, strict=True):
-            plan.warnings += record.warnings
-            add_outputs(outputs, plan, record.text)
+        for plan in self._plans:
+            plan.warnings += self._provenance.repeats(plan.model.view)
+            add_outputs(outputs, plan, self._provenance.text(plan.model.view))
         if pipeline := self._plans[0].model.pipeline:
             rest = files.other_files(pipeline, [plan.model.path for plan in self._plans])
             outputs.side_files |= {name: pipeline / name for name in rest}
@@ -118,26 +116,23 @@ class Merge:
             *(side for side in self.outputs.side_files.values() if isinstance(side, Path)),
         ]
 
-    def _write_weights(self, root: Path) -> tuple[dict[tuple[str, str], _core.TensorResult], _core.RunResult]:
-        settings, tasks = self._settings, {}
-        with ExitStack() as open_files:
+    def _write_weights(self, root: Path) -> Measurements:
+        settings = self._settings
+        progress = stage_callback(settings.progress, "merging")
+        with ExitStack() as stack:
+            opened = {name: stack.enter_context(files.created(root / name)) for name, _, _ in self.outputs.weights}
+            tasks: dict[tuple[str, str], _core.Task] = {}
             for weights in self.outputs.weights:
-                file = open_files.enter_context(files.created(root / weights.name))
-                file.write(weights.framing.header)
-                file.truncate(weights.framing.size)
-                sink = _core.Sink.file(file.fileno(), str(self._destination.root / weights.name))
-                for tensor in weights.tensors:
-                    offset = weights.framing.offsets[tensor.name]
-                    if tensor.content is None:
-                        tasks[tensor.role, tensor.name] = tensor.task(sink, offset)
-                    else:
-                        file.seek(offset)
-                        file.write(tensor.content)
-                file.flush()
-            progress = stage_callback(settings.progress, "merging")
-            result = self._bound.model.run(
-                list(tasks.values()), rounding=settings.rounding, threads=settings.threads, progress=progress
-            )
+                tasks |= _prepare(opened[weights.name], weights, str(self._destination.root / weights.name))
+            with self._provenance.hashing():
+                result = self._bound.model.run(
+                    list(tasks.values()), rounding=settings.rounding, threads=settings.threads, progress=progress
+                )
+            # Headers come last: they hold the hashes, and without one a leftover cannot pass for a model.
+            for plan in self._plans:
+                for name, framing, _ in weights_files(plan, self._provenance.text(plan.model.view)):
+                    opened[name].seek(0)
+                    opened[name].write(framing.header)
         return dict(zip(tasks, result.tensors, strict=True)), result
 
     def _write_side_files(self, root: Path) -> None:
@@ -148,3 +143,18 @@ class Merge:
                     done += file.write(piece)
                     if self._settings.progress:
                         self._settings.progress(Progress("copying", name, done, total))
+
+
+def _prepare(file: BinaryIO, weights: WeightsFile, label: str) -> dict[tuple[str, str], _core.Task]:
+    """Sizes the file, writes the tensors that are given outright, and returns the core's tasks for the others."""
+    file.truncate(weights.framing.size)
+    sink, tasks = _core.Sink.file(file.fileno(), label), {}
+    for tensor in weights.tensors:
+        offset = weights.framing.offsets[tensor.name]
+        if tensor.content is None:
+            tasks[tensor.role, tensor.name] = tensor.task(sink, offset)
+        else:
+            file.seek(offset)
+            file.write(tensor.content)
+    file.flush()
+    return tasks

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorabake import _provenance, files
 from lorabake._plan.tensors import ModelPlan, PlannedTensor
@@ -20,8 +20,7 @@ _STALE_KEYS = ("modelspec.hash_sha256",)
 _DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-@dataclass(frozen=True)
-class WeightsFile:
+class WeightsFile(NamedTuple):
     name: str
     framing: files.Framing
     tensors: Sequence[PlannedTensor]
@@ -48,18 +47,21 @@ class Outputs:
 
 
 def add_outputs(outputs: Outputs, plan: ModelPlan, provenance: str) -> None:
+    weights = weights_files(plan, provenance)
+    outputs.weights += weights
+    if (prefix := plan.place.folder) is not None:
+        outputs.side_files |= {prefix + name: side for name, side in _side_files(plan, weights, prefix).items()}
+
+
+def weights_files(plan: ModelPlan, provenance: str) -> list[WeightsFile]:
     is_joined = len(plan.place.weights) < len(plan.model.parts)
     groups: list[list[PlannedTensor]] = [[] for _ in plan.place.weights]
     for tensor in plan.tensors.values():
         groups[0 if is_joined else tensor.part].append(tensor)
     edits = {**plan.metadata, **dict.fromkeys(_STALE_KEYS), _provenance.KEY: provenance}
     frame = _frame_gguf if plan.place.format == "gguf" else _frame_safetensors
-    weights = [
-        WeightsFile(name, frame(plan, n, groups[n], edits), groups[n]) for n, name in enumerate(plan.place.weights)
-    ]
-    outputs.weights += weights
-    if (prefix := plan.place.folder) is not None:
-        outputs.side_files |= {prefix + name: side for name, side in _side_files(plan, weights, prefix).items()}
+    named = enumerate(zip(plan.place.weights, groups, strict=True))
+    return [WeightsFile(name, frame(plan, number, tensors, edits), tensors) for number, (name, tensors) in named]
 
 
 def json_bytes(document: Mapping[str, Any]) -> bytes:

@@ -137,9 +137,9 @@ def _record_growth(plan: ModelPlan, tensor: PlannedTensor) -> None:
         if _VOCABULARY_SIZED.search(other.name) and other.source.shape[:1] == old[:1] and other.shape[0] != new[0]:
             remedy = 'Save the adapter with both, as `modules_to_save=["embed_tokens", "lm_head"]` does'
             raise LorabakeError("unsupported", f"{problem}, but {other.name} has {other.shape[0]:,}. {remedy}.")
-    for section in plan.config_sections():
-        if section.get("vocab_size") == old[0]:
-            section["vocab_size"] = new[0]
+    sections = plan.config_sections()
+    for section in [section for section in sections if section.get("vocab_size") in (old[0], new[0])] or sections[-1:]:
+        section["vocab_size"] = new[0]
 
 
 def _add_new_modules(plan: ModelPlan, bound: Bound) -> None:
