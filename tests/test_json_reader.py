@@ -25,6 +25,8 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         (b'{"r": 8,\n "lora_alpha": ', "cut short at line 2"),
         (b'{"r": 8,\n "use_dora": False}', "line 2, column 14, near 'False}'"),
         (b'{"r": 8, "r": 16}', "'r' twice"),
+        (b'{"r": 8,\n}', "comma after its last entry"),
+        (b'{"r": 8 // rank\n}', "comment at line 1"),
         (b"[1]", "JSON object"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html>", "web page"),

@@ -29,6 +29,7 @@ def peft(tmp_path):
     [
         ({}, (6 / 4, 6 / 9)),
         ({"lora_alpha": 0.5, "r": 4.0}, (0.5 / 4, 0.5 / 9)),
+        ({"peft_type": " lora", "alpha_pattern": {r"(?!.*11)model(?:\.\w+){1,9}": 2}}, (2 / 4, 6 / 9)),
         ({"lora_alpha": 0}, (0, 0)),
         ({"use_rslora": True}, (6 / 2, 6 / 3)),
         ({"alpha_pattern": {"1.mlp.up_proj": 2}}, (2 / 4, 6 / 9)),
@@ -75,7 +76,9 @@ def test_a_pattern_for_each_of_thousands_of_modules(spell):
         ("((a{1000}){1000}){1000}", "repeats"),
         ("a" * 3000, "longer than"),
         ("*.up_proj", "not a valid regular expression"),
-        ("(?R)", "not a valid regular expression"),
+        ("(" * 30 + "a" + ")+" * 30, "repeats"),
+        ("(?x:(a{ 999}){ 999})", "extensions"),
+        ("(?R)", "extensions"),
     ],
     ids=lambda text: text[:20],
 )
@@ -137,7 +140,13 @@ def test_what_has_no_right_merge(base, peft, config, message):
     "config",
     [
         {"use_next_year": False, "next_config": None, "next_pattern": {}},
-        {"lora_dropout": 0.1, "merge_weights": True, "lora_dtype": "bf16", "loftq_config": {"loftq_bits": 4}},
+        {
+            "lora_dropout": 0.1,
+            "merge_weights": True,
+            "notes": "second run",
+            "lora_dtype": "bf16",
+            "loftq_config": {"loftq_bits": 4},
+        },
         *({"init_lora_weights": init} for init in (False, "gaussian", "eva", "orthogonal", "mica", "nora")),
     ],
 )

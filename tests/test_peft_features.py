@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 
+import lorabake
 from support.adapter_cases import Base, decoder
 from support.files import lora_pair, normal, write_gguf, write_peft, write_safetensors
-
-import lorabake
 
 K = "model.layers.0.self_attn.k_proj"
 EMBEDDING = "model.embed_tokens"
@@ -82,13 +81,16 @@ def test_trainable_tokens_replace_their_rows(tmp_path, peft, tied, indices):
     assert is_tied(base) == tied
 
 
-def test_trainable_tokens_reach_a_stored_copy_of_a_tied_head(tmp_path, peft):
+def test_trainable_tokens_leave_no_stale_copy_of_a_tied_head(tmp_path, peft):
     base, rows = decoder(tmp_path, is_tied=True), normal(1, 2, 16)
     table = base.weights["lm_head.weight"] = base.weights[f"{EMBEDDING}.weight"].copy()
     write_safetensors(base.file, {name: weight.astype(np.float32) for name, weight in base.weights.items()})
     table[[20, 3]] = rows
     adapter = peft({f"{EMBEDDING}.token_adapter.trainable_tokens_delta": rows}, trainable_token_indices=[20, 3])
-    base.check(adapter, {}, {f"{EMBEDDING}.weight": table})
+    merged = base.merge(adapter)
+    assert is_tied(base)
+    np.testing.assert_allclose(merged[f"{EMBEDDING}.weight"], table, rtol=2e-6, atol=2e-8)
+    assert "lm_head.weight" not in merged
 
 
 def test_trainable_tokens_warn_where_a_gguf_may_have_lost_its_tie(tmp_path, peft):

@@ -6,8 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import lorabake
 from support.adapter_cases import Base
-from support.files import lora_pair, write_safetensors
+from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_safetensors
 from support.torch_files import write_torch
 
 ABSENT = object()
@@ -82,6 +83,26 @@ def test_version_1_has_three_projections(tmp_path, voice):
     tensors, products = pairs(three)
     base = model(tmp_path, LM | DIT | three, "voxcpm")
     base.check(voice(tensors, enable_lm=ABSENT, enable_proj=True, alpha=4), products)
+
+
+def test_two_quantized_gguf_files(tmp_path, voice):
+    weight, names = normal(1, 64, 64), ("blk.0.attn_v.weight", "a.gen.res.blk.0.attn_v.weight")
+    kind = {"clip.gen.audio.projector_type": "voxcpm2_gen"}
+    files = {
+        "model": write_gguf(tmp_path / "main.gguf", {names[0]: (weight, "Q8_0")}, "minicpm"),
+        "mmproj": write_gguf(tmp_path / "mmproj.gguf", {names[1]: (weight, "Q8_0")}, "clip", kind),
+    }
+    tensors, products = pairs({f"{root}.layers.0.self_attn.v_proj": (64, 64) for root in ("base_lm", "residual_lm")})
+    adapter = voice(tensors, alpha=12, target_modules_lm=["v_proj"])
+
+    with pytest.raises(lorabake.LorabakeError, match=r"under residual_lm.*--mmproj"):
+        lorabake.apply_lora(files["model"], adapter, tmp_path / "half.gguf")
+    lorabake.apply_lora(files, adapter, tmp_path / "out")
+
+    for file, name, product in zip(files.values(), names, products.values(), strict=True):
+        base, merged = read_tensors(file)[name], read_tensors(tmp_path / "out" / file.name)[name]
+        assert merged.type == "Q8_0"
+        assert kept(base.values, merged.values, 3 * product) == pytest.approx(1, abs=0.02)
 
 
 def test_weights_without_their_config(tmp_path, voice):

@@ -80,5 +80,10 @@ def _diagnose(text: str, error: json.JSONDecodeError) -> str:
     place = f"line {error.lineno}, column {error.colno}"
     if error.pos >= len(text.rstrip()):
         return f"is cut short at {place}. Download or save it again"
+    rest = text[error.pos :].lstrip(", \t\r\n")
+    if rest.startswith(("//", "/*", "#")):
+        return f"has a comment at {place}, which JSON does not allow"
+    if rest.startswith(("}", "]")) and text[: len(text) - len(rest)].rstrip().endswith(","):
+        return f"has a comma after its last entry, near {place}, which JSON does not allow"
     found = text[error.pos : error.pos + 20].splitlines()[0]
     return f"is not valid JSON at {place}, near {found!a}: {error.msg.removesuffix(' at')}"

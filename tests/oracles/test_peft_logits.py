@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, OFTConfig, TrainableTokensConfig
+from peft.tuners.lora.config import MontecloraConfig, VeloraConfig
 from safetensors.torch import load_file, save_file
 
 import lorabake
@@ -49,6 +50,8 @@ CASES = {
     "all biases": ("llama", lora(bias="all")),
     "own biases and lora_bias": ("llama", lora(bias="lora_only", lora_bias=True)),
     "saved modules": ("llama", lora(modules_to_save=["lm_head", "input_layernorm", "mlp"])),
+    "VeLoRA": ("llama", lora(velora_config=VeloraConfig())),
+    "MonteCLoRA": ("llama", lora(monteclora_config=MontecloraConfig())),
     "embedding": ("llama", lora(["embed_tokens", "lm_head"])),
     "embedding DoRA": ("llama", lora(["embed_tokens"], use_dora=True)),
     "tokens": ("llama", lora(trainable_token_indices=[40, 3])),
@@ -59,6 +62,7 @@ CASES = {
     "tied, head's tokens": ("tied", lora(trainable_token_indices={"lm_head": [5]})),
     "tied, embedding": ("tied", lora(["embed_tokens"])),
     "tied, head": ("tied", lora(["lm_head"])),
+    "tied, head and tokens": ("tied", lora(["lm_head"], trainable_token_indices=[40, 3])),
     "tied, both": ("tied", lora(["embed_tokens", "lm_head"])),
     "tied, one delta": ("tied", lora(["embed_tokens"], ensure_weight_tying=True)),
     "tied, one DoRA": ("tied", lora(["embed_tokens"], ensure_weight_tying=True, use_dora=True)),
@@ -70,6 +74,7 @@ CASES = {
     "in-out DoRA": ("gpt2", lora("all-linear", use_dora=True)),
     "in-out, mixed": ("gpt2", lora(["c_proj", "lm_head", "wte", "wpe"])),
     "in-out, saved": ("gpt2", lora(["c_fc"], modules_to_save=["attn.c_proj", "c_attn"])),
+    "in-out parameter": ("gpt2", lora([], target_parameters=["c_proj.weight"])),
     "in-out IA3": ("gpt2", IA3Config(target_modules=["c_attn", "c_proj"], feedforward_modules=["c_proj"])),
     "experts": ("qwen3_moe", lora(target_parameters=STACKS, alpha_pattern={"down_proj": 2})),
     "experts by their old names": ("qwen3_moe", lora(["gate_proj", "up_proj", "down_proj", "gate", "q_proj"])),

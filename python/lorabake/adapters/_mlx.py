@@ -24,7 +24,7 @@ class MlxAdapter(OpenedAdapter):
 
     def _resolve(self, model: ModelTargets) -> AdapterData:
         fields = Fields(str(self.files[-1]), self.config)
-        kind = fields.text("fine_tune_type") or "lora"
+        kind = (fields.text("fine_tune_type") or "lora").strip().lower()
         if kind not in ("lora", "dora", "full"):
             raise fields.invalid("fine_tune_type", '"lora", "dora" or "full"')
         modules = self._modules(model)

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # A tensor takes about 30.
-MAX_OPCODES = 1_500_000
+MAX_OPCODES = 600_000
+MAX_NAMES = 10_000  # a pickler writes each once
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ class _Machine:
         self.stack: list[Any] = []
         self.below_marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
-        self.names: set[str] = set()
+        self.names: list[str] = []
 
     def step(self, opcode: str, argument: Any) -> None:
         if opcode in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
@@ -108,7 +109,9 @@ class _Machine:
         if not all(isinstance(part, str) and len(part) < 256 for part in parts):
             raise ValueError("it holds a malformed name")
         name = Name(".".join(parts))
-        self.names.add(name.path)
+        self.names.append(name.path)
+        if len(self.names) > MAX_NAMES:
+            raise ValueError(f"it holds over {MAX_NAMES:,} names")
         return name
 
     def _take(self, count: int) -> list[Any]:
@@ -139,7 +142,7 @@ def load_inert(content: bytes) -> tuple[object, set[str]]:
             if count == MAX_OPCODES:
                 raise ValueError(f"it has over {MAX_OPCODES:,} opcodes")
             machine.step(opcode.name, argument)
-        return machine.stack[-1], machine.names
+        return machine.stack[-1], set(machine.names)
     except (IndexError, KeyError):
         raise ValueError("it refers to a value that it never made") from None
     except OverflowError:

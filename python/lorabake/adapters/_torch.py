@@ -16,7 +16,7 @@ from lorabake.adapters._tensors import element_bytes, scalar
 from lorabake.adapters._zip import Archive
 
 MAX_PICKLE_BYTES = 32 * 2**20
-MAX_TENSORS = 50_000
+MAX_TENSORS = 20_000
 MAX_NAME_LENGTH = 1024
 MAX_NESTING = 4
 MAX_DIMENSIONS = 8

@@ -22,7 +22,7 @@ class Release(NamedTuple):
 class PeftConfig:
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
-        self.method = (fields.text("peft_type") or "LORA").upper().removeprefix("PEFTTYPE.")
+        self.method = (fields.text("peft_type") or "LORA").strip().upper().removeprefix("PEFTTYPE.")
         check_mergeable(fields, self.method)
         self.alpha_field = "alpha" if self.method in ("LOHA", "LOKR") else "lora_alpha"
         if self.alpha_field not in fields.values and fields.values.keys() & {"alpha", "lora_alpha"}:

@@ -11,6 +11,7 @@ from lorabake.adapters._targets import ModelTargets
 from lorabake.adapters._tensors import strided, strides_of
 from lorabake.adapters.peft._config import PeftConfig
 from lorabake.adapters.peft._keys import PeftModule
+from lorabake.adapters.peft._orientation import is_held_transposed
 
 # Keys do not name the parameter. Wrappers nest in the order that the module declares its parameters, first innermost.
 _DECLARATION_ORDER = ("gate_up_proj", "gate_up_proj_bias", "gate_proj", "up_proj", "down_proj", "down_proj_bias")
@@ -82,6 +83,9 @@ def _bind(module: PeftModule, parameter: str, config: PeftConfig, model: ModelTa
     if parameter != "weight":
         module.rename(f"{module.name}.{parameter}")
     if experts == 1 and (target is None or len(target.shape) != 3):
+        # On a bare matrix, B·A has the shape that transformers holds it in.
+        if target and is_held_transposed(module, target, model):
+            module.transpose_product()
         return False
     (down_row, down_column), (up_row, up_column) = strides_of(down), strides_of(up)
     module.put("lora_A.weight", strided(down, (experts, rank, down.shape[1]), (rank * down_row, down_row, down_column)))

@@ -18,8 +18,8 @@ _NAMED_PARTS = r"lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|hada_\w+|lo
 _ADAPTER_NAME = re.compile(rf"(\.(?:{_NAMED_PARTS}))\.(?!(?:weight|bias)$)[^.]+(?=(?:\.weight|\.bias)?$)")
 _SAVED_COPY = re.compile(r"\.modules_to_save(?:\.[^.]+(?=\.))?(?=\.)")
 _PREFIXES = re.compile(rf"^(?:module\.)?(?:{re.escape(PEFT_PREFIX)})+")
-# The untrained copies that wrappers keep, and the state of MonteCLoRA's sampler.
-_UNUSED = re.compile(r"\.(original_module|trainable_tokens_original|lora_monteclora_sampler)(\.|$)")
+# The untrained copies that wrappers keep, and what MonteCLoRA and VeLoRA need only in training.
+_UNUSED = re.compile(r"\.(original_module|trainable_tokens_original|lora_monteclora_sampler|lora_velora_embed)(\.|$)")
 
 
 @dataclass

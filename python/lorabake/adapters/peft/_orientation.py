@@ -17,11 +17,11 @@ def orient_saved_weights(modules: Sequence[PeftModule], model: ModelTargets) -> 
     for module in modules:
         for role, tensor in module.parts.items():
             target = model.parameter(tensor.name) if len(tensor.shape) in (2, 3) else None
-            if target and len(target.shape) == len(tensor.shape) and _is_held_transposed(module, target, model):
+            if target and len(target.shape) == len(tensor.shape) and is_held_transposed(module, target, model):
                 module.parts[role] = transposed(tensor)
 
 
-def _is_held_transposed(module: PeftModule, target: Target, model: ModelTargets) -> bool:
+def is_held_transposed(module: PeftModule, target: Target, model: ModelTargets) -> bool:
     assert model.layout
     if target.stacked:
         return model.layout.has_transposed_experts

@@ -3,7 +3,6 @@
 import math
 import re
 import time
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,12 +13,14 @@ from lorabake.adapters._messages import quoted
 MAX_PATTERN_LENGTH = 2000
 MAX_PATTERNS = 50_000
 MAX_TOTAL_LENGTH = 2_000_000
-MAX_REPEATS = 10_000  # the product of an expression's counted repeats, which compiling unrolls
+MAX_UNROLLED_LENGTH = 500_000  # of all expressions; a character takes about 100 bytes once compiled
 MAX_SECONDS = 1.0  # of processor time, for all the expressions of one field
 _SECONDS_PER_MODULE = 1e-4  # on top, so that the size of a model alone never exhausts the limit
 
 _PLAIN_PATH = re.compile(r"(\^?)((?:[\w.-]|\\[.-])+)\$?")
-_COUNTED_REPEAT = re.compile(r"\{(\d*),?(\d*)\}")
+_COUNTED_REPEAT = re.compile(r"\{(\d{0,9})(?:,\d*)?\}")
+# Where `regex` reads more than `re` does, or could hide repeats: any "(?" but groups and look-arounds, and the like.
+_OTHER_SYNTAX = re.compile(r"\(\?(?![:=!]|<[=!])|\(\*|\{|\[:")
 
 
 class _PlainPath(NamedTuple):
@@ -38,6 +39,12 @@ def _as_plain_path(pattern: str) -> _PlainPath | None:
     return _PlainPath("".join(atom[-1] for atom in atoms), wildcards, bool(match[1]))
 
 
+def _most_copies(pattern: str) -> int:
+    """Compiling unrolls each repeat to its least count, and once more."""
+    counted = math.prod(int(least or 0) + 1 for least in _COUNTED_REPEAT.findall(pattern))
+    return counted << pattern.count(")+")
+
+
 class Patterns:
     """Each pattern must match the end of a module's path, from its start or from after a dot. The first one wins."""
 
@@ -46,6 +53,7 @@ class Patterns:
         self._seconds_left = MAX_SECONDS
         self._positions = {pattern: position for position, pattern in enumerate(patterns)}
         self._compiled: dict[str, Any] = {}
+        self._unrolled_length = 0
         self._expressions: list[str] = []
         # Plain paths are looked up rather than tried in turn.
         self._plain_paths: dict[_PlainPath, str] = {}
@@ -96,16 +104,16 @@ class Patterns:
         # Unlike `re`, it can give up after a time.
         import regex  # type: ignore[import-untyped, unused-ignore]
 
-        counts = (max(int(low or 1), int(high or 1), 1) for low, high in _COUNTED_REPEAT.findall(pattern))
-        if math.prod(counts) > MAX_REPEATS:
-            raise self._refusal(pattern, f"asks for over {MAX_REPEATS:,} repeats")
-        expression = rf"(.*\.)?({pattern})$"
+        if _OTHER_SYNTAX.search(_COUNTED_REPEAT.sub("", pattern)):
+            raise self._refusal(pattern, "uses flags, named groups or other extensions, which are not supported")
+        self._unrolled_length += len(pattern) * _most_copies(pattern)
+        if self._unrolled_length > MAX_UNROLLED_LENGTH:
+            raise self._refusal(
+                pattern, f"brings the expressions, with their repeats, over {MAX_UNROLLED_LENGTH:,} characters"
+            )
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                re.compile(expression)  # admits only PEFT's dialect
-                return regex.compile(expression, cache_pattern=False)
-        except (re.error, regex.error, RecursionError, OverflowError, ValueError):
+            return regex.compile(rf"(.*\.)?({pattern})$", regex.VERSION0, cache_pattern=False)
+        except (regex.error, RecursionError, OverflowError, ValueError):
             raise self._refusal(pattern, "is not a valid regular expression") from None
 
     def _refusal(self, pattern: str, reason: str) -> LorabakeError:

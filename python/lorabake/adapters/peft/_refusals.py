@@ -43,7 +43,9 @@ _KNOWN_FIELDS = """
     use_effective_conv2d decompose_both decompose_factor rank_dropout_scale eps
 """
 # What other trainers note down of their runs.
-_BOOKKEEPING = re.compile(r"_.*|.*(version|dropout|dtype|_lr|_lr_ratio)|model_type|base_model(_name)?|description")
+_BOOKKEEPING = re.compile(
+    r"_.*|.*(version|dropout|dtype|_lr|_lr_ratio)|model_type|base_model(_name)?|description|(comment|note|remark)s?"
+)
 
 
 def check_mergeable(fields: Fields, method: str) -> None:
