@@ -168,6 +168,42 @@ def test_t5_cannot_change_the_embedding_of_one_side(tmp_path):
     assert_refused(base, adapter, "unsupported", "share one embedding")
 
 
+def test_t5s_stored_copies_follow_its_shared_table(tmp_path):
+    names = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
+    base = checkpoint(
+        tmp_path, dict.fromkeys([*names, "lm_head.weight"], (40, 24)), model_type="t5", tie_word_embeddings=False
+    )
+    table = normal(9, 40, 24)
+    adapter, _ = peft_adapter(tmp_path, {}, {"shared.weight": table})
+    merged = stored(merge(base, adapter))
+    for name in names:
+        np.testing.assert_allclose(merged[name], table, atol=1e-8)
+
+
+MASKED_LM = {"bert.embeddings.word_embeddings.weight": (40, 24), "cls.predictions.bias": (40,)}
+
+
+def test_a_masked_lm_head_cannot_be_untied(tmp_path):
+    base = checkpoint(tmp_path, MASKED_LM, model_type="bert", architectures=["BertForMaskedLM"])
+    adapter, _ = peft_adapter(tmp_path, {"cls.predictions.decoder": (40, 24)})
+    assert_refused(base, adapter, "unsupported", "masked-LM head")
+
+
+def test_a_masked_lm_bias_is_saved_under_two_names(tmp_path):
+    base = checkpoint(tmp_path, MASKED_LM, model_type="bert", architectures=["BertForMaskedLM"])
+    bias = normal(9, 40)
+    adapter, _ = peft_adapter(tmp_path, {}, {"cls.predictions.bias": bias, "cls.predictions.decoder.bias": bias})
+    np.testing.assert_allclose(stored(merge(base, adapter))["cls.predictions.bias"], bias, atol=1e-8)
+
+
+def test_a_vocabulary_does_not_outgrow_its_bias(tmp_path):
+    shapes = {"model.shared.weight": (40, 24), "lm_head.weight": (40, 24), "final_logits_bias": (1, 40)}
+    base = checkpoint(tmp_path, shapes, model_type="bart", vocab_size=40, tie_word_embeddings=False)
+    adapter, _ = peft_adapter(tmp_path, {}, dict.fromkeys(["model.shared.weight", "lm_head.weight"], normal(9, 42, 24)))
+    with pytest.raises(lorabake.LorabakeError, match="42"):
+        merge(base, adapter)
+
+
 def test_a_bare_file_cannot_be_untied(tmp_path):
     base = checkpoint(tmp_path, {"model.embed_tokens.weight": (40, 24), "model.norm.weight": (24,)})
     adapter, _ = peft_adapter(tmp_path, {"lm_head": (40, 24)})

@@ -101,6 +101,27 @@ def test_gemma3_drops_the_change_to_its_padding_rows(tmp_path):
     assert_changes(base, merge(base, adapter), {"output.weight": change[:262144]})
 
 
+def test_gpt_oss_parts_the_biases_of_its_experts(tmp_path):
+    base = gguf_model(tmp_path, {"blk.0.ffn_gate_exps.bias": (3, 10), "blk.0.ffn_up_exps.bias": (3, 10)}, "gpt-oss")
+    bias = normal(7, 3, 20)
+    adapter, _ = peft_adapter(tmp_path, {}, {"model.layers.0.mlp.experts.gate_up_proj_bias": bias})
+    merged = stored(merge(base, adapter))
+    np.testing.assert_allclose(merged["blk.0.ffn_gate_exps.bias"], bias[:, ::2], atol=1e-8)
+    np.testing.assert_allclose(merged["blk.0.ffn_up_exps.bias"], bias[:, 1::2], atol=1e-8)
+
+
+def test_a_layer_of_one_output_may_be_stored_as_a_vector(tmp_path):
+    base = gguf_model(tmp_path, {"blk.0.ffn_gate_inp_shexp.weight": (24,)}, "qwen2moe")
+    adapter, (change,) = peft_adapter(tmp_path, {"model.layers.0.mlp.shared_expert_gate": (1, 24)})
+    assert_changes(base, merge(base, adapter), {"blk.0.ffn_gate_inp_shexp.weight": change[0]})
+
+
+def test_an_older_qwen3_next_file_keeps_qkvz_whole(tmp_path):
+    base = gguf_model(tmp_path, {"blk.0.ssm_in.weight": (40, 12)}, "qwen3next")
+    adapter, (change,) = peft_adapter(tmp_path, {"model.layers.0.linear_attn.in_proj_qkvz": (40, 12)})
+    assert_changes(base, merge(base, adapter), {"blk.0.ssm_in.weight": change})
+
+
 def test_an_older_deepseek_file_keeps_kv_b_whole(tmp_path):
     base = gguf_model(tmp_path, {"blk.0.attn_kv_b.weight": (40, 12)}, "deepseek2")
     adapter, (change,) = peft_adapter(tmp_path, {f"{ATTENTION}.kv_b_proj": (40, 12)})

@@ -82,7 +82,7 @@ def test_a_known_architecture_is_renamed_from_its_checkpoints_names(tmp_path):
     [
         ["wq", "wk", "wv"],
         {"parts": ["wq", "wk", "wv"], "sizes": [4, 1, 1]},
-        {"parts": ["a", "wk", "b"], "sizes": [32, 8, 8]},
+        {"parts": ["a", "wk", "b"], "sizes": [32.0, 8, 8]},
     ],
 )
 def test_one_part_of_a_packed_module(tmp_path, entry):

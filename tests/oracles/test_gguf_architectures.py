@@ -21,6 +21,7 @@ class Case(NamedTuple):
     skip: tuple = ()  # modules that the converter drops, or that cannot be adapted while they are tied
     flags: tuple = ()
     saved_config: dict | None = None  # fields of published configs that transformers does not write
+    bias: str = "all"
 
 
 def without(fields, *names):
@@ -58,8 +59,9 @@ LATENT_ATTENTION = SQUARE | {
     "moe_intermediate_size": 20,
     "first_k_dense_replace": 1,
 }
+MAMBA_LAYERS = {"layer_types": ["mamba", "attention"]}
 MAMBA = SQUARE | {
-    "layer_types": ["mamba", "attention"],
+    **MAMBA_LAYERS,
     "mamba_n_heads": 8,
     "mamba_n_groups": 2,
     "mamba_d_head": 8,
@@ -93,8 +95,10 @@ CASES = {
     "granitemoe": Case(
         "granitemoe", "GraniteMoeSharedForCausalLM", SQUARE | EXPERTS | {"shared_intermediate_size": 28}
     ),
-    "granitehybrid": Case("granitehybrid", "GraniteMoeHybridForCausalLM", MAMBA | EXPERTS),
-    "granitehybrid, dense": Case("granitehybrid", "GraniteMoeHybridForCausalLM", MAMBA | {"num_local_experts": 0}),
+    "granitehybrid": Case("granitehybrid", "GraniteMoeHybridForCausalLM", MAMBA | EXPERTS, saved_config=MAMBA_LAYERS),
+    "granitehybrid, dense": Case(
+        "granitehybrid", "GraniteMoeHybridForCausalLM", MAMBA | {"num_local_experts": 0}, saved_config=MAMBA_LAYERS
+    ),
     "deepseek2": Case("deepseek2", "DeepseekV3ForCausalLM", LATENT_ATTENTION),
     "qwen2": Case("qwen2", "Qwen2ForCausalLM", DECODER),
     "qwen3": Case("qwen3", "Qwen3ForCausalLM", DECODER),
@@ -142,7 +146,7 @@ CASES = {
     "bloom": Case("bloom", "BloomForCausalLM", without(GPT2, "n_embd", "n_positions") | {"hidden_size": 32}),
     "falcon": Case("falcon", "FalconForCausalLM", CLASSIC | {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "falcon, one key head": Case("falcon", "FalconForCausalLM", CLASSIC | {"num_kv_heads": 1}),
-    "bert": Case("bert", "BertModel", CLASSIC, ("pooler",)),
+    "bert": Case("bert", "BertModel", CLASSIC, ("pooler",), bias="lora_only"),
     "t5": Case("t5", "T5ForConditionalGeneration", T5 | {"decoder_start_token_id": 0}, T5_VOCABULARY),
     "t5, gated": Case(
         "t5",
@@ -209,7 +213,7 @@ def train(case, folder, **options):
     """Saves the base, an adapter, and PEFT's merge of the two."""
     model = tiny.build(case.model_class, **case.config)
     tiny.save(model, folder / "base", **case.saved_config or {})
-    adapted = tiny.adapt(model, case.skip, **options)
+    adapted = tiny.adapt(model, case.skip, **{"bias": case.bias} | options)
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
     tiny.save(adapted.merge_and_unload(), folder / "merged", **case.saved_config or {})
 
@@ -237,7 +241,19 @@ def test_merging_commutes_with_conversion(name, tmp_path):
     base, expected = convert_both(tmp_path, "", *case.flags)
     changed = changes(base, expected)
     matrices = [key for key, tensor in read_tensors(base).items() if "blk." in key and tensor.values.ndim > 1]
-    assert [key for key in matrices if key not in changed and not re.search(r"ssm_(a|d|conv1d\.weight)$", key)] == []
+    assert [
+        key for key in matrices if key not in changed and not re.search(r"(ssm_a|ssm_d|conv1d\.weight|bias)$", key)
+    ] == []
+
+    lorabake.apply_lora(base, tmp_path / "adapter", tmp_path / "ours.gguf")
+
+    assert_same_values(tmp_path / "ours.gguf", expected)
+
+
+@pytest.mark.parametrize("name", ["llama, fused qkv", "qwen35", "qwen3next", "deepseek2", "gpt2"])
+def test_dora_takes_its_norms_from_the_rows_before_conversion(name, tmp_path):
+    train(CASES[name], tmp_path, pairs_only=True, use_dora=True, bias="none")
+    base, expected = convert_both(tmp_path, "", *CASES[name].flags)
 
     lorabake.apply_lora(base, tmp_path / "adapter", tmp_path / "ours.gguf")
 
@@ -260,7 +276,7 @@ def test_one_adapter_spans_the_model_and_its_mmproj(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.architecture != "t5encoder"])
 def test_gguf_names_lead_back_into_the_checkpoint(name, tmp_path):
     case = CASES[name]
-    one_way = ("kv_b_proj", "conv1d", *(("experts",) if name == "gpt-oss" else ()))
+    one_way = ("kv_b_proj", "conv1d", "_projections", *(("experts",) if name == "gpt-oss" else ()))
     train(case._replace(skip=case.skip + one_way), tmp_path, modules_to_save=None, bias="none")
     changed = changes(*convert_both(tmp_path, "", *case.flags))
     differences = {f"{key.removesuffix('.weight')}.diff": change.astype(np.float32) for key, change in changed.items()}
@@ -273,7 +289,7 @@ def test_gguf_names_lead_back_into_the_checkpoint(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "qwen35", "phi3"])
 def test_adapter_from_llama_cpp_merges_into_a_folder(name, tmp_path):
-    train(CASES[name], tmp_path, pairs_only=True)
+    train(CASES[name]._replace(saved_config={"mtp_num_hidden_layers": 1}), tmp_path, pairs_only=True, bias="none")
     adapter = convert_adapter(tmp_path / "adapter", tmp_path / "base", tmp_path / "adapter.gguf")
 
     lorabake.apply_lora(tmp_path / "base", adapter, tmp_path / "ours")
@@ -283,10 +299,11 @@ def test_adapter_from_llama_cpp_merges_into_a_folder(name, tmp_path):
 
 def test_the_manual_marks_exactly_the_rows_checked_here():
     manual = (Path(__file__).parents[2] / "docs" / "language-models.md").read_text(encoding="utf-8")
-    table = manual.partition("## GGUF architectures")[2].partition("\n## ")[0]
+    table = manual.partition("## GGUF architectures")[2].partition("\n#")[0]
     names = re.findall(
         r"`([\w-]+)`(†?)", " ".join(row.split("|")[1] for row in table.splitlines() if row.startswith("| `"))
     )
     checked = {case.architecture for case in (*CASES.values(), *TOWER_CASES.values())}
+    checked.add("minicpm")  # as VoxCPM2, in test_voxcpm_and_step_vl.py
     assert sorted(name for name, _ in names) == sorted(ARCHITECTURES)
     assert {name for name, mark in names if not mark} == checked

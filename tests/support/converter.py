@@ -15,8 +15,11 @@ _PACKAGES = ("gguf", "conversion")
 _their_modules = {}
 
 
-def convert_model(folder, output, *flags, with_vocabulary=False):
-    """convert_hf_to_gguf.py, to F32 unless `flags` say otherwise. Without the vocabulary it needs no tokenizer."""
+def convert_model(folder, output, *flags, with_vocabulary=False, stubs=None):
+    """convert_hf_to_gguf.py, to F32 unless `flags` say otherwise. Without the vocabulary it needs no tokenizer.
+
+    `stubs` replace methods of the converter's class.
+    """
     with _their_packages() as source, ExitStack() as patches:
         script = runpy.run_path(str(source / "convert_hf_to_gguf.py"))
         find_class = script["get_model_class"]
@@ -28,10 +31,10 @@ def convert_model(folder, output, *flags, with_vocabulary=False):
                     if "set_vocab" in vars(kind):
                         patches.enter_context(mock.patch.object(kind, "set_vocab"))
             # The converter keeps some options on the class, so each run gets a class of its own.
-            return type(original.__name__, (original,), {"model_arch": original.model_arch})
+            return type(original.__name__, (original,), {"model_arch": original.model_arch, **(stubs or {})})
 
-        # transformers drops old fields that the converter still reads, such as GPT-NeoX's `rotary_pct`.
-        fields = json.loads((folder / "config.json").read_text()) | script["ModelBase"].load_hparams(folder, False)
+        # transformers drops or renames old fields that the converter still reads, such as GPT-NeoX's `rotary_pct`.
+        fields = script["ModelBase"].load_hparams(folder, False) | json.loads((folder / "config.json").read_text())
         patches.enter_context(
             mock.patch.object(script["ModelBase"], "load_hparams", side_effect=lambda *_, **__: deepcopy(fields))
         )

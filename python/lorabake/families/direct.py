@@ -1,13 +1,12 @@
 """What every model answers to: its tensors' own names, with or without the wrappers that trainers put around it."""
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 
 from lorabake import _core
-from lorabake._errors import LorabakeError
 from lorabake._layout import Component
 from lorabake._model import ModelView
+from lorabake.families.diffusion.shapes import recorded_shape
 from lorabake.families.placements import Parameters, add_aliases, named_targets, whole
 
 # Where transformers keeps a model's trunk. A checkpoint or an adapter may have any of these, or none. Longest first.
@@ -35,7 +34,7 @@ _ATTENTION_PARAMETERS = {".in_proj_weight": ".weight", ".in_proj_bias": ".bias"}
 def own_parameters(view: ModelView) -> Parameters:
     parameters: Parameters = {}
     for name, tensor in view.tensors.items():
-        shape = _logical_shape(view, name, tensor.shape)
+        shape = recorded_shape(view, name, tensor.shape)
         is_stack = len(shape) == 3 and 0 not in shape and _EXPERT_STACK.search(name) is not None
         parameters[name] = whole(name, shape, is_stack)
     return parameters
@@ -68,16 +67,3 @@ def component(view: ModelView, parameters: Parameters, roots: Sequence[str] = RO
     # Shortest first, so that a tensor's own name is tried before a shortened one.
     prefixes = sorted(dict.fromkeys([*_core.DIRECT_PREFIXES, *wrapped(["", *roots])]), key=len)
     return Component(view.role, view.role, prefixes, named_targets(parameters))
-
-
-def _logical_shape(view: ModelView, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
-    """ComfyUI-GGUF reshapes a tensor to fit the blocks of its type, and records the real shape."""
-    key = f"comfy.gguf.orig_shape.{name}"
-    shape = view.metadata.get(key)
-    if shape is None:
-        return stored
-    is_shape = isinstance(shape, list | tuple) and all(isinstance(size, int) and size > 0 for size in shape)
-    if not is_shape or math.prod(shape) != math.prod(stored):
-        message = f"{view.label}: {key} is {shape!r}, which does not fit the stored shape {list(stored)}."
-        raise LorabakeError("invalid_file", message)
-    return tuple(shape)

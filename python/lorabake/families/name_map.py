@@ -62,7 +62,7 @@ def read_name_map(source: NameMapSource) -> NameMap:
         _fail(label, f"has the unknown field {unknown[0]!r}. Its fields are {', '.join(_FIELDS)}")
     version = document.get("version")
     if isinstance(version, bool) or version != NAME_MAP_VERSION:
-        found = f"is of version {version!r}" if "version" in document else "gives no version"
+        found = f"has the version {version!r}" if "version" in document else "gives no version"
         _fail(label, f'{found}. This release reads "version": {NAME_MAP_VERSION}')
     renames = [
         (kind, old, _checked(label, f"{kind} rule {old!r}", new, new is None or isinstance(new, str), "text or null"))
@@ -71,7 +71,7 @@ def read_name_map(source: NameMapSource) -> NameMap:
     ]
     packings = [_packing(label, name, entry) for name, entry in _section(label, document, "packed").items()]
     rope_heads = {
-        name: _checked(label, f"rope_heads entry {name!r}", heads, _is_count(heads), "a whole number above 0")
+        name: int(_checked(label, f"rope_heads entry {name!r}", heads, _is_count(heads), "a whole number above 0"))
         for name, heads in _section(label, document, "rope_heads").items()
     }
     return NameMap(label, renames, packings, rope_heads)
@@ -98,7 +98,7 @@ def _checked(label: str, what: str, value: Any, is_valid: bool, expected: str) -
 
 
 def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0 and value % 1 == 0
 
 
 def _section(label: str, document: Mapping[str, Any], field: str) -> Mapping[str, Any]:
@@ -122,7 +122,7 @@ def _packing(label: str, name: str, entry: object) -> Packing:
     if sizes is not None:
         fits = isinstance(sizes, list | tuple) and len(sizes) == len(parts) and all(map(_is_count, sizes))
         expected = f"{len(parts)} whole numbers above 0"
-        return Packing(name, parts, tuple(_checked(label, f"sizes of {name!r}", sizes, fits, expected)))
+        return Packing(name, parts, tuple(map(int, _checked(label, f"sizes of {name!r}", sizes, fits, expected))))
     known = next((packing for packing in PACKINGS if packing.parts == parts), None)
     if known:
         return known._replace(packed=name)

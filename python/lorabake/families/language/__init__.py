@@ -1,7 +1,7 @@
 """Language, vision and speech models, and any model of no known family.
 
-`architectures` and `towers` are tables of `rules`, which say what llama.cpp's converter does to each parameter.
-`gguf_model` reads them against a GGUF, and `checkpoint` against a model in its trainer's names.
+`layers`, `architectures` and `towers` are tables of `rules`, which say what llama.cpp's converter does to each
+parameter. `gguf_model` reads them against a GGUF, and `checkpoint` against a model in its trainer's names.
 """
 
 import re

@@ -1,13 +1,9 @@
 """The GGUF architectures whose conversion is known. A file does not record its row orders, so this is an allow-list."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from lorabake._layout import Target
-from lorabake.families.language import orders
-from lorabake.families.language.orders import SizeError
-from lorabake.families.language.rules import Rule, Table, per_layer, with_norm_offset
-from lorabake.families.placements import concatenate, inverse, side_by_side, take_columns, transpose, unstack
+from lorabake.families.language import layers
+from lorabake.families.language.rules import Table, per_layer, with_norm_offset
 
 
 class Architecture(NamedTuple):
@@ -26,307 +22,35 @@ class Architecture(NamedTuple):
         return [self.table, self.other_names] if self.other_names else [self.table]
 
 
-def _kv_b(parts: Sequence[Target]) -> Target:
-    """Each head's keys, which GGUF stores transposed, and then its values."""
-    keys, values = parts
-    if not (keys.stacked and values.stacked and keys.shape[:2] == values.shape[::2]):
-        raise SizeError("attn_k_b and attn_v_b do not have the same heads and rank")
-    heads = zip(unstack(keys), unstack(values), strict=True)
-    return concatenate([part for key, value in heads for part in (transpose(key), value)])
-
-
-def _depthwise(parts: Sequence[Target]) -> Target:
-    return parts[0]._replace(shape=(*parts[0].shape[:1], 1, *parts[0].shape[1:]))
-
-
-def _flat(parts: Sequence[Target]) -> Target:
-    size = parts[0].shape[0] * parts[0].shape[-1] if len(parts[0].shape) == 2 else None
-    return parts[0]._replace(shape=(size,)) if size else parts[0]
-
-
-def _alternating_columns(parts: Sequence[Target]) -> Target:
-    both = side_by_side(parts)
-    return take_columns(both, inverse(orders.evens_then_odds(both.shape[1])))
-
-
-def _decoder(*layer_tables: Table, outer: Table | None = None) -> dict[str, Rule | str]:
-    """The names that most decoders share, amended by each table in turn."""
-    layer = {key: rule for table in (LAYER, *layer_tables) for key, rule in table.items()}
-    return {**_OUTER, **(outer or {}), **per_layer("blk.#", "model.layers.#", layer)}
-
-
-def _experts(parent: str, router: str, shared: str | None = None) -> dict[str, str]:
-    """MLX's names for the stacks, which are GGUF's own. `experts.py` derives the other spellings from them."""
-    table = {"ffn_gate_inp": " ".join(parent + name for name in router.split())}
-    for part in ("gate", "up", "down"):
-        table[f"ffn_{part}_exps"] = f"{parent}switch_mlp.{part}_proj"
-        if shared:
-            table[f"ffn_{part}_shexp"] = f"{parent}{shared}.{part}_proj"
-    return table
-
-
-def _gpt(layer: Table, **outer: str) -> dict[str, Rule | str]:
-    names = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", **outer}
-    rooted = {key: f"transformer.{name}" for key, name in names.items()}
-    return {**rooted, "output": "lm_head", **per_layer("blk.#", "transformer.h.#", layer)}
-
-
-def _t5_stack(side: str, short: str, sublayers: Sequence[tuple[str, str]]) -> dict[str, Rule | str]:
-    layer = {"attn_rel_b": "layer.0.SelfAttention.relative_attention_bias"}
-    for index, (gguf, module) in enumerate(sublayers):
-        layer[f"{gguf}_norm"] = f"layer.{index}.layer_norm"
-        layer |= {f"{gguf}_{part}": f"layer.{index}.{module}.{part}" for part in "qkvo"}
-    last = f"layer.{len(sublayers)}"
-    dense = f"{last}.DenseReluDense"
-    layer |= {"ffn_norm": f"{last}.layer_norm", "ffn_gate": f"{dense}.wi_0", "ffn_down": f"{dense}.wo"}
-    layer["ffn_up"] = f"{dense}.wi {dense}.wi_1"
-    return {f"{short}.output_norm": f"{side}.final_layer_norm", **per_layer(f"{short}.blk.#", f"{side}.block.#", layer)}
-
-
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-LAYER = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_ROPE = {
-    "attn_q": Rule("self_attn.q_proj", rows=orders.rope_queries),
-    "attn_k": Rule("self_attn.k_proj", rows=orders.rope_keys),
-}
-_POST_NORM = {"post_attention_norm": "post_attention_layernorm", "ffn_norm": "pre_feedforward_layernorm"}
-_FOUR_NORMS = {**_POST_NORM, "post_ffw_norm": "post_feedforward_layernorm"}
-_A_LOG = Rule("", refusal="conversion to GGUF stores -exp(A_log). Merge into the model's folder and convert that")
-
-# Meta's and Mistral's own checkpoints are in GGUF's row order already.
-_LLAMA_ORIGINAL: Table = {
-    "token_embd": "tok_embeddings",
-    **per_layer(
-        "blk.#",
-        "layers.#",
-        {
-            "attn_norm": "attention_norm",
-            "attn_q": "attention.wq",
-            "attn_k": "attention.wk",
-            "attn_v": "attention.wv",
-            "attn_output": "attention.wo",
-            "ffn_norm": "ffn_norm",
-            "ffn_gate": "feed_forward.w1",
-            "ffn_up": "feed_forward.w3",
-            "ffn_down": "feed_forward.w2",
-        },
-    ),
-}
-
-_QWEN_EXPERTS = {**_experts("mlp.", "gate", "shared_expert"), "ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
-_QWEN3_NEXT: Table = {
-    **_POST_NORM,
-    **_QWEN_EXPERTS,
-    "attn_qkv + attn_gate": Rule("linear_attn.in_proj_qkvz", rows=orders.grouped_qkvz, sizes=orders.qkvz_rows),
-    "ssm_ba": "linear_attn.in_proj_ba",
-    "ssm_out": "linear_attn.out_proj",
-    "ssm_norm": "linear_attn.norm",
-    "ssm_conv1d.weight": Rule("linear_attn.conv1d.weight", build=_depthwise),
-    "ssm_dt.bias": "linear_attn.dt_bias",
-    "ssm_a": _A_LOG._replace(names="linear_attn.A_log"),
-}
-_QWEN35: Table = {
-    **_POST_NORM,
-    **_QWEN_EXPERTS,
-    "attn_qkv": Rule("linear_attn.in_proj_qkv", rows=orders.tiled_qkv),
-    "attn_gate": Rule("linear_attn.in_proj_z", rows=orders.tiled_values),
-    "ssm_alpha": Rule("linear_attn.in_proj_a", rows=orders.tiled_values),
-    "ssm_beta": Rule("linear_attn.in_proj_b", rows=orders.tiled_values),
-    "ssm_out": Rule("linear_attn.out_proj", columns=orders.tiled_values),
-    "ssm_norm": "linear_attn.norm",
-    "ssm_conv1d.weight": Rule("linear_attn.conv1d.weight", rows=orders.tiled_qkv, build=_depthwise),
-    "ssm_dt.bias": Rule("linear_attn.dt_bias", rows=orders.tiled_values),
-    "ssm_a": _A_LOG._replace(names="linear_attn.A_log"),
-}
-
-_PER_LAYER_INPUTS = {
-    "per_layer_token_embd": "model.embed_tokens_per_layer",
-    "per_layer_model_proj": "model.per_layer_model_projection",
-    "per_layer_proj_norm": "model.per_layer_projection_norm",
-}
-_PER_LAYER_GATE = {
-    **_FOUR_NORMS,
-    "inp_gate": "per_layer_input_gate",
-    "proj": "per_layer_projection",
-    "post_norm": "post_per_layer_input_norm",
-}
-_GEMMA3N = {
-    "altup_correct_coef": "altup.correction_coefs",
-    "altup_predict_coef": "altup.prediction_coefs",
-    "altup_router": "altup.modality_router",
-    "altup_router_norm": "altup.router_norm",
-    "laurel_l": "laurel.linear_left",
-    "laurel_r": "laurel.linear_right",
-    "laurel_post_norm": "laurel.post_laurel_norm",
-}
-_GEMMA4 = {
-    **_experts("", "router.proj"),
-    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
-    "post_ffw_norm_1": "post_feedforward_layernorm_1",
-    "post_ffw_norm_2": "post_feedforward_layernorm_2",
-}
-
-_GRANITE_EXPERTS = {
-    **_experts("block_sparse_moe.", "router router.layer"),
-    "ffn_gate_shexp + ffn_up_shexp": "shared_mlp.input_linear",
-    "ffn_down_shexp": "shared_mlp.output_linear",
-}
-# Without experts, the shared layer is the dense one.
-_GRANITE_DENSE = {
-    "ffn_gate + ffn_up": "shared_mlp.input_linear",
-    "ffn_gate": "feed_forward.gate_proj",
-    "ffn_up": "feed_forward.up_proj",
-    "ffn_down": "shared_mlp.output_linear feed_forward.down_proj",
-}
-_MAMBA: Table = {
-    "ffn_norm": "post_attention_layernorm pre_ff_layernorm",
-    "ssm_in": "mamba.in_proj",
-    "ssm_out": "mamba.out_proj",
-    "ssm_conv1d.weight": Rule("mamba.conv1d.weight", build=_depthwise),
-    "ssm_conv1d.bias": "mamba.conv1d.bias",
-    "ssm_dt.bias": "mamba.dt_bias",
-    "ssm_norm": Rule("mamba.norm", build=_flat),
-    "ssm_d": Rule("mamba.D", build=_flat),
-    "ssm_a": _A_LOG._replace(names="mamba.A_log"),
-}
-
-_DEEPSEEK_EXPERTS = {
-    **_experts("mlp.", "gate", "shared_experts"),
-    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-}
-_LATENT_ATTENTION: Table = {
-    "attn_q_a": "self_attn.q_a_proj",
-    "attn_q_a_norm": "self_attn.q_a_layernorm",
-    "attn_q_b": "self_attn.q_b_proj",
-    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
-    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
-    "attn_kv_b": "self_attn.kv_b_proj",
-    "attn_k_b + attn_v_b": Rule("self_attn.kv_b_proj", build=_kv_b),
-}
-_GPT_OSS: Table = {
-    **_POST_NORM,
-    **_experts("mlp.", "router"),
-    "attn_sinks.weight": "self_attn.sinks",
-    "ffn_gate_exps.bias + ffn_up_exps.bias": Rule("mlp.experts.gate_up_proj_bias", build=_alternating_columns),
-    "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
-}
-_LLAMA4 = {
-    **_experts("feed_forward.", "router", "shared_expert"),
-    **{f"ffn_{part}": f"feed_forward.{part}_proj" for part in ("gate", "up", "down")},
-}
-
-_GPT2 = {
-    "attn_norm": "ln_1",
-    "attn_qkv": "attn.c_attn",
-    "attn_output": "attn.c_proj",
-    "ffn_norm": "ln_2",
-    "ffn_up": "mlp.c_fc",
-    "ffn_down": "mlp.c_proj",
-}
-_DENSE_4H = {
-    "attn_norm": "input_layernorm",
-    "attn_output": "self_attention.dense",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_up": "mlp.dense_h_to_4h",
-    "ffn_down": "mlp.dense_4h_to_h",
-}
-_BLOOM: Table = {**_DENSE_4H, "attn_qkv": Rule("self_attention.query_key_value", rows=orders.neox_qkv)}
-_FALCON: Table = {
-    **_DENSE_4H,
-    "attn_norm": "input_layernorm ln_mlp",
-    "attn_norm_2": "ln_attn",
-    "attn_qkv": Rule("self_attention.query_key_value", rows=orders.falcon_qkv),
-}
-_NEOX: Table = {
-    "token_embd": "gpt_neox.embed_in",
-    "output_norm": "gpt_neox.final_layer_norm",
-    "output": "embed_out lm_head",
-    **per_layer(
-        "blk.#",
-        "gpt_neox.layers.#",
-        {
-            **_DENSE_4H,
-            "attn_qkv": Rule("attention.query_key_value", rows=orders.neox_qkv),
-            "attn_output": "attention.dense",
-        },
-    ),
-}
-_CHATGLM_ORIGINAL: Table = {
-    "token_embd": "transformer.embedding.word_embeddings",
-    "output_norm": "transformer.encoder.final_layernorm",
-    "output": "transformer.output_layer",
-    **per_layer("blk.#", "transformer.encoder.layers.#", {**_DENSE_4H, "attn_qkv": "self_attention.query_key_value"}),
-}
-_PHI2 = {"attn_output": "self_attn.dense", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
-
-_BERT: Table = {
-    "token_embd": "embeddings.word_embeddings",
-    "position_embd": "embeddings.position_embeddings",
-    "token_types": "embeddings.token_type_embeddings",
-    "token_embd_norm": "embeddings.LayerNorm",
-    "cls": "classifier.dense",
-    "cls.output": "classifier classifier.out_proj",
-    **per_layer(
-        "blk.#",
-        "encoder.layer.#",
-        {
-            "attn_q": "attention.self.query",
-            "attn_k": "attention.self.key",
-            "attn_v": "attention.self.value",
-            "attn_output": "attention.output.dense",
-            "attn_output_norm": "attention.output.LayerNorm",
-            "ffn_up": "intermediate.dense",
-            "ffn_down": "output.dense",
-            "layer_output_norm": "output.LayerNorm",
-        },
-    ),
-}
-_T5_ENCODER = _t5_stack("encoder", "enc", [("attn", "SelfAttention")])
-_T5_DECODER = _t5_stack("decoder", "dec", [("attn", "SelfAttention"), ("cross_attn", "EncDecAttention")])
-
-_VOXCPM_LM: Table = {
-    "token_embd": "base_lm.embed_tokens",
-    "output_norm": "base_lm.norm",
-    **per_layer("blk.#", "base_lm.layers.#", {**LAYER, **_ROPE}),
-}
-
-_PLAIN = _decoder()
-_WITH_ROPE = _decoder(_ROPE)
-_QWEN_MOE = _decoder(_QWEN_EXPERTS)
-_GEMMA2 = with_norm_offset(_decoder(_FOUR_NORMS))
-_QWEN35_TABLE = with_norm_offset(_decoder(_QWEN35), but="blk.#.ssm_norm")
+_PLAIN = layers.decoder()
+_WITH_ROPE = layers.decoder(layers.ROPE)
+_QWEN_MOE = layers.decoder(layers.QWEN_EXPERTS)
+_GEMMA2 = with_norm_offset(layers.decoder(layers.FOUR_NORMS))
+_QWEN35_TABLE = with_norm_offset(layers.decoder(layers.QWEN35), but="blk.#.ssm_norm")
 
 ARCHITECTURES = {
     "llama": Architecture(
-        _decoder(_ROPE, _experts("block_sparse_moe.", "gate")), "llama mistral mixtral", _LLAMA_ORIGINAL
+        layers.decoder(layers.ROPE, layers.experts("block_sparse_moe.", "gate")),
+        "llama mistral mixtral",
+        layers.LLAMA_ORIGINAL,
     ),
-    "mistral3": Architecture(_WITH_ROPE, "ministral3", _LLAMA_ORIGINAL),
+    "mistral3": Architecture(_WITH_ROPE, "ministral3", layers.LLAMA_ORIGINAL),
     "arcee": Architecture(_WITH_ROPE, "arcee"),
     "smollm3": Architecture(_WITH_ROPE, "smollm3"),
     "olmo": Architecture(_WITH_ROPE, "olmo"),
-    "minicpm": Architecture(_WITH_ROPE, "minicpm", _VOXCPM_LM),
+    "minicpm": Architecture(_WITH_ROPE, "minicpm", layers.VOXCPM_LM),
     "granite": Architecture(_WITH_ROPE, "granite"),
-    "granitemoe": Architecture(_decoder(_ROPE, _GRANITE_EXPERTS), "granitemoe granitemoeshared"),
+    "granitemoe": Architecture(layers.decoder(layers.ROPE, layers.GRANITE_EXPERTS), "granitemoe granitemoeshared"),
     "granitehybrid": Architecture(
-        _decoder(_ROPE, _GRANITE_EXPERTS, _MAMBA),
+        layers.decoder(layers.ROPE, layers.GRANITE_EXPERTS, layers.MAMBA),
         "granitemoehybrid bamba",
-        per_layer("blk.#", "model.layers.#", _GRANITE_DENSE),
+        per_layer("blk.#", "model.layers.#", layers.GRANITE_DENSE),
     ),
-    "deepseek": Architecture(_decoder(_ROPE, _DEEPSEEK_EXPERTS), "deepseek"),
-    "deepseek2": Architecture(_decoder(_DEEPSEEK_EXPERTS, _LATENT_ATTENTION), "deepseek_v2 deepseek_v3 kimi_k2"),
-    "qwen": Architecture(_gpt({**_GPT2, "ffn_up": "mlp.w1", "ffn_gate": "mlp.w2"}), "qwen"),
+    "deepseek": Architecture(layers.decoder(layers.ROPE, layers.DEEPSEEK_EXPERTS), "deepseek"),
+    "deepseek2": Architecture(
+        layers.decoder(layers.DEEPSEEK_EXPERTS, layers.LATENT_ATTENTION), "deepseek_v2 deepseek_v3 kimi_k2"
+    ),
+    "qwen": Architecture(layers.gpt({**layers.GPT2, "ffn_up": "mlp.w1", "ffn_gate": "mlp.w2"}), "qwen"),
     "qwen2": Architecture(_PLAIN, "qwen2"),
     "qwen3": Architecture(_PLAIN, "qwen3"),
     "qwen2vl": Architecture(_PLAIN, "qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text"),
@@ -335,38 +59,49 @@ ARCHITECTURES = {
     "qwen3moe": Architecture(_QWEN_MOE, "qwen3_moe"),
     "qwen3vlmoe": Architecture(_QWEN_MOE, "qwen3_vl_moe qwen3_vl_moe_text"),
     "qwen3next": Architecture(
-        with_norm_offset(_decoder(_QWEN3_NEXT), but="blk.#.ssm_norm"), "qwen3_next", has_gated_queries=True
+        with_norm_offset(layers.decoder(layers.QWEN3_NEXT), but="blk.#.ssm_norm"), "qwen3_next", has_gated_queries=True
     ),
     "qwen35": Architecture(_QWEN35_TABLE, "qwen3_5 qwen3_5_text", has_gated_queries=True),
     "qwen35moe": Architecture(_QWEN35_TABLE, "qwen3_5_moe qwen3_5_moe_text", has_gated_queries=True),
     "gemma": Architecture(with_norm_offset(_PLAIN), "gemma", can_untie=False),
     "gemma2": Architecture(_GEMMA2, "gemma2", can_untie=False),
     "gemma3": Architecture(_GEMMA2, "gemma3 gemma3_text", padded_vocabulary=262208),
-    "gemma3n": Architecture(_decoder(_PER_LAYER_GATE, _GEMMA3N, outer=_PER_LAYER_INPUTS), "gemma3n gemma3n_text"),
-    "gemma4": Architecture(_decoder(_PER_LAYER_GATE, _GEMMA4, outer=_PER_LAYER_INPUTS), "gemma4 gemma4_text"),
-    "phi2": Architecture(_decoder(_PHI2, outer={"output_norm": "model.final_layernorm"}), "phi"),
-    "phi3": Architecture(
-        _decoder({"attn_qkv": "self_attn.qkv_proj", "ffn_gate": "", "ffn_up": "mlp.gate_up_proj"}), "phi3"
+    "gemma3n": Architecture(
+        layers.decoder(layers.PER_LAYER_GATE, layers.GEMMA3N, outer=layers.PER_LAYER_INPUTS | layers.ALTUP_STACKS),
+        "gemma3n gemma3n_text",
     ),
-    "chatglm": Architecture(_decoder({"ffn_gate": "", "ffn_up": "mlp.gate_up_proj"}), "glm chatglm", _CHATGLM_ORIGINAL),
+    "gemma4": Architecture(
+        layers.decoder(layers.PER_LAYER_GATE, layers.GEMMA4, outer=layers.PER_LAYER_INPUTS), "gemma4 gemma4_text"
+    ),
+    "phi2": Architecture(layers.decoder(layers.PHI2, outer={"output_norm": "model.final_layernorm"}), "phi"),
+    "phi3": Architecture(
+        layers.decoder({"attn_qkv": "self_attn.qkv_proj", "ffn_gate": "", "ffn_up": "mlp.gate_up_proj"}), "phi3"
+    ),
+    "chatglm": Architecture(
+        layers.decoder({"ffn_gate": "", "ffn_up": "mlp.gate_up_proj"}), "glm chatglm", layers.CHATGLM_ORIGINAL
+    ),
     "command-r": Architecture(_PLAIN, "cohere", can_untie=False),
     "jais2": Architecture(_PLAIN, "jais2"),
     "orion": Architecture(_PLAIN, "orion"),
-    "olmo2": Architecture(_decoder(_FOUR_NORMS), "olmo2 olmo3"),
+    "olmo2": Architecture(layers.decoder(layers.FOUR_NORMS), "olmo2 olmo3"),
     "olmoe": Architecture(_QWEN_MOE, "olmoe"),
-    "seed_oss": Architecture(_decoder(_POST_NORM), "seed_oss"),
-    "starcoder2": Architecture(_decoder({"ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}), "starcoder2"),
-    "gpt-oss": Architecture(_decoder(_GPT_OSS), "gpt_oss", has_alternating_experts=True, has_transposed_experts=True),
-    "llama4": Architecture(_decoder(_LLAMA4), "llama4 llama4_text", has_transposed_experts=True),
-    "gpt2": Architecture(_gpt(_GPT2), "gpt2"),
-    "starcoder": Architecture(_gpt(_GPT2), "gpt_bigcode"),
-    "codeshell": Architecture(_gpt(_GPT2), "codeshell"),
-    "gptneox": Architecture(_NEOX, "gpt_neox"),
-    "bloom": Architecture(
-        _gpt(_BLOOM, token_embd="word_embeddings", token_embd_norm="word_embeddings_layernorm"), "bloom"
+    "seed_oss": Architecture(layers.decoder(layers.POST_NORM), "seed_oss"),
+    "starcoder2": Architecture(layers.decoder({"ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}), "starcoder2"),
+    "gpt-oss": Architecture(
+        layers.decoder(layers.GPT_OSS), "gpt_oss", has_alternating_experts=True, has_transposed_experts=True
     ),
-    "falcon": Architecture(_gpt(_FALCON, token_embd="word_embeddings"), "falcon"),
-    "bert": Architecture(_BERT, "bert roberta xlm-roberta camembert", has_head=False),
-    "t5": Architecture({"token_embd": "shared", "output": "lm_head", **_T5_ENCODER, **_T5_DECODER}, "t5 mt5 umt5"),
-    "t5encoder": Architecture({"token_embd": "shared encoder.embed_tokens", **_T5_ENCODER}, "", has_head=False),
+    "llama4": Architecture(layers.decoder(layers.LLAMA4), "llama4 llama4_text", has_transposed_experts=True),
+    "gpt2": Architecture(layers.gpt(layers.GPT2), "gpt2"),
+    "starcoder": Architecture(layers.gpt(layers.GPT2), "gpt_bigcode"),
+    "codeshell": Architecture(layers.gpt(layers.GPT2), "codeshell"),
+    "gptneox": Architecture(layers.NEOX, "gpt_neox"),
+    "bloom": Architecture(
+        layers.gpt(layers.BLOOM, token_embd="word_embeddings", token_embd_norm="word_embeddings_layernorm"), "bloom"
+    ),
+    "falcon": Architecture(layers.gpt(layers.FALCON, token_embd="word_embeddings"), "falcon"),
+    "bert": Architecture(layers.BERT, "bert roberta xlm-roberta camembert", has_head=False),
+    "t5": Architecture(
+        {"token_embd": "shared", "output": "lm_head", **layers.T5_ENCODER, **layers.T5_DECODER}, "t5 mt5 umt5"
+    ),
+    "t5encoder": Architecture({"token_embd": "shared encoder.embed_tokens", **layers.T5_ENCODER}, "", has_head=False),
 }

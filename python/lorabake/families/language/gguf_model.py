@@ -18,6 +18,8 @@ from lorabake.families.placements import Parameters, add_aliases, refused, whole
 
 MMPROJ_ARCHITECTURE = "clip"
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+# Linear layers that may have one output. ggml's writer, and so llama-quantize, stores those as vectors.
+_ONE_ROW_LAYERS = ("ffn_gate_inp_shexp.weight", "cls.weight", "cls.output.weight")
 
 # The converter fuses these or not, by option or by version, and only the tensor list tells.
 _FUSED_QKV = Packing("attn_qkv", ("attn_q", "attn_k", "attn_v"), QKV, ("attn_output", "attn_out"))
@@ -72,6 +74,9 @@ def _describe_mmproj(view: ModelView, hints: Hints) -> Description:
 def _stored_parameters(view: ModelView, hints: Hints, architecture: Architecture | None) -> Parameters:
     """The file's tensors, and the parts of the fused ones."""
     parameters = direct.own_parameters(view)
+    for name, target in parameters.items():
+        if len(target.shape) == 1 and name.endswith(_ONE_ROW_LAYERS):
+            parameters[name] = target._replace(shape=(1, *target.shape))
     if any(key.startswith("prism.hadamard.") for key in view.metadata):
         parameters = {name: refused(one, _ROTATED) if one.shape[1:] else one for name, one in parameters.items()}
     qkv = _FUSED_QKV._replace(rows_per_input=2) if architecture and architecture.has_gated_queries else _FUSED_QKV

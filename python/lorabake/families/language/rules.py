@@ -19,13 +19,14 @@ from lorabake.families.placements import (
     split,
     take_columns,
     take_rows,
+    unstack,
 )
 
 
 class Rule(NamedTuple):
     """Names hold `#` for the layer's number. Without a suffix they stand for a module's weight and its bias."""
 
-    names: str  # the parameter's, with spaces between alternatives
+    names: str  # the parameter's, with spaces between alternatives; `*` counts the matrices of a stack
     rows: Order | None = None
     columns: Order | None = None
     added: float = 0.0  # to the weight, by the converter
@@ -68,7 +69,7 @@ def trained_parameters(gguf: Parameters, table: Table, sizes: Sizes) -> Iterator
             parts = [gguf.get(part.replace("#", layer) + suffix) for part in key.split(" + ")]
             if None not in parts and (target := _undo(rule, [part for part in parts if part], sizes, suffix)):
                 for template in rule.names.split():
-                    yield template.replace("#", layer) + suffix, target
+                    yield from _named(template.replace("#", layer) + suffix, target)
 
 
 def converted_parameters(trained: Parameters, table: Table, sizes: Sizes) -> Iterator[tuple[str, Target]]:
@@ -86,6 +87,13 @@ def converted_parameters(trained: Parameters, table: Table, sizes: Sizes) -> Ite
 
 def _rules(table: Table) -> list[tuple[str, Rule]]:
     return [(key, Rule(rule) if isinstance(rule, str) else rule) for key, rule in table.items()]
+
+
+def _named(name: str, target: Target) -> list[tuple[str, Target]]:
+    if "*" not in name:
+        return [(name, target)]
+    matrices = unstack(target._replace(stacked=True)) if len(target.shape) == 3 else []
+    return [(name.replace("*", str(index)), matrix) for index, matrix in enumerate(matrices)]
 
 
 def _matches(name: str, index: Mapping[str, list[tuple[str, Rule]]]) -> list[tuple[str, Rule, str, str]]:

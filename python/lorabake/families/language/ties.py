@@ -7,7 +7,7 @@ from lorabake import _core
 from lorabake._layout import Tie
 from lorabake._model import ModelView
 from lorabake.families.hints import Hints
-from lorabake.families.placements import Parameters, refused, whole
+from lorabake.families.placements import Parameters, add_aliases, refused, whole
 
 
 class _Vocabulary(NamedTuple):
@@ -19,6 +19,7 @@ class _Vocabulary(NamedTuple):
 
 _SCALED_HEAD = "T5 scales its output only while the head is tied, so a separate head would change every logit"
 _THREE_WAY = "its encoder, decoder and head share one table, and untying would separate all three"
+_TIED_BIAS = "the bias of its masked-LM head is tied as well, and transformers would lose it once untied"
 
 _VOCABULARIES = (
     _Vocabulary("model.embed_tokens", "lm_head", "model.norm"),
@@ -36,10 +37,16 @@ _VOCABULARIES = (
     _Vocabulary("model.shared", "lm_head", "model.decoder.layernorm_embedding", _THREE_WAY),
     _Vocabulary("model.decoder.embed_tokens", "lm_head", "model.decoder.final_layer_norm"),
     _Vocabulary("decoder.model.decoder.embed_tokens", "decoder.lm_head", "decoder.model.decoder.layer_norm"),
-    _Vocabulary("bert.embeddings.word_embeddings", "cls.predictions.decoder", "cls.predictions.transform.dense"),
-    _Vocabulary("roberta.embeddings.word_embeddings", "lm_head.decoder", "lm_head.dense"),
+    _Vocabulary(
+        "bert.embeddings.word_embeddings", "cls.predictions.decoder", "cls.predictions.transform.dense", _TIED_BIAS
+    ),
+    _Vocabulary("roberta.embeddings.word_embeddings", "lm_head.decoder", "lm_head.dense", _TIED_BIAS),
 )
 _VOCABULARY_KEY = r"emb|head|wte|shared|proj_out|predictions|^output\."
+# A masked-LM head holds its bias under two names, and a checkpoint stores the first.
+_HEAD_BIASES = {"cls.predictions.bias": "cls.predictions.decoder.bias", "lm_head.bias": "lm_head.decoder.bias"}
+# Models with these have a bias for each token, which would not grow with the tables.
+_FIXED_WITH_VOCABULARY = ("final_logits_bias", "cls.predictions.bias", "lm_head.dense.weight")
 _HEAD_BY_MODEL_TYPE = {"whisper": "proj_out"}
 _CLASSES_WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MaskedLM", "EncoderDecoderModel")
 
@@ -64,7 +71,9 @@ def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints) -> lis
         is_tied = hints.may_reach(_VOCABULARY_KEY) and _core.same_bytes(view.tensors[embedding], view.tensors[head])
     if is_tied:
         parameters.setdefault(head, whole(head, parameters[embedding].shape))
-    if view.is_folder:
+    add_aliases(parameters, [(second, parameters[name]) for name, second in _HEAD_BIASES.items() if name in parameters])
+    has_copies = len(parameters[embedding].placements) > 1
+    if view.is_folder and not has_copies and not any(name in parameters for name in _FIXED_WITH_VOCABULARY):
         for name in (embedding, head, f"{module}.bias"):
             if name in parameters:
                 parameters[name] = parameters[name]._replace(grows="rows")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lorabake._layout import Target
 from lorabake._model import ModelView
 from lorabake.families.language import orders
-from lorabake.families.language.architectures import LAYER
+from lorabake.families.language.layers import LAYER
 from lorabake.families.language.orders import SizeError
 from lorabake.families.language.rules import Rule, Table, per_layer
 from lorabake.families.placements import Parameters, can_join, inverse, side_by_side, take_columns
@@ -87,7 +87,12 @@ _GEMMA4: Table = {
     **per_layer("v.blk.#", "vision_tower.encoder.layers.#", _GEMMA4_LAYER),
 }
 
-_LLAMA4_LAYER = {**_CLIP_LAYER, "ln1": LAYER["attn_norm"], "attn_out": LAYER["attn_output"], "ln2": LAYER["ffn_norm"]}
+_LLAMA4_LAYER = {
+    **_CLIP_LAYER,
+    "ln1": "input_layernorm",
+    "attn_out": "self_attn.o_proj",
+    **dict.fromkeys(("ln2", "attn_post_norm"), "post_attention_layernorm"),  # by the converter's version
+}
 _LLAMA4: Table = {
     "v.patch_embd": "vision_model.patch_embedding.linear",
     "v.pre_ln": "vision_model.layernorm_pre",
