@@ -8,7 +8,7 @@ from support import diffusion_models as models
 from support.diffusion_adapters import KOHYA_SUFFIXES, adapt_everything, assert_changed_by, at_rows, merge
 from support.diffusion_models import WIDTH as H
 from support.diffusion_models import layer, random_weights, under
-from support.files import lora_pair, normal
+from support.files import lora_pair, normal, write_peft
 
 PEFT = ("lora_A.weight", "lora_B.weight")
 DOWN_UP = ("down.weight", "up.weight")
@@ -37,7 +37,6 @@ FLUX_KEYS = [
     ("transformer.single_transformer_blocks.0.proj_mlp", PEFT, "single_blocks.0.linear1", 3 * H, 4 * H),
     ("transformer.single_transformer_blocks.0.proj_out", PEFT, "single_blocks.0.linear2", 0, H),
     ("transformer.proj_out", PEFT, "final_layer.linear", 0, 8),
-    ("base_model.model.transformer_blocks.1.attn.to_q", PEFT, IMAGE_QKV, 0, H),
     ("transformer_blocks.1.attn.to_k", ("lora_A.default.weight", "lora_B.default.weight"), IMAGE_QKV, H, H),
     (f"diffusion_model.{IMAGE_QKV}", PEFT, IMAGE_QKV, 0, 3 * H),
     ("diffusion_model.transformer_blocks.1.attn.to_k", PEFT, IMAGE_QKV, H, H),
@@ -70,6 +69,15 @@ def test_key_lands_on_its_rows(tmp_path, shapes, module, suffixes, stored, start
     _, merged = merge(tmp_path, base, adapter)
 
     assert_changed_by(merged, base, {name: at_rows(base[name].shape, start, change)})
+
+
+def test_peft_folder_on_a_model_in_original_names(tmp_path):
+    base = random_weights(models.flux1())
+    pair, change = lora_pair("transformer_blocks.1.attn.to_k", H, H)
+
+    _, merged = merge(tmp_path, base, write_peft(tmp_path / "peft", pair, r=4, lora_alpha=8))
+
+    assert_changed_by(merged, base, {f"{IMAGE_QKV}.weight": at_rows((3 * H, H), H, 2 * change)})
 
 
 @pytest.mark.parametrize("family", models.DENOISERS)

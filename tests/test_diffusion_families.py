@@ -138,3 +138,20 @@ def test_layer_of_a_sibling_model_is_an_error_unless_skipped(tmp_path):
     _, merged = merge(tmp_path, base, adapter, skip_unmatched=True)
 
     assert_changed_by(merged, base, {"blocks.0.self_attn.q_proj.weight": change})
+
+
+def test_two_tensors_under_spellings_of_one_layer_stay_apart(tmp_path):
+    base = random_weights(
+        layer("blocks.0.cross_attn.q", 8, 8) | layer("blocks.0.norm2", 8) | layer("blocks.0.norm3", 8)
+    )
+    adapter, changes = adapt_everything(layer("blocks.0.norm2", 8), "diffusion_model.")
+
+    assert_changed_by(merge(tmp_path, base, adapter)[1], base, changes)
+
+
+def test_unlisted_layer_keeps_its_own_name(tmp_path):
+    shapes = layer("blocks.0.mixer.in_proj_qkv", 24, 8) | {"blocks.0.attn.in_proj_weight": (24, 8)}
+    base = under("model.diffusion_model.", random_weights(shapes))
+    adapter, changes = adapt_everything(shapes, "diffusion_model.")
+
+    assert_changed_by(merge(tmp_path, base, adapter)[1], base, under("model.diffusion_model.", changes))

@@ -1,8 +1,10 @@
 """GGUFs as stable-diffusion.cpp and ComfyUI-GGUF write them, and what users bake into them."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import lorabake
 from lorabake import LorabakeError
@@ -125,6 +127,41 @@ def test_split_key_leaves_the_other_blocks_of_a_quantized_weight_alone(tmp_path)
     assert kept(before.values, after.values, at_rows((768, 256), 256, change)) == pytest.approx(1, abs=0.1)
 
 
+def test_swapped_halves_of_a_quantized_weight(tmp_path):
+    name = "final_layer.adaLN_modulation.1.weight"
+    tensors = {name: (normal(0, 512, 256), "Q4_K"), "double_blocks.0.img_attn.proj.weight": normal(1, 8, 8)}
+    model = write_gguf(tmp_path / "flux.gguf", tensors, "flux")
+    adapter, change = lora_pair("transformer.norm_out.linear", 512, 256)
+
+    after, before = merge(tmp_path, model, adapter)[1][name].values, read_tensors(model)[name].values
+
+    assert kept(before, after, np.roll(change, 256, axis=0)) == pytest.approx(1, abs=0.1)
+
+
+def test_flux_control_widens_a_tensor_of_a_gguf(tmp_path):
+    base = random_weights({"img_in.weight": (32, 64), "double_blocks.0.img_attn.proj.weight": (32, 32)})
+    adapter, change = lora_pair("transformer.x_embedder", 32, 128)
+
+    _, merged = merge(tmp_path, write_gguf(tmp_path / "flux.gguf", base, "flux"), adapter)
+
+    widened = base | {"img_in.weight": np.pad(base["img_in.weight"], [(0, 0), (0, 64)])}
+    assert_changed_by(merged, widened, {"img_in.weight": change})
+
+
+def test_split_key_on_a_scaled_fp8_checkpoint(tmp_path):
+    module = "model.diffusion_model.double_blocks.0.img_attn.qkv"
+    codes = normal(0, 384, 128, deviation=20).astype(ml_dtypes.float8_e4m3fn)
+    marker = {"model.diffusion_model.scaled_fp8": np.zeros(0, ml_dtypes.float8_e4m3fn)}
+    base = marker | {f"{module}.weight": codes, f"{module}.scale_weight": np.float32(0.001)}
+    adapter, change = lora_pair("transformer.transformer_blocks.0.attn.to_v", 128, 128)
+
+    _, merged = merge(tmp_path, base, adapter)
+
+    after = merged[f"{module}.weight"].values * merged[f"{module}.scale_weight"].values
+    assert merged.keys() == base.keys()
+    assert kept(codes.astype(float) * 0.001, after, at_rows((384, 128), 256, change)) == pytest.approx(1, abs=0.05)
+
+
 def test_adding_and_quantizing_in_one_step_rounds_once(tmp_path):
     name = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q.weight"
     base = normal(0, 64, 64).astype(np.float16)
@@ -174,8 +211,6 @@ def test_two_bit_wan_is_merged_on_logical_shapes(tmp_path):
 
 
 def test_all_in_one_checkpoint_keeps_everything(tmp_path):
-    from safetensors import safe_open
-
     base = random_weights(layer("model.diffusion_model.x", 8, 16) | layer("vae.decoder.y", 8, 16))
     model = write_safetensors(tmp_path / "all.safetensors", base, {"modelspec.title": "all in one"})
     adapter, change = kohya_pair("lora_unet_x", (8, 16))

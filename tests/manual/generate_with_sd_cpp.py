@@ -5,6 +5,8 @@
 
 The model is a narrow Flux.1 with a full-size CLIP-L and VAE decoder, all with random weights. stable-diffusion.cpp
 itself converts it to GGUF. The adapter has diffusers' split names, and also changes CLIP-L. FOLDER needs 1.5 GB.
+
+It also checks, on small Wan and SDXL files, that merging commutes with that converter, which folds axes and renames.
 """
 
 import argparse
@@ -19,9 +21,9 @@ import lorabake
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support import diffusion_models as models
-from support.diffusion_adapters import kohya_pair
+from support.diffusion_adapters import adapt_everything, kohya_pair
 from support.diffusion_models import layer, under
-from support.files import kept, write_safetensors
+from support.files import kept, read_tensors, write_gguf, write_safetensors
 
 WIDTH = 256
 PROMPT = "a lighthouse"
@@ -89,10 +91,40 @@ def load(model):
     )
 
 
+def convert(source, target, type_name="f32"):
+    if not StableDiffusion(verbose=False).convert(str(source), output_path=str(target), output_type=type_name):
+        raise SystemExit(f"stable-diffusion.cpp cannot read {source}")
+    return target
+
+
+def commutes(folder, label, shapes, adapter_tensors):
+    source = write_gguf(folder / "small.gguf", models.random_weights(shapes), label)
+    adapter = write_safetensors(folder / "small-adapter.safetensors", adapter_tensors)
+    lorabake.apply_lora(source, adapter, folder / "small-merged.gguf", overwrite=True)
+    merged_first = read_tensors(convert(folder / "small-merged.gguf", folder / "small-converted.gguf"))
+    converted = convert(source, folder / "small-converted.gguf")
+    lorabake.apply_lora(converted, adapter, folder / "small-merged.gguf", overwrite=True)
+    converted_first = read_tensors(folder / "small-merged.gguf")
+    difference = max(np.abs(merged_first[name].values - each.values).max() for name, each in converted_first.items())
+    print(f"{label}: merging before and after conversion differ by {difference:.1e} in {len(converted_first)} tensors")
+    return difference < 1e-6
+
+
+def conversions_commute(folder):
+    wan = under("model.diffusion_model.", models.wan())
+    sdxl = under("model.diffusion_model.", models.sdxl()) | under("conditioner.embedders.1.model.", models.open_clip())
+    encoder = models.clip() | {"text_projection.weight": (models.WIDTH, models.WIDTH)}
+    sdxl_adapter = adapt_everything(models.sdxl(), "lora_unet_")[0] | adapt_everything(encoder, "lora_te2_")[0]
+    return [
+        commutes(folder, "wan", wan, adapt_everything(models.wan(), "lora_unet_")[0]),
+        commutes(folder, "sdxl", sdxl, sdxl_adapter),
+    ]
+
+
 def compare(checkpoint, adapter, type_name):
     folder = checkpoint.parent
     base, merged = folder / "base.gguf", folder / "merged.gguf"
-    StableDiffusion(verbose=False).convert(str(checkpoint), output_path=str(base), output_type=type_name)
+    convert(checkpoint, base, type_name)
     lorabake.apply_lora(base, adapter, merged, overwrite=True)
     pipeline = load(base)
     plain = generate(pipeline, PROMPT, folder / f"{type_name}-plain.png")
@@ -113,7 +145,7 @@ def main():
     folder = parser.parse_args().folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint, adapter = write_checkpoint(folder / "flux.safetensors"), write_adapter(folder / "style.safetensors")
-    results = [compare(checkpoint, adapter, type_name) for type_name in TYPES]
+    results = conversions_commute(folder) + [compare(checkpoint, adapter, type_name) for type_name in TYPES]
     return 0 if all(results) else 1
 
 

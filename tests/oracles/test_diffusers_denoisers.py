@@ -12,7 +12,7 @@ import torch
 from diffusers.loaders import single_file_utils as converters
 
 from support import diffusion_models as models
-from support.diffusion_adapters import adapt_everything, merge
+from support.diffusion_adapters import adapt_everything, assert_same_effect, merge
 from support.diffusion_models import HEAD, POOLED, TEXT, WIDTH, random_weights, under
 from support.files import normal
 
@@ -205,12 +205,6 @@ def load(case, state):
 def output_of(case, model):
     with torch.no_grad():
         return model(**case.inputs, return_dict=False)[0][0].numpy()
-
-
-def assert_same_effect(actual, expected, plain):
-    effect = np.linalg.norm(expected - plain)
-    assert effect > 0.05 * np.linalg.norm(plain)
-    assert np.linalg.norm(actual - expected) < 1e-4 * effect
 
 
 def train(model, **options):

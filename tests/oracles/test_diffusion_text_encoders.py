@@ -1,5 +1,6 @@
 """Text encoders after a merge give what transformers gives with the live PEFT adapter."""
 
+import gguf
 import numpy as np
 import peft
 import pytest
@@ -9,7 +10,7 @@ from diffusers.loaders.single_file_utils import convert_open_clip_checkpoint
 
 import lorabake
 from support import diffusion_models as models
-from support.diffusion_adapters import merge
+from support.diffusion_adapters import assert_same_effect, merge
 from support.diffusion_models import WIDTH, random_weights, under
 from support.files import write_gguf, write_safetensors
 
@@ -74,12 +75,6 @@ def in_kohya_style(wrapped, prefix):
     return tensors
 
 
-def assert_same_effect(actual, expected, plain):
-    effect = np.linalg.norm(expected - plain)
-    assert effect > 0.05 * np.linalg.norm(plain)
-    assert np.linalg.norm(actual - expected) < 1e-4 * effect
-
-
 def as_torch(arrays):
     return {name: torch.tensor(values, dtype=torch.float32) for name, values in arrays.items()}
 
@@ -111,7 +106,7 @@ def test_model_folder_takes_either_style_of_keys(tmp_path, build, style):
 def test_open_clip_inside_a_checkpoint(tmp_path, stored_prefix, adapter_prefix):
     def load(checkpoint):
         model = projecting_clip()
-        # For SD2 the converter drops the projection, so it is always given SDXL's prefix.
+        # For SD2 the converter drops the projection, so it is given a neutral prefix.
         state = as_torch({name.replace(stored_prefix, "clip."): values for name, values in checkpoint.items()})
         model.load_state_dict(convert_open_clip_checkpoint(model, state, prefix="clip."), strict=True)
         return model
@@ -126,8 +121,6 @@ def test_open_clip_inside_a_checkpoint(tmp_path, stored_prefix, adapter_prefix):
 
 
 def test_t5_in_the_names_of_llama_cpp(tmp_path):
-    import gguf
-
     def load(weights):
         model = t5_encoder()
         model.load_state_dict(as_torch(weights | {"encoder.embed_tokens.weight": weights["shared.weight"]}))

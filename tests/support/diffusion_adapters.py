@@ -62,6 +62,13 @@ def assert_changed_by(merged, base, changes):
             assert merged[name].data == values.tobytes(), name
 
 
+def assert_same_effect(actual, expected, plain):
+    """Of three outputs of a model: the adapter clearly changes it, and the merge does the same."""
+    effect = np.linalg.norm(expected - plain)
+    assert effect > 0.05 * np.linalg.norm(plain)
+    assert np.linalg.norm(actual - expected) < 1e-4 * effect
+
+
 def at_rows(shape, start, change):
     """A change to some rows, as one to the whole tensor."""
     whole = np.zeros(shape)

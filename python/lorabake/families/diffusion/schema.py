@@ -30,6 +30,7 @@ class Layer(NamedTuple):
     only_for: Callable[[Shape], bool] | None = None
     grows: Literal["columns"] | None = None
     axes: int = 0  # the parameter has this many, although a GGUF may lack the leading ones of size 1
+    is_tied: bool = False  # stored under two of a form's spellings, it is still one parameter
     transposed_if_bare: bool = False  # stored without `.weight`, it is `[in, out]`
 
 

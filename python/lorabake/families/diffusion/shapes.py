@@ -11,11 +11,11 @@ _ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
 
 
 def logical_shapes(view: ModelView) -> dict[str, Shape]:
-    shapes = {name: _before_reshaping(view, name, tensor.shape) for name, tensor in view.tensors.items()}
+    shapes = {name: recorded_shape(view, name, tensor.shape) for name, tensor in view.tensors.items()}
     return {name: _before_folding(name, shapes) for name in shapes}
 
 
-def _before_reshaping(view: ModelView, name: str, stored: Shape) -> Shape:
+def recorded_shape(view: ModelView, name: str, stored: Shape) -> Shape:
     """ComfyUI-GGUF stores some tensors in rows of 256, to fit the K-quants, and records the true shape."""
     recorded = view.metadata.get(_ORIGINAL_SHAPE_KEY + name)
     if recorded is None:

@@ -48,7 +48,7 @@ def own_target(name: str, shape: Shape, tensor: str) -> Target:
 def _modules(family: Family, shapes: Mapping[str, Shape], prefix: str) -> dict[str, _Module]:
     modules: dict[str, _Module] = {}
     for name, shape in shapes.items():
-        path, _, kind = name.replace(".in_proj_", ".in_proj.").rpartition(".")
+        path, _, kind = name.rpartition("_" if name.endswith((".in_proj_weight", ".in_proj_bias")) else ".")
         if kind == "scale" and family.has_scale_norms and f"{path}.weight" not in shapes:
             kind = "weight"
         if kind not in ("weight", "bias") or not path:
@@ -103,7 +103,7 @@ def _site_targets(family: Family, site: _Site) -> Iterator[Target]:
         parameters = [module[kind] for _, module in stored]
         pieces = _locate_pieces(site.layer, stored, kind)
         if pieces is None:
-            # The shapes contradict the table, so no other spelling can be trusted.
+            # The tensors contradict the table, so no other spelling can be trusted.
             yield from (own_target(each.name, each.shape, each.tensor) for each in parameters)
         elif kind == "" and site.layer.transposed_if_bare:
             yield from _transposed_targets(site, parameters[0])
@@ -125,6 +125,8 @@ def _with_axes(shape: Shape, axes: int) -> Shape:
 
 def _locate_pieces(layer: Layer, stored: Sequence[tuple[Form, _Module]], kind: str) -> dict[int, list[_Rows]] | None:
     """Where each piece is stored: more than once if the model keeps a fused or a tied copy."""
+    if not layer.is_tied and len({form for form, _ in stored}) < len(stored):
+        return None
     pieces: dict[int, list[_Rows]] = {}
     shapes = [_with_axes(module[kind].shape, layer.axes) for _, module in stored]
     if len({shape[1:] for shape in shapes}) > 1 or not all(shape and math.prod(shape) for shape in shapes):

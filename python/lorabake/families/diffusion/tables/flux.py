@@ -1,4 +1,7 @@
-"""Flux.1, Chroma and Flux.2. The spellings with `_lora` in them are XLabs'."""
+"""Flux.1, Chroma and Flux.2.
+
+The spellings with `_lora` are XLabs'. So are a single block's `qkv` and `proj`: `_lora.down` is read as a suffix.
+"""
 
 from lorabake.families.diffusion.schema import (
     Family,
@@ -22,7 +25,7 @@ FINAL_LAYER = [swapped("final_layer.adaLN_modulation.1", "norm_out.linear"), *re
 LINEAR1 = Layer(
     [
         Form("linear1", (0, 1, 2, 3)),
-        Form("linear1_qkv qkv_lora processor.qkv_lora attn.to_qkv", (0, 1, 2)),
+        Form("linear1_qkv qkv_lora qkv attn.to_qkv", (0, 1, 2)),
         Form("attn.to_q", (0,)),
         Form("attn.to_k", (1,)),
         Form("attn.to_v", (2,)),
@@ -32,11 +35,11 @@ LINEAR1 = Layer(
 )
 
 _DOUBLE_ATTENTION = [
-    image_qkv("img_attn.qkv qkv_lora1 processor.qkv_lora1"),
-    text_qkv("txt_attn.qkv qkv_lora2 processor.qkv_lora2"),
+    image_qkv("img_attn.qkv qkv_lora1"),
+    text_qkv("txt_attn.qkv qkv_lora2"),
     *renamed(
-        "img_attn.proj proj_lora1 processor.proj_lora1 attn.to_out.0",
-        "txt_attn.proj proj_lora2 processor.proj_lora2 attn.to_add_out",
+        "img_attn.proj proj_lora1 attn.to_out.0",
+        "txt_attn.proj proj_lora2 attn.to_add_out",
         "img_attn.norm.query_norm attn.norm_q",
         "img_attn.norm.key_norm attn.norm_k",
         "txt_attn.norm.query_norm attn.norm_added_q",
@@ -53,7 +56,7 @@ _FLUX1_DOUBLE = renamed(
     "txt_mlp.0 ff_context.net.0.proj",
     "txt_mlp.2 ff_context.net.2",
 )
-_FLUX1_SINGLE = renamed("linear2 proj_lora processor.proj_lora proj_out", "modulation.lin norm.linear")
+_FLUX1_SINGLE = renamed("linear2 proj_lora proj proj_out", "modulation.lin norm.linear")
 _FLUX1_BLOCKS = [
     Scope(DOUBLE_BLOCKS, [*_DOUBLE_ATTENTION, *_FLUX1_DOUBLE]),
     Scope(SINGLE_BLOCKS, [LINEAR1, *_SINGLE_NORMS, *_FLUX1_SINGLE]),
@@ -67,8 +70,8 @@ _FLUX1_TOP = [Layer([Form("img_in x_embedder")], grows="columns"), *renamed("txt
 FLUX1 = Family(
     "Flux.1",
     markers=[
-        Marker(r"double_blocks_\d+_(img_|txt_|processor_|qkv_lora|proj_lora)"),
-        Marker(r"single_blocks_\d+_(linear|modulation_|norm_|processor_|qkv_lora|proj_lora)"),
+        Marker(r"double_blocks_\d+_(img_|txt_|qkv_lora|proj_lora)"),
+        Marker(r"single_blocks_\d+_(linear|modulation_|norm_|qkv|proj)"),
         Marker(r"single_transformer_blocks_\d+_"),
         Marker(r"transformer_blocks_\d+_(norm1|ff)_context_", columns_in(3072), only_in="adapter"),
     ],

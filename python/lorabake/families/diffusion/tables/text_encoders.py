@@ -39,7 +39,10 @@ CLIP = Family(
 )
 
 # The last spelling is llama.cpp's.
-_T5_TOP = renamed("shared encoder.embed_tokens token_embd", "encoder.final_layer_norm enc.output_norm")
+_T5_TOP = [
+    Layer([Form("shared encoder.embed_tokens token_embd")], is_tied=True),
+    *renamed("encoder.final_layer_norm enc.output_norm"),
+]
 _T5_BLOCK = renamed(
     "layer.0.SelfAttention.q attn_q",
     "layer.0.SelfAttention.k attn_k",
