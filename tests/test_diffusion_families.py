@@ -155,3 +155,12 @@ def test_unlisted_layer_keeps_its_own_name(tmp_path):
     adapter, changes = adapt_everything(shapes, "diffusion_model.")
 
     assert_changed_by(merge(tmp_path, base, adapter)[1], base, under("model.diffusion_model.", changes))
+
+
+@pytest.mark.parametrize(("leaf", "is_doubted"), [("img_mod_lin", True), ("img_mod_linear", False)])
+def test_flux1_adapter_that_fits_hunyuan_video_gets_a_warning(tmp_path, leaf, is_doubted):
+    adapter, _ = lora_pair(f"lora_unet_double_blocks_0_{leaf}", 6 * models.WIDTH, models.WIDTH)
+
+    report, _ = merge(tmp_path, random_weights(models.hunyuan_video()), adapter)
+
+    assert any("Flux.1" in warning for warning in report.warnings) == is_doubted
