@@ -61,6 +61,14 @@ def test_merged_type_f16_gives_the_types_of_llama_export_lora(tmp_path, adapter,
     assert types_of(output) == types_of(base) | {UP: merged}
 
 
+def test_merged_type_never_narrows_and_says_so(tmp_path, adapter):
+    report = apply_lora(
+        llama_gguf(tmp_path / "base.gguf"), adapter, tmp_path / "o.gguf", type="f16", merged_type="q8_0"
+    )
+    assert types_of(report.output)[UP] == "F16"
+    assert ["only widens" in warning for warning in report.warnings] == [True]
+
+
 def test_rules_beat_merged_type_which_beats_type(tmp_path, adapter):
     base = llama_gguf(tmp_path / "base.gguf", "F16", **{"general.file_type": int(FileType.MOSTLY_F16)})
     output = apply_lora(base, adapter, tmp_path / "a.gguf", type="q5_K", merged_type="Q8_0").output

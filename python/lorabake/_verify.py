@@ -22,8 +22,22 @@ _DENOISER_PREFIX = "model.diffusion_model."
 _FLOAT_NOISE = {"F16": 2**-10, "BF16": 2**-8, "F8_E4M3": 2**-3, "F8_E5M2": 2**-2}
 
 
+class Side(NamedTuple):
+    """A tensor of the base or of the merged model, with that model's scales."""
+
+    tensor: _core.Tensor
+    scales: Scales
+
+    @property
+    def scale(self) -> _core.Tensor | None:
+        return self.scales.tensor_for(self.tensor)
+
+    def read_scale(self) -> _core.ValueScale | None:
+        scale = self.scales.read(self.tensor)
+        return scale.for_core() if scale else None
+
+
 class Pair(NamedTuple):
-    role: str
     base: _core.Tensor
     merged: _core.Tensor
     task: _core.Task
@@ -38,6 +52,21 @@ class Comparison:
     intact: int = 0
     altered: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
+
+    def add(self, role: str, touched: _core.Touched | None, base: Side, merged: Side) -> None:
+        name, shape = base.tensor.name, touched.shape if touched else base.tensor.shape
+        if math.prod(merged.tensor.shape) != math.prod(shape):  # GGUF writers reshape, and keep the elements in order
+            self.altered.append(name)
+            return
+        result = _shaped(merged.tensor, shape)
+        is_stored_alike = not touched and result.type == base.tensor.type and _same(base.scale, merged.scale)
+        if is_stored_alike and _core.same_bytes(base.tensor, result):
+            self.intact += 1
+        elif is_stored_alike or not all(files.type_table()[side.tensor.type].decodable for side in (base, merged)):
+            self.altered.append(name)
+        else:
+            task = _core.Task(role, name, compare=result, scale_in=base.read_scale(), scale_out=merged.read_scale())
+            (self.touched if touched else self.retyped).append(Pair(base.tensor, merged.tensor, task))
 
 
 def verify(
@@ -79,7 +108,7 @@ def verify(
         adapters=adapter_reports(bound, result),
         tensors=[
             TensorReport(_file_name(merged), base.name, base.type, merged.type, tensor.share.kept, tensor.noise)
-            for (_, base, merged, _), tensor in zip(found.touched, measured, strict=True)
+            for (base, merged, _), tensor in zip(found.touched, measured, strict=True)
         ],
         intact=found.intact,
         converted=converted,
@@ -104,31 +133,11 @@ def _compare(
         tensors.pop(name, None)  # judged with their weights
     done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
     for name, tensor in tensors.items():
-        touched, other = bound.touched.get((role, name)), others.get(name)
-        shape = touched.shape if touched else tensor.shape
-        if other is None:
-            found.missing.append(name)
-        elif math.prod(other.shape) != math.prod(shape):  # GGUF writers reshape, and keep the elements in order
-            found.altered.append(name)
-        elif (
-            not touched
-            and other.type == tensor.type
-            and _same(scales_in.tensor_for(tensor), scales_out.tensor_for(other))
-        ):
-            found.intact += (is_same := _core.same_bytes(tensor, _shaped(other, tensor.shape)))
-            found.altered += [] if is_same else [name]
-        elif not all(files.type_table()[one.type].decodable for one in (tensor, other)):
-            found.altered.append(name)
+        if name in others:
+            touched = bound.touched.get((role, name))
+            found.add(role, touched, Side(tensor, scales_in), Side(others[name], scales_out))
         else:
-            scale_in, scale_out = scales_in.read(tensor), scales_out.read(other)
-            task = _core.Task(
-                role,
-                name,
-                compare=_shaped(other, shape),
-                scale_in=scale_in.for_core() if scale_in else None,
-                scale_out=scale_out.for_core() if scale_out else None,
-            )
-            (found.touched if touched else found.retyped).append(Pair(role, tensor, other, task))
+            found.missing.append(name)
         done += tensor.nbytes
         if progress:
             progress(Progress("checking", name, done, total))

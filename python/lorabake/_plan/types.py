@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lorabake import files
@@ -121,18 +121,21 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
         if plan.is_converted and not (wanted == tensor.type or _survives(plan.place.format, tensor.type)):
             tensor.type = _widened_for(plan, tensor)
         if request.merged_type and tensor.is_touched and not is_final:
-            tensor.type = widened(tensor, request.merged_type)
-            if bits(tensor.type) > bits(tensor.source.type) and tensor.type != request.merged_type:
-                misfits.append(tensor.name)
+            narrow, tensor.type = tensor.type, widened(tensor, request.merged_type)
+            misfits += [] if tensor.type in (narrow, request.merged_type) else [tensor.name]
+    plan.warnings += _type_warnings(plan, request, list(dict.fromkeys(misfits)))
+
+
+def _type_warnings(plan: ModelPlan, request: TypeRequest, misfits: Sequence[str]) -> Iterator[str]:
     if misfits:
         example = plan.tensors[misfits[0]]
-        plan.warnings.append(
+        yield (
             f"The rows of {first_of(misfits)} do not fit the blocks of the type that was asked for: "
             f"that one has rows of {example.shape[-1]}, and is stored as {example.type}."
         )
-    touched = [tensor for tensor in plan.tensors.values() if tensor.is_touched]
+    touched = [tensor for tensor in plan.tensors.values() if tensor.is_touched and tensor.name not in misfits]
     if request.merged_type and touched and all(bits(tensor.type) > bits(request.merged_type) for tensor in touched):
-        plan.warnings.append(f"--merged-type only widens, and every merged tensor is wider than {request.merged_type}.")
+        yield f"--merged-type only widens, and every merged tensor is wider than {request.merged_type}."
 
 
 def widened(tensor: PlannedTensor, merged_type: str) -> str:
