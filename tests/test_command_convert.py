@@ -6,6 +6,8 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+
+from lorabake import _core
 from support.command import SAMPLE, SAMPLE_ADAPTER, SAMPLE_MODEL, run, succeed
 from support.files import lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
 
@@ -59,6 +61,23 @@ def test_scale_strength_rope_order_and_the_token_table(type_name, tolerance, tmp
     np.testing.assert_allclose(changes["blk.0.attn_q.weight"], 1.5 * rope_order, rtol=0, atol=tolerance)
     np.testing.assert_allclose(changes["token_embd.weight"], 1.5 * (up @ down).T, rtol=0, atol=tolerance)
     assert {stored.type for stored in read_tensors(tmp_path / "style-lora.gguf").values()} == {type_name.upper()}
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q6_K", "Q4_0"])
+def test_a_saved_token_table_is_dropped_only_if_every_row_is_the_models_own(type_name, tmp_path):
+    table = normal(0, 1100, 256)
+    table[7] *= 1e-18
+    tensors = {"token_embd.weight": (table, type_name), "output.weight": normal(1, 1100, 256)}
+    model = write_gguf(tmp_path / "base.gguf", tensors, "qwen3")
+    pair, product = lora_pair("model.embed_tokens", 256, 1100, suffixes=("lora_embedding_A", "lora_embedding_B"))
+    saved = {"model.embed_tokens.base_layer.weight": table, "lm_head.weight": tensors["output.weight"]}
+    succeed("convert", "-m", model, "--lora", write_peft(tmp_path / "a", pair | saved, r=4, lora_alpha=8))
+    (change,) = changes_for_llama_cpp(tmp_path / "a-lora.gguf").values()
+    np.testing.assert_allclose(change, 2 * product.T, rtol=0, atol=1e-8)
+
+    table[1099] = normal(2, 256)
+    outcome = run("convert", "-m", model, "--lora", write_peft(tmp_path / "b", pair | saved, r=4, lora_alpha=8))
+    assert (outcome.status, "token_embd.weight" in outcome.err) == (1, True)
 
 
 def test_parts_of_a_fused_tensor_and_several_adapters_are_joined_by_rank(tmp_path):
@@ -123,7 +142,8 @@ def test_what_llama_cpp_cannot_apply_is_refused_by_name(tensors, config, model, 
 )
 def test_a_self_contained_file_merges_to_the_same_bytes(config, needs_scale, tmp_path):
     tensors = lora_pair(QUERY, 256, 256, rank=7)[0] | lora_pair(VALUE, 128, 256, rank=7, seed=1)[0]
-    tensors |= {f"{VALUE}.lora_magnitude_vector": np.full(128, 0.3, np.float32)}
+    for module, rows in ((QUERY, 256), (VALUE, 128)):
+        tensors[f"{module}.lora_magnitude_vector"] = np.full(rows, 0.32, np.float32)
     adapter = write_peft(tmp_path / "a", tensors, r=7, use_dora=True, base_model_name_or_path="org/base", **config)
     succeed("convert", "--lora", adapter, "-o", "one.safetensors")
     written = read_tensors(tmp_path / "one.safetensors")
@@ -197,3 +217,11 @@ def test_a_layout_file_refuses_both_sides_of_a_tie_and_nothing_else(is_tied, tmp
     assert targets[f"{QUERY}.weight"]["placements"][0]["tensor"] == "blk.0.attn_q.weight"
     names = ["model.embed_tokens.weight", "token_embd.weight", "lm_head.weight", f"{QUERY}.weight"]
     assert ["refusal" in targets[name] for name in names] == [is_tied, is_tied, is_tied, False]
+
+    # As an app would use it: on the stored tensors alone, which hold no second table.
+    stored = _core.read_header(_core.Source.file("base.gguf")).tensors
+    write_safetensors(tmp_path / "a.safetensors", lora_pair(QUERY, 48, 32)[0] | lora_pair("lm_head", 40, 32)[0])
+    adapter = _core.AdapterData("a", _core.read_header(_core.Source.file("a.safetensors")).tensors)
+    binding = _core.LoraModel({"model": stored}, json.dumps(layout)).add(adapter)
+    assert binding.applied_keys == (2 if is_tied else 4)
+    assert all("one tensor" in key.reason for key in binding.unmatched)

@@ -94,9 +94,9 @@ def test_rules_and_roles_belong_to_the_adapter_before_them_or_to_all():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("", "no model"),
-        ("-m m", "no adapter"),
-        ("-m m -p cat --type q8_0", "no adapter"),
+        ("", "No model"),
+        ("-m m", "No adapter"),
+        ("-m m -p cat --type q8_0", "No adapter"),
         ("-m m -m n --lora a", "twice"),
         ("-m m --lora a,", "empty file name"),
         ("-m m --lora-scaled a", "FILE:STRENGTH"),

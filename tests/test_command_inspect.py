@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+
 from support.command import SAMPLE, SAMPLE_ADAPTER, SAMPLE_MODEL, run, succeed
 from support.files import lora_pair, read_tensors, write_peft, write_safetensors
 
@@ -25,7 +26,7 @@ def kohya_adapter(path, metadata=None):
     tensors, changes = {}, {}
     for block, rank, alpha in ((0, 4, 2), (2, 8, 24)):
         module = f"lora_unet_double_blocks_{block}_img_attn_qkv"
-        pair, product = lora_pair(module, 96, 32, rank, seed=block, suffixes=KOHYA)
+        pair, product = lora_pair(module, 48, 32, rank, seed=block, suffixes=KOHYA)  # so few rows that all are sampled
         tensors |= pair | {f"{module}.alpha": np.float32(alpha)}
         changes[block] = alpha / rank * product
     return write_safetensors(path, tensors, metadata), changes

@@ -9,10 +9,11 @@ import sys
 import numpy as np
 import pytest
 
+from lorabake.cli import main
 from lorabake.cli._console import Console
 from lorabake.cli._terminal import duration, size
 from support.command import EXAMPLES, SAMPLE, SAMPLE_ADAPTER, SAMPLE_MODEL, run, succeed
-from support.files import kept, lora_pair, read_tensors, write_peft
+from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
 
 QUERY = "model.layers.0.self_attn.q_proj"
 
@@ -47,7 +48,7 @@ def test_the_sample_merges_in_a_process_that_loads_no_heavy_library(tmp_path):
     assert not imported & {"numpy", "gguf", "matplotlib", "huggingface_hub", "torch"}
     (output,) = tmp_path.iterdir()
     assert kept_of_sample(output) == pytest.approx(1, abs=0.1)
-    for words in [output.name, "lorabake-sample", "14 Q4_0", "kept"]:
+    for words in [output.name, "lorabake-sample", "14 tensors (Q4_0)", "kept"]:
         assert words in process.stdout
 
 
@@ -79,7 +80,7 @@ def test_events_are_json_lines_that_end_with_the_report_or_the_error():
 def test_a_dry_run_lists_the_tensors_and_writes_nothing(tmp_path):
     text = succeed(*SAMPLE, "--dry-run", "-v", "--merged-type", "q8_0").out
     assert "Dry run" in text
-    assert text.count("Q4_0 -> Q8_0") == 14
+    assert text.count("Q4_0 to Q8_0") == 14 + 1
     assert not list(tmp_path.iterdir())
 
 
@@ -145,6 +146,31 @@ def test_verify(merge, status, verdict):
     assert (as_json.status, as_text.status, as_json.json["adapters"][0]["verdict"]) == (status, status, verdict)
     assert ("Verified" in as_text.out) == (status == 0)
     assert ("error: " in as_text.err) == (status == 1)
+
+
+def test_a_process_without_output_streams_still_merges(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main([*map(str, SAMPLE), "-o", "out.gguf", "--rounding", "nearest"]) == 0
+    assert (tmp_path / "out.gguf").exists()
+
+
+def test_several_models_go_into_a_folder_each_with_its_part(tmp_path):
+    modules = {"wan_high": "blocks.0.self_attn.q", "wan_low": "blocks.0.self_attn.k"}
+    shapes = {f"{module}.weight": (32, 32) for module in modules.values()}
+    shapes |= {"head.modulation": (1, 2, 32), "blocks.0.cross_attn.norm_k.weight": (32,)}
+    base = {name: normal(0, *shape) for name, shape in shapes.items()}
+    for name, module in modules.items():
+        write_gguf(tmp_path / f"{name}.gguf", base, architecture=None)
+        write_safetensors(tmp_path / f"{name}_ink.safetensors", lora_pair(f"diffusion_model.{module}", 32, 32)[0])
+    inputs = ["--diffusion-model", "wan_low.gguf", "--high-noise-diffusion-model", "wan_high.gguf"]
+    inputs += ["-p", "a fox <lora:wan_low_ink:0.5><lora:|high_noise|wan_high_ink:0.5>", "-o", "both"]
+    succeed(*inputs)
+    succeed("verify", *inputs)
+    change = 0.5 * lora_pair("any", 32, 32)[1]
+    for name, module in modules.items():
+        for key, stored in read_tensors(tmp_path / "both" / f"{name}.gguf").items():
+            np.testing.assert_allclose(stored.values, base[key] + (change if module in key else 0), rtol=0, atol=1e-8)
 
 
 def test_units():

@@ -2,6 +2,7 @@
 
 import numpy as np
 from matplotlib.image import imread
+
 from support.command import succeed
 from support.files import lora_pair, write_safetensors
 

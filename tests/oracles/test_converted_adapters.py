@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+
 from support import converter, llama_cpp, tiny_transformers
 from support.command import SAMPLE_MODEL, succeed
 from support.files import read_tensors, write_gguf
@@ -19,6 +20,8 @@ DECODER = tiny_transformers.DECODER | {"vocab_size": VOCABULARY, "head_dim": 8}
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "norm_topk_prob": True}
 GPT2 = {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ONE_CODE = 16 / 2**16  # llama.cpp saves log probabilities over a range of up to 16, in 16 bits
+GELU_ERROR = 2**-9  # it looks GELU up in a table of F16 values, by an F16 index
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -35,7 +38,7 @@ def prepare(folder, class_name, fields, *converter_flags, **lora_fields):
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             torch.nn.init.normal_(parameter, std=0.15)
-    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    adapted.save_pretrained(folder / "adapter")
     return adapted.eval()
 
 
@@ -50,24 +53,27 @@ def add_tokenizer(source, target):
     write_gguf(target, tensors, architecture, metadata | {"tokenizer.ggml.add_space_prefix": False})
 
 
-def loss_in_llama_cpp(folder, adapter):
+def predictions_of_llama_cpp(folder, adapter):
+    """The log probabilities behind its perplexity, from a file: on a busy machine it exits before its log is out."""
     (folder / "text.txt").write_text(TEXT)
-    flags = f"-m base.gguf --lora {adapter} -f text.txt -c {CONTEXT} -b {CONTEXT} --chunks {CHUNKS} -t 1 -fa off -ctk f32 -ctv f32"
+    flags = f"-m base.gguf --lora {adapter} -f text.txt -c {CONTEXT} -b {CONTEXT} --chunks {CHUNKS}"
+    flags += " -t 1 -fa off -ctk f32 -ctv f32 --save-all-logits logits"
     command = [llama_cpp.program("llama-perplexity"), *flags.split()]
     process = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     assert process.returncode == 0, process.stderr
-    return np.log(float(re.search(r"PPL = ([\d.]+)", process.stdout + process.stderr)[1]))
+    # After a header of 20 bytes and the tokens, each position has 16-bit codes, padded to an even number.
+    position = np.dtype([("step", "<f4"), ("least", "<f4"), ("codes", "<u2", VOCABULARY + VOCABULARY % 2)])
+    rows = np.fromfile(folder / "logits", position, offset=20 + 4 * CONTEXT * CHUNKS)
+    return rows["least"][:, None] + rows["step"][:, None] * rows["codes"][:, :VOCABULARY]
 
 
 @torch.no_grad()
-def loss_in_pytorch(model):
+def predictions_of_pytorch(model):
     """llama-perplexity starts each chunk with BOS, and scores the predictions that its second half makes."""
-    tokens = torch.tensor([BOS, *(FIRST_BYTE + byte for byte in TEXT.encode())])[: CONTEXT * CHUNKS].view(
-        CHUNKS, CONTEXT
-    )
-    tokens[:, 0] = BOS
-    logits = model(tokens).logits[:, CONTEXT // 2 : -1]
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, CONTEXT // 2 + 1 :].flatten()).item()
+    tokens = torch.tensor([BOS, *(FIRST_BYTE + byte for byte in TEXT.encode())])
+    chunks = tokens[: CONTEXT * CHUNKS].view(CHUNKS, CONTEXT)
+    chunks[:, 0] = BOS
+    return model(chunks).logits[:, CONTEXT // 2 : -1].flatten(0, 1).log_softmax(-1).numpy()
 
 
 def convert(folder):
@@ -80,9 +86,8 @@ def test_llama_cpp_cannot_tell_ours_from_its_own_converters(tmp_path):
     converter.convert_adapter(tmp_path / "adapter", tmp_path / "base", tmp_path / "theirs.gguf")
     ours, theirs = (read_tensors(tmp_path / name) for name in (convert(tmp_path), "theirs.gguf"))
     assert {name: one.values.shape for name, one in ours.items()} == {n: one.values.shape for n, one in theirs.items()}
-    assert loss_in_llama_cpp(tmp_path, "ours.gguf") == pytest.approx(
-        loss_in_llama_cpp(tmp_path, "theirs.gguf"), abs=1e-5
-    )
+    predictions = [predictions_of_llama_cpp(tmp_path, name) for name in ("ours.gguf", "theirs.gguf")]
+    np.testing.assert_allclose(*predictions, rtol=0, atol=ONE_CODE)
 
 
 @pytest.mark.parametrize(
@@ -105,9 +110,10 @@ def test_llama_cpp_cannot_tell_ours_from_its_own_converters(tmp_path):
     ],
     ids=["rank-stabilised", "fused qkv", "GPT-2", "experts"],
 )
-def test_llama_cpp_with_ours_has_pefts_loss(class_name, fields, converter_flags, lora_fields, tmp_path):
+def test_llama_cpp_with_ours_predicts_as_peft_does(class_name, fields, converter_flags, lora_fields, tmp_path):
     model = prepare(tmp_path, class_name, fields, *converter_flags, **lora_fields)
-    expected = loss_in_pytorch(model)
+    expected = predictions_of_pytorch(model)
     with model.disable_adapter():
-        assert abs(loss_in_pytorch(model) - expected) > 2e-3
-    assert loss_in_llama_cpp(tmp_path, convert(tmp_path)) == pytest.approx(expected, abs=1e-4)
+        assert np.abs(predictions_of_pytorch(model) - expected).max() > 0.1
+    tolerance = GELU_ERROR if fields is GPT2 else ONE_CODE
+    np.testing.assert_allclose(predictions_of_llama_cpp(tmp_path, convert(tmp_path)), expected, rtol=0, atol=tolerance)

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from lorabake import _core, files
 from lorabake._adapter import Adapter
-from lorabake._binding import NameMap, bind
+from lorabake._binding import NameMap, Preparation, bind
 from lorabake._convert import llama_cpp, self_contained
+from lorabake._convert.frozen_tables import WithoutFrozenTables
 from lorabake._convert.outputs import input_files, output_path, write_tensors
 from lorabake._errors import LorabakeError
 from lorabake._inputs import open_bases
 from lorabake._report import UnmatchedKey
-from lorabake.adapters import OpenedAdapter, open_adapter
+from lorabake.adapters import OpenedAdapter
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def _for_llama_cpp(
             "Or write a file that needs no model, with -o NAME.safetensors.",
         )
     view = models[0].view
-    bound = bind([view], adapters, name_map, skip_unmatched)
+    bound = bind([view], adapters, name_map, skip_unmatched, preparation=WithoutFrozenTables())
     sources = [adapter.opened for adapter in bound.adapters]
     metadata = llama_cpp.metadata(bound, view, models[0].title)
     tensors = llama_cpp.tensors(bound, view, type)
@@ -103,7 +104,7 @@ def _self_contained(
         opened = bound.adapters[0].opened
         data = opened.resolve(bound.layout, views)
     else:
-        opened = open_adapter(files.locate(adapter.source, "adapter"))
+        opened = Preparation().open(adapter.source)
         data = opened.resolve()
         self_contained.check_needs_no_model(opened, data)
     tensors = self_contained.tensors(opened, data)

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from lorabake import _core, files
-from lorabake._binding import NameMap
+from lorabake._binding import NameMap, Preparation
 from lorabake._errors import LorabakeError
 from lorabake._inspect.adapter import AdapterFacts, adapter_facts
 from lorabake._inspect.model import ModelFacts, model_facts
-from lorabake.adapters import OpenedAdapter, open_adapter
+from lorabake.adapters import OpenedAdapter
 
 __all__ = ["AdapterFacts", "ModelFacts", "inspect"]
 
@@ -19,14 +19,13 @@ def inspect(source: str, model: files.Models | None = None, name_map: NameMap = 
     path = files.locate(source, "input")
     with files.os_errors(f"read {path}"):
         try:
-            adapter = open_adapter(path)
+            adapter = Preparation().open(path)
         except LorabakeError as refusal:
             if model is not None or refusal.code not in ("invalid_file", "not_found"):
                 raise
             return _as_model(path, name_map, refusal)
         if model is None and _is_model_with_some_factors(adapter):
             return model_facts(path, name_map)
-        adapter.name = files.cached_name(adapter.path) or adapter.name
         return adapter_facts(adapter, model, name_map)
 
 

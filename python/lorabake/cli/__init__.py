@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _signals_interrupt():
             return _run(command, rest, console)
     except KeyboardInterrupt as interrupt:
-        console.error(LorabakeError("cancelled", "interrupted"))
+        console.error(LorabakeError("cancelled", "Interrupted."))
         return EXIT_BY_SIGNAL + (interrupt.number if isinstance(interrupt, _Interrupt) else signal.SIGINT)
     except LorabakeError as error:
         console.error(error)
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         console.error(LorabakeError("io_error", str(error)))
     except MemoryError:
-        console.error(LorabakeError("out_of_memory", "out of memory: try fewer --threads"))
+        console.error(LorabakeError("out_of_memory", "Out of memory. Try fewer --threads."))
     return EXIT_FAILURE
 
 

@@ -26,21 +26,25 @@ class Choice(NamedTuple):
 
 def parse_number(text: str) -> float:
     if not re.fullmatch(_NUMBER, text.strip()) or not math.isfinite(float(text)):
-        raise LorabakeError("invalid_argument", f"'{text}' is not a number such as 0.8")
+        raise LorabakeError("invalid_argument", f"'{text}' is not a number such as 0.8.")
     return float(text)
 
 
 def parse_list(text: str) -> list[Choice]:
     """`FILE,FILE`. A comma belongs to a path where that path exists, or where it is quoted as in CSV."""
-    pieces = next(csv.reader([text])) if '"' in text and not _exists(text) else text.split(",")
+    pieces = next(csv.reader([text])) if _is_quoted(text) else text.split(",")
     choices = []
     while pieces:
         count = next((n for n in range(len(pieces), 1, -1) if _exists(",".join(pieces[:n]))), 1)
         choices.append(Choice(",".join(pieces[:count])))
         pieces = pieces[count:]
     if not all(choice.source for choice in choices):
-        raise LorabakeError("invalid_argument", f"--lora '{text}' holds an empty file name")
+        raise LorabakeError("invalid_argument", f"--lora '{text}' holds an empty file name.")
     return choices
+
+
+def _is_quoted(text: str) -> bool:
+    return '"' in text and text.isprintable() and not _exists(text)
 
 
 def parse_scaled(values: list[str]) -> list[Choice]:
@@ -53,7 +57,7 @@ def parse_scaled(values: list[str]) -> list[Choice]:
         return [Choice(source, parse_number(strength))]
     pairs = _pairs(text, ":") if len(values) == 1 else None
     if not pairs:
-        raise LorabakeError("invalid_argument", f"--lora-scaled takes FILE:STRENGTH or FILE STRENGTH, not '{text}'")
+        raise LorabakeError("invalid_argument", f"--lora-scaled takes FILE:STRENGTH or FILE STRENGTH, not '{text}'.")
     return [Choice(name if _exists(name) else name.replace('"', ""), number) for name, number in pairs]
 
 
@@ -61,7 +65,7 @@ def parse_rules(text: str) -> list[tuple[str, float]]:
     """`REGEX=FACTOR,REGEX=FACTOR`."""
     rules = _pairs(text, "=")
     if not rules:
-        raise LorabakeError("invalid_argument", f"--rules takes REGEX=FACTOR,... such as 'attn_k=0', not '{text}'")
+        raise LorabakeError("invalid_argument", f"--rules takes REGEX=FACTOR,... such as 'attn_k=0', not '{text}'.")
     return rules
 
 
@@ -85,7 +89,7 @@ def parse_prompt(prompt: str, folder: str) -> list[Choice]:
         tag = _TAG.fullmatch(text)
         if not tag:
             remedy = "write <lora:NAME>, <lora:NAME:STRENGTH> or <lora:|high_noise|NAME:STRENGTH>"
-            raise LorabakeError("invalid_argument", f"malformed tag '{text}' in the prompt: {remedy}")
+            raise LorabakeError("invalid_argument", f"The prompt holds the malformed tag '{text}': {remedy}.")
         key = (_find(tag["name"], folder), "high_noise_diffusion_model" if tag["high_noise"] else None)
         strengths[key] = strengths.get(key, 0.0) + parse_number(tag["strength"] or "1")
     return [Choice(source, strength, role) for (source, role), strength in strengths.items()]
@@ -94,10 +98,10 @@ def parse_prompt(prompt: str, folder: str) -> list[Choice]:
 def _find(name: str, folder: str) -> str:
     candidates = [Path(folder, name + extension) for extension in _TAG_EXTENSIONS]
     # Trainers leave a folder of samples under the same name as the adapter, so files come first.
-    found = [path for path in candidates if path.is_file()] or [path for path in candidates[:1] if path.is_dir()]
+    found = [*filter(os.path.isfile, candidates), *filter(os.path.isdir, candidates[:1])]
     if not found:
         tried = f"neither '{candidates[0]}' nor that with {', '.join(_TAG_EXTENSIONS[1:])} exists"
-        raise LorabakeError("not_found", f"no adapter for <lora:{name}>: {tried}. Check --lora-model-dir")
+        raise LorabakeError("not_found", f"No adapter for <lora:{name}>: {tried}. Check --lora-model-dir.")
     return str(found[0])
 
 

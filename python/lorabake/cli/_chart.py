@@ -16,9 +16,9 @@ _MOST_OTHERS = 6
 
 
 def _figure(change: float, is_relative: bool) -> str:
-    return (
-        f"{change * 100:.2g}%" if is_relative and change < 0.1 else f"{change:.0%}" if is_relative else f"{change:.2g}"
-    )
+    if not is_relative:
+        return f"{change:.2g}"
+    return f"{change * 100:.2g}%" if change < 0.1 else f"{change:.0%}"
 
 
 def _title(is_relative: bool) -> str:

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from lorabake._errors import LorabakeError
 from lorabake.cli._progress_bar import ProgressBar
-from lorabake.cli._terminal import Styled, Terminal
+from lorabake.cli._terminal import Styled, Terminal, printable
 
 if TYPE_CHECKING:
     from lorabake import Progress
@@ -87,10 +88,15 @@ class Console:
 
     def _message(self, label: Styled, message: str) -> None:
         # Later lines are indented, so that a line break in a tensor's name cannot pose as a message of ours.
-        first, *rest = message.split("\n")
+        lines = message.split("\n")
+        if self._err.is_interactive:
+            width = max(self._err.width - len(label.text) - 1, 40)
+            wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+            lines = [piece for line in lines for piece in wrapper.wrap(printable(line)) or [""]]
+        first, *rest = lines
         self._err.line(label, first)
         for line in rest:
-            self._err.line("  ", line)
+            self._err.line(" " * len(label.text), line)
 
 
 def _print_json(document: Mapping[str, Any], indent: int | None = None) -> None:

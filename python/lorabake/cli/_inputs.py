@@ -20,7 +20,7 @@ def optional_models(options: Namespace) -> str | dict[str, str] | None:
 def models(options: Namespace) -> str | dict[str, str]:
     given = optional_models(options)
     if given is None:
-        raise LorabakeError("invalid_argument", "no model is given: name one with -m PATH (see --help)")
+        raise LorabakeError("invalid_argument", "No model was given. Name one with -m PATH; --help has examples.")
     return given
 
 
@@ -37,14 +37,14 @@ def adapters(options: Namespace) -> list[Adapter]:
         if flag not in _SETTINGS:
             groups.append((_choices(flag, value, options.lora_model_dir or "."), []))
         elif groups and not groups[-1][0]:
-            raise LorabakeError("invalid_argument", f"--{flag} follows a prompt that names no adapter")
+            raise LorabakeError("invalid_argument", f"--{flag} follows a prompt that names no adapter.")
         else:
             (groups[-1][1] if groups else for_all).append((flag, value))
     overall = 1.0 if options.strength is None else parse_number(options.strength)
     # An adapter's own rules come first, since the first match wins.
     chosen = [_adapter(choice, overall, [*own, *for_all]) for choices, own in groups for choice in choices]
     if not chosen:
-        raise LorabakeError("invalid_argument", "no adapter is given: use --lora PATH, or <lora:NAME:1> tags in -p")
+        raise LorabakeError("invalid_argument", "No adapter was given. Use --lora PATH, or <lora:NAME:1> tags in -p.")
     return chosen
 
 

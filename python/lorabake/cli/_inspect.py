@@ -71,7 +71,7 @@ def _show_model(model: ModelFacts, out: Terminal, verbose: bool) -> None:
         "family": model.family,
         "parts": ", ".join(model.components) if len(model.components) > 1 else None,
         "weights": f"{large_number(weights)} in {counted(len(model.tensors), 'tensor')}{bits}",
-        "merged in": ", ".join(f"{entry.get('name')} at strength {entry.get('strength')}" for entry in model.merged),
+        "merged in": ", ".join(map(_merged_adapter, model.merged)),
     }
     _show_facts(facts, out)
     out.line()
@@ -83,6 +83,10 @@ def _show_model(model: ModelFacts, out: Terminal, verbose: bool) -> None:
     if verbose:
         out.line()
         out.table([[tensor.name, tensor.type, str(list(tensor.shape))] for tensor in model.tensors])
+
+
+def _merged_adapter(record: Mapping[str, object]) -> str:
+    return f"{record.get('name')} at strength {str(record.get('strength')).removesuffix('.0')}"
 
 
 def _show_adapter(adapter: AdapterFacts, out: Terminal, verbose: bool) -> None:

@@ -7,7 +7,7 @@ import lorabake
 from lorabake._wording import counted
 from lorabake.cli import _inputs
 from lorabake.cli._console import Console
-from lorabake.cli._report_tables import adapter_rows, show_tensors, show_unmatched
+from lorabake.cli._report_tables import adapter_rows, show_tensors, show_unmatched, type_change
 from lorabake.cli._terminal import Styled, Terminal, Text, duration, size
 
 
@@ -57,10 +57,7 @@ def _show(report: lorabake.Report, out: Terminal, verbose: bool) -> None:
 
 def _changes(report: lorabake.Report) -> str:
     kinds = Counter((tensor.type_in, tensor.type_out) for tensor in report.tensors)
-    words = [
-        f"{count} {after}" if before == after else f"{count} {before} to {after}" if before else f"{count} new {after}"
-        for (before, after), count in kinds.most_common()
-    ]
+    words = [(f"{count:,} " if len(kinds) > 1 else "") + type_change(*kind) for kind, count in kinds.most_common()]
     if not words:
         return "no tensors"
     return f"{counted(len(report.tensors), 'tensor')} ({', '.join(words)}), {report.rounding} rounding"

@@ -14,7 +14,7 @@ MODEL_FLAGS = {
     "clip_l": (["--clip_l", "--clip-l"], "the CLIP-L text encoder"),
     "clip_g": (["--clip_g", "--clip-g"], "the CLIP-G text encoder"),
     "t5xxl": (["--t5xxl"], "the T5 text encoder"),
-    "mmproj": (["--mmproj"], "the multimodal projector that goes with a language model"),
+    "mmproj": (["--mmproj"], "a language model's multimodal projector"),
 }
 
 
@@ -57,21 +57,21 @@ def _add_models(parser: argparse.ArgumentParser, roles: Sequence[str] = tuple(MO
     for role in roles:
         flags, description = MODEL_FLAGS[role]
         add(*flags, dest=role, action=_Once, metavar="PATH", help=description)
-    add("--name-map", action=_Once, metavar="FILE", help="renames and packed modules of a model that is not known")
+    add("--name-map", action=_Once, metavar="FILE", help="describes a model that lorabake does not know")
 
 
 def _add_adapters(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("adapters, applied in the order given").add_argument
-    add("--lora", action=_InOrder, metavar="PATH", help="a file, folder or hub id; repeat it, or list A,B")
+    add("--lora", action=_InOrder, metavar="PATH", help="a file, folder or hub id; or several: A,B")
     add(
         "--lora-scaled",
         action=_InOrder,
         nargs="+",
         metavar=("PATH:S", "S"),
-        help="the same at strength S, as PATH:S,PATH:S or as PATH S",
+        help="at strength S: PATH:S,PATH:S or PATH S",
     )
-    add("-p", "--prompt", action=_InOrder, metavar="TEXT", help="adapters as tags: <lora:NAME:S>; the rest is ignored")
-    add("--lora-model-dir", action=_Once, metavar="DIR", help="where the tags' names are found (default: here)")
+    add("-p", "--prompt", action=_InOrder, metavar="TEXT", help="the <lora:NAME:S> tags of a prompt")
+    add("--lora-model-dir", action=_Once, metavar="DIR", help="where those names are found (default: here)")
     add("--strength", action=_Once, metavar="S", help="multiplies every adapter's strength")
     add(
         "--rules",
@@ -81,7 +81,7 @@ def _add_adapters(parser: argparse.ArgumentParser) -> None:
         "For the adapter before it, or for all if it comes first",
     )
     add("--role", action=_InOrder, metavar="ROLE", help="confine that adapter (or all) to one model, such as t5xxl")
-    add("--skip-unmatched", action="store_true", help="use what fits, even if part of an adapter lands nowhere")
+    add("--skip-unmatched", action="store_true", help="use what fits, and skip keys that do not")
 
 
 def _add_output(parser: argparse.ArgumentParser, description: str) -> Callable[..., object]:
@@ -91,8 +91,10 @@ def _add_output(parser: argparse.ArgumentParser, description: str) -> Callable[.
     return add
 
 
-def _add_threads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-t", "--threads", type=int, metavar="N", help="default: all cores")
+def _add_computing(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    add = parser.add_argument_group("computing").add_argument
+    add("-t", "--threads", type=int, metavar="N", help="default: all cores")
+    return add
 
 
 def _add_merge(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +103,7 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
     add = _add_output(parser, "a file, or a folder for several models (default: named after the inputs)")
     add("--dry-run", action="store_true", help="check everything and write nothing")
     add("--type", action=_Once, help="convert the model's tensors to this type, such as q4_K or bf16")
-    add("--merged-type", action=_Once, metavar="TYPE", help="convert only the tensors that an adapter changes")
+    add("--merged-type", action=_Once, metavar="TYPE", help="convert only the tensors that are adapted")
     add("--tensor-type-rules", action=_Once, metavar="REGEX=TYPE,...", help="types by tensor name; overrides --type")
     add("--imatrix", "--imat-in", action=_Once, metavar="FILE", help="an importance matrix from llama-imatrix")
     add(
@@ -112,8 +114,8 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
         help="auto (default), stochastic, or nearest, which loses small changes",
     )
     add("--tokenizer-from", action=_Once, metavar="DIR", help="take the chat template and end-of-text token from here")
-    _add_threads(parser)
-    parser.add_argument("--backend", default="auto", metavar="NAME", help="where to compute (default: auto)")
+    add = _add_computing(parser)
+    add("--backend", default="auto", metavar="NAME", help="where to compute (default: auto)")
 
 
 def _add_verify(parser: argparse.ArgumentParser) -> None:
@@ -122,7 +124,7 @@ def _add_verify(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--merged", action=_Once, required=True, metavar="PATH", help="the merged file or folder; it is only read"
     )
-    _add_threads(parser)
+    _add_computing(parser)
 
 
 def _add_inspect(parser: argparse.ArgumentParser) -> None:

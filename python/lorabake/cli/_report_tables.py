@@ -14,6 +14,12 @@ def headings(*titles: str) -> list[Text]:
     return [Styled(title, "dim") for title in titles]
 
 
+def type_change(before: str | None, after: str) -> str:
+    if before is None:
+        return f"new {after}"
+    return after if before == after else f"{before} to {after}"
+
+
 def adapter_rows(adapter: AdapterReport) -> list[list[Text]]:
     what = f"{', '.join(adapter.algorithms)} on {counted(adapter.tensors, 'tensor')}".removeprefix(" on ")
     rows: list[list[Text]] = [[Styled("adapter", "dim"), f"{adapter.name} at strength {adapter.strength:g} ({what})"]]
@@ -35,8 +41,7 @@ def show_tensors(tensors: Sequence[TensorReport], out: Terminal) -> None:
     rows = [headings("tensor", "type", "kept", "noise")]
     for tensor in tensors:
         name = f"{tensor.file}: {tensor.name}" if has_many_files else tensor.name
-        same_type = tensor.type_in == tensor.type_out
-        types = tensor.type_out if same_type else f"{tensor.type_in or 'new'} -> {tensor.type_out}"
+        types = type_change(tensor.type_in, tensor.type_out)
         rows.append([name, types, percentage(tensor.kept), percentage(tensor.noise, 2)])
     out.table(rows, align="<<>>")
     out.line()

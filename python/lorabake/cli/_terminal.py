@@ -1,5 +1,6 @@
 """Text for people: colour, columns and units. Names come from strangers, so all text passes through `printable`."""
 
+import io
 import os
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TextIO
@@ -36,8 +37,8 @@ def _length(text: Text) -> int:
 class Terminal:
     """A stream that people read, which may or may not be a terminal."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream = stream or io.StringIO()  # a process may be started without one
         self._encoding = stream.encoding or "utf-8"
         self.has_unicode = self._encoding.lower().startswith("utf")
         self.is_interactive = stream.isatty() and os.environ.get("TERM") != "dumb"
