@@ -157,6 +157,7 @@ def test_scaled_fp8_and_its_scale_end_as_in_a_file(tmp_path, deviation):
     assert_same_as_file(model, adapter)
     assert file_bytes(tmp_path / "merged.safetensors")["layer.weight_scale"] != scale.tobytes()
 
+    assert_refused({"layer.weight": tensors["layer.weight"]}, adapter, "unsupported", "has no scale")
     scale.flags.writeable = False
     assert_refused(tensors, adapter, "invalid_argument", "layer.weight_scale, which is read-only")
     assert_refused(tensors | {"layer.weight_scale_2": np.ones(1)}, adapter, "unsupported", "weight_scale_2")

@@ -97,7 +97,7 @@ assert [array.tobytes() for array in arrays] == base
 def test_a_thousand_switches_end_at_the_base_and_take_no_more_memory(x, y):
     command = [sys.executable, "-c", _THOUSAND_SWITCHES, x, y]
     kilobytes, objects, descriptors = map(int, subprocess.check_output(command).split())
-    assert kilobytes < 1000  # a thirtieth of the weights for each switch
+    assert kilobytes < 1000  # a fortieth of the weights for each switch
     assert objects < 500
     assert descriptors == 0
 

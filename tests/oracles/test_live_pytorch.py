@@ -4,6 +4,8 @@ import copy
 import runpy
 from pathlib import Path
 
+import diffusers
+import peft
 import pytest
 import tokenizers
 import torch
@@ -160,3 +162,28 @@ def test_a_model_that_was_converted_under_the_handle_is_noticed(tmp_path):
     model.bfloat16()
     with pytest.raises(LorabakeError, match="no longer the array"):
         switcher.set(tmp_path / "tuned")
+
+
+def test_a_live_diffusers_model_equals_its_own_adapter(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"in_channels": 8, "joint_attention_dim": 24, "pooled_projection_dim": 12, "axes_dims_rope": (4, 6, 6)}
+    model = diffusers.FluxTransformer2DModel(
+        num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2, **sizes
+    ).eval()
+    shapes = {"hidden_states": (1, 6, 8), "encoder_hidden_states": (1, 5, 24), "pooled_projections": (1, 12)}
+    shapes |= {"img_ids": (6, 3), "txt_ids": (5, 3), "timestep": (1,)}
+    inputs = {name: torch.randn(shape) for name, shape in shapes.items()}
+    adapted = copy.deepcopy(model)
+    adapted.add_adapter(peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", init_lora_weights=False))
+    diffusers.FluxPipeline.save_lora_weights(
+        tmp_path,
+        peft.get_peft_model_state_dict(adapted),
+        transformer_lora_adapter_metadata=adapted.peft_config["default"].to_dict(),
+    )
+    plain = model(**inputs).sample
+    weights = {"diffusion_model": model.state_dict(keep_vars=True)}
+    with Switcher(weights, config={"diffusion_model": model.config}) as switcher:
+        switcher.set(tmp_path / "pytorch_lora_weights.safetensors")
+        assert (model(**inputs).sample - plain).abs().max() > 0.1
+        torch.testing.assert_close(model(**inputs).sample, adapted(**inputs).sample, rtol=0, atol=1e-4)
+    assert torch.equal(model(**inputs).sample, plain)

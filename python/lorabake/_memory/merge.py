@@ -12,7 +12,7 @@ from lorabake._binding import Bound, NameMap, Preparation, bind
 from lorabake._errors import LorabakeError
 from lorabake._findings import ProgressCallback, adapter_reports, loss_warnings, stage_callback
 from lorabake._inputs import check_choice
-from lorabake._memory import facts
+from lorabake._memory import facts, fp8
 from lorabake._memory.models import Resident
 from lorabake._memory.sharing import Key
 from lorabake._model import ModelView
@@ -132,8 +132,13 @@ class MemoryMerge:
     def _attach_scales(self, plan: ModelPlan) -> list[tuple[PlannedTensor, scales.Scale]]:
         known = scales.Scales(plan.model.view)
         for tensor in plan.tensors.values():
+            if (plan.role, tensor.name) in self._resident.vetted:
+                continue
             if scale := known.tensor_for(tensor.source):
                 self._check_usable((plan.role, scale.name), is_written=False)
+            else:
+                fp8.check_is_unscaled(tensor.source)
+            self._resident.vetted.add((plan.role, tensor.name))
         at_risk = scales.attach_scales(plan, known, _OWN_TYPES, unscales=False)
         return [(plan.tensors[name], scale) for name, scale in at_risk.items()]
 

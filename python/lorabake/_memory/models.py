@@ -1,7 +1,7 @@
 """A caller's mappings of name to array, as the models that binding and planning know."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -29,6 +29,7 @@ class Resident:
     sharing: Sharing
     views: list[ModelView]
     bases: dict[str, dict[str, _core.Tensor]]  # the views' tensors, by role: where merges read the base from
+    vetted: set[Key] = field(default_factory=set)  # found to have a readable scale, or to need none
 
     @cached_property
     def size(self) -> int:

@@ -50,14 +50,15 @@ class Remembering(Preparation):
     """For one set of models. An adapter whose files have changed is opened anew."""
 
     def __init__(self) -> None:
-        self._adapters: dict[PathLike, _Known] = {}
+        self._adapters: dict[str, _Known] = {}
         self._layouts: dict[frozenset[_Shapes], tuple[Layout, str]] = {}
 
     def open(self, source: PathLike) -> OpenedAdapter:
-        known = self._adapters.get(source)
+        key = os.fspath(source)
+        known = self._adapters.get(key)
         if known and known.stamps != _stamps(source, known.opened):
-            del self._adapters[source]
-        return _recall(self._adapters, source, lambda: self._open_anew(source), _MOST_ADAPTERS).opened
+            del self._adapters[key]
+        return _recall(self._adapters, key, lambda: self._open_anew(source), _MOST_ADAPTERS).opened
 
     def layout(
         self, views: Sequence[ModelView], name_map: NameMap, adapters: Sequence[OpenedAdapter]
