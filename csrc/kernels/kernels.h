@@ -27,7 +27,7 @@ struct EncodeJob {
   uint64_t seed;
   int64_t first_index;
   int64_t row_indices;      // from one row's first index to the next
-  const float* importance;  // [columns], or null
+  const float* importance;  // [columns], 1 for the tensor's average column; or null
   // Blocks take kAuto or kStochastic (ggml does their nearest); floats take kNearest or kStochastic.
   Rounding rounding;
 };

@@ -1,14 +1,42 @@
-// The best rounding that we know for a block.
+// The best rounding that we know, chosen block by block. docs/rounding.md has the reasons and the measurements.
 #pragma once
 
+#include "rounding/nudge.h"
+#include "rounding/refit.h"
 #include "rounding/stochastic.h"
 
 namespace lorabake::LORABAKE_ISA {
 
+// From this mean change on, in gaps between levels, rounding to nearest loses none of it.
+inline constexpr float kLargeGaps = 0.5F;
+
+template <class Grid, class Columns>
+void round_by_size(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws, const Columns& columns) {
+  const Block<Grid> original = block;
+  revive_groups(block);
+  Nudge<Grid, Columns> nudge(block, delta, columns);
+  const I is_large = ~(nudge.gaps() < kLargeGaps);
+  const I is_stuck = any(~is_large) ? nudge.apply(block, draws) & ~is_large : I{};
+  if (any(is_stuck)) {
+    Block<Grid> stretched = original;
+    round_stochastically(stretched, delta, draws);
+    block.take(is_stuck, stretched);
+  }
+  if (any(is_large)) {
+    Block<Grid> fresh = original;
+    refit(fresh, delta, columns);
+    block.take(is_large, fresh);
+  }
+}
+
 template <class Grid>
 void round_automatically(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws,
-                         const float* /*importance*/) {
-  round_stochastically(block, delta, draws);
+                         const float* importance) {
+  if (importance == nullptr) {
+    round_by_size(block, delta, draws, EqualColumns{});
+  } else {
+    round_by_size(block, delta, draws, WeightedColumns<Grid::kWeights>(importance));
+  }
 }
 
 }  // namespace lorabake::LORABAKE_ISA

@@ -31,7 +31,7 @@ class Draws {
   LORABAKE_INLINE static F uniform(U word) { return to_float(as_signed(word >> 10U)) * 0x1p-22F + 0x1p-23F; }
 
   static constexpr struct Multipliers {
-    uint32_t values[kScaleDraws + 8];
+    uint32_t values[kScaleDraws + 16];
   } kMultipliers = [] {
     Multipliers table{};
     uint32_t count = 0;

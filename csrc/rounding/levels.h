@@ -102,4 +102,10 @@ LORABAKE_INLINE F round_to_level(F position, F draw) {
   return position - bracket.below > draw * (bracket.above - bracket.below) ? bracket.above : bracket.below;
 }
 
+template <class Levels>
+LORABAKE_INLINE F nearest_level(F position) {
+  if constexpr (Levels::kIsEven) return clamp(nearest(position), Levels::kLowest, Levels::kHighest);
+  return round_to_level<Levels>(position, splat(0.5F));
+}
+
 }  // namespace lorabake::LORABAKE_ISA
