@@ -1,6 +1,6 @@
 """What a merge or a verification tells its caller. Fields may be added; none is removed or renamed."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -70,7 +70,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""
-        return {**asdict(self), "output": self.output and str(self.output)}
+        tensors = [dict(vars(tensor)) for tensor in self.tensors]  # flat, and too many for the deep copies of `asdict`
+        return asdict(replace(self, tensors=[])) | {"output": self.output and str(self.output), "tensors": tensors}
 
 
 @dataclass(frozen=True)

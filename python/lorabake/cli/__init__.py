@@ -3,7 +3,9 @@
 A command's module is imported once its arguments are known to be sound, so `--help` and `--version` load no core.
 """
 
+import atexit
 import contextlib
+import gc
 import importlib
 import signal
 import sys
@@ -24,6 +26,8 @@ EXIT_BY_SIGNAL = 128  # plus the signal's number, as shells report it
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
+    if arguments is None:
+        _spare_collections()
     command, rest = split_command(sys.argv[1:] if arguments is None else arguments)
     console = Console.for_arguments(rest)
     try:
@@ -42,6 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         console.error(LorabakeError("out_of_memory", "Out of memory. Try fewer --threads."))
     return EXIT_FAILURE
+
+
+def _spare_collections() -> None:
+    """For a process of our own: its tables live to the end, and searching them for cycles is a fifth of a dry run."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def _run(command: str, arguments: Sequence[str], console: Console) -> int:

@@ -1,6 +1,8 @@
 """The steps from a PEFT folder to named tensors and explicit scales."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from lorabake._core import AdapterData, Tensor
 from lorabake._errors import LorabakeError
@@ -29,13 +31,17 @@ _NEVER_NEW = ("lm_head", "embed_out", "embed_tokens", "output", "shared")
 class PeftAdapter(OpenedAdapter):
     convention = "PEFT"
 
+    @cached_property
+    def _modules(self) -> Sequence[PeftModule]:
+        return read_modules(self.tensors, str(self.files[0]))
+
     def _parsable_tensors(self) -> Sequence[Tensor]:
-        return tensors_of(read_modules(self.tensors, str(self.files[0])))
+        return tensors_of(self._modules)
 
     def _resolve(self, model: ModelTargets) -> AdapterData:
         config = self._read_config()
         self._check_gathered()
-        modules = read_modules(self.tensors, str(self.files[0]))
+        modules = [replace(module, parts=dict(module.parts)) for module in self._modules]  # the steps change them
         resolve_parameters(modules, config, model)
         layers = [module for module in modules if module.scale is None]
         for module in layers:

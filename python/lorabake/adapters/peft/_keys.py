@@ -11,6 +11,7 @@ from lorabake.adapters._tensors import renamed
 
 PEFT_PREFIX = "base_model.model."
 _BASE_LAYER = ".base_layer"
+_BASE_LAYERS = re.compile(r"(\.base_layer)+$")
 _TORCH_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 # A state dict that was saved by hand still has the adapter's name after each of these.
@@ -42,7 +43,7 @@ def read_modules(tensors: Iterable[Tensor], label: str) -> list[PeftModule]:
         key = _without(wrapped_key, ("base_layer", "token_adapter"))
         name, role = split_key(key)
         wrapped_name = parse_key(wrapped_key)[0]  # of a bare parameter, the whole key
-        depth = (len(wrapped_name) - len(re.sub(r"(\.base_layer)+$", "", wrapped_name))) // len(_BASE_LAYER)
+        depth = (len(wrapped_name) - len(_BASE_LAYERS.sub("", wrapped_name))) // len(_BASE_LAYER)
         module = modules.setdefault((name, depth), PeftModule(name, depth=depth))
         module.is_attention_output |= wrapped_name.endswith(f"{_BASE_LAYER}.out_proj")
         if (earlier := module.parts.get(role)) and not are_equal(earlier, tensor):
@@ -65,4 +66,6 @@ def _tidied(key: str) -> str:
 
 
 def _without(key: str, components: tuple[str, ...]) -> str:
+    if not any(map(key.__contains__, components)):
+        return key
     return ".".join(component for component in key.split(".") if component not in components)

@@ -14,7 +14,9 @@ _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 def orient_saved_weights(modules: Sequence[PeftModule], model: ModelTargets) -> None:
     """A saved weight is as transformers held it, while a known family's targets are all `[out, in]`."""
-    for module in modules:
+    assert model.layout
+    suspects = [module for module in modules if model.layout.has_transposed_experts or module.leaf in _CONV1D_LAYERS]
+    for module in suspects:
         for role, tensor in module.parts.items():
             target = model.parameter(tensor.name) if len(tensor.shape) in (2, 3) else None
             if target and len(target.shape) == len(tensor.shape) and is_held_transposed(module, target, model):

@@ -15,8 +15,9 @@ _HEAD_FACTORS = {"lora_embedding_A": "lora_B.weight", "lora_embedding_B": "lora_
 
 def resolve_tie(modules: list[PeftModule], tie: Tie, saved_modules: Sequence[str], model: ModelTargets) -> bool:
     """Returns whether both sides end up the same, in which case the head's keys are taken out of `modules`."""
-    embeddings = [module for module in modules if lies_in(model.weight(module.name), tie.embedding)]
-    heads = [module for module in modules if lies_in(model.weight(module.name), tie.head)]
+    targets = [(module, model.weight(module.name)) for module in modules]
+    embeddings = [module for module, target in targets if lies_in(target, tie.embedding)]
+    heads = [module for module, target in targets if lies_in(target, tie.head)]
     if not (embeddings or heads) or len(embeddings) > 1 or len(heads) > 1:
         return False
     embedding = embeddings[0] if embeddings else _add_side(modules, heads[0], tie.embedding, model)
