@@ -23,22 +23,19 @@ class Workload:
 
 def catalogue(tiny: bool = False) -> dict[str, Workload]:
     """`tiny` gives sizes that only show whether everything runs."""
-    layers, part = (1, 1) if tiny else (16, 2)
+    layers = 1 if tiny else 16
     q4, q8, bf16 = (models.llama(mix, layers) for mix in ("Q4_K_M", "Q8_0", "BF16"))
     # Quantizing the export is the same work whatever the adapter was, so one run serves every row.
     quantize = Quantize(q4, "Q4_K_M")
-    part_of_q4 = ExportLora(models.llama("Q4_K_M", part), quantize)
+    part_of_q4 = ExportLora(models.llama("Q4_K_M", 1), quantize)
+    q8_layer = models.llama("Q8_0", 1)
     experts = 4 if tiny else 64
     return {
         "q4": Workload("Q4_K_M, rank 16", q4, peers=(ExportLora(q4, quantize),), runs=5),
         "bf16": Workload(
             "BF16, rank 16", bf16, peers=(ExportLora(bf16), Peft(models.llama_folder("BF16", layers))), runs=5
         ),
-        "q8": Workload(
-            "Q8_0, rank 16",
-            q8,
-            peers=(ExportLora(models.llama("Q8_0", part), Quantize(models.llama("Q8_0", part), "Q8_0")),),
-        ),
+        "q8": Workload("Q8_0, rank 16", q8, peers=(ExportLora(q8_layer, Quantize(q8_layer, "Q8_0")),)),
         "rank64": Workload("Q4_K_M, rank 64", q4, (Adapter(rank=64),), (part_of_q4,)),
         "rank256": Workload("Q4_K_M, rank 256", q4, (Adapter(rank=256),), (part_of_q4,)),
         "four": Workload("Q4_K_M, four adapters", q4, tuple(Adapter(seed=seed) for seed in range(4)), (part_of_q4,)),

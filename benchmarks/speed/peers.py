@@ -72,8 +72,7 @@ class Quantize:
             return {QUANTIZE: _scaled(shared, self.model, workload.model)}
         _export(bench, self.model, (Adapter(),))
         paths = [bench.scratch / "exported.gguf", bench.scratch / "quantized.gguf"]
-        # Tensors that the adapter leaves alone, the embedding here, are still quantized in the export.
-        bench.done[key] = timing.run([QUANTIZE, "--allow-requantize", *paths, self.mix, str(CORES)])
+        bench.done[key] = timing.run([QUANTIZE, *paths, self.mix, str(CORES)])
         return {QUANTIZE: _scaled(bench.done[key], self.model, workload.model)}
 
 

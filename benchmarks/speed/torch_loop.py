@@ -44,7 +44,8 @@ def main(name: str, folder: str, tiny: str, one_in: str, output: str) -> None:
     workload, inputs = catalogue(bool(int(tiny)))[name], Inputs(Path(folder))
     model, (adapter,) = workload.model, workload.adapters
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(inputs.model(model)).tensors}
-    file = safe_open(inputs.adapter(model, adapter), "pt")
+    path = inputs.adapter(model, adapter)
+    file = safe_open(path / "adapter_model.safetensors" if path.is_dir() else path, "pt")
     keys = defaultdict(dict)
     for key in file.keys():  # noqa: SIM118 (not a dict)
         module, dot, role = key.rpartition(".lora_") if ".lora_" in key else key.rpartition(".")
@@ -53,6 +54,7 @@ def main(name: str, folder: str, tiny: str, one_in: str, output: str) -> None:
     for weight in adapter.weights(model):
         alike[weight.shape, weight.type, len(weight.modules)].append(weight)
 
+    torch.ones(512, 512) @ torch.ones(512, 512)  # starts the threads, at a cost that must not be scaled
     spared, done = 0.0, 0
     with Path(output).open("wb") as out:
         for group in alike.values():
