@@ -87,7 +87,7 @@ def test_first_matching_rule_scales_a_tensor_and_zero_leaves_it_out(tmp_path):
     before, after = read_tensors(base), read_tensors(report.output)
     np.testing.assert_allclose(after[UP].values, before[UP].values + 0.25 * change, atol=1e-8)
     assert after[DOWN].data == before[DOWN].data
-    assert "every tensor" in refusal(tmp_path, "invalid_argument", base, Adapter(adapter, rules=[("", 0)]), "x.gguf")
+    assert "every tensor" in refusal(tmp_path, "unmatched_keys", base, Adapter(adapter, rules=[("", 0)]), "x.gguf")
 
 
 def test_strength_zero_is_no_error_and_changes_no_tensor(tmp_path, base, adapter):
@@ -271,7 +271,7 @@ def test_wan_names_that_say_high_and_low_the_wrong_way(tmp_path, given_as_low, a
 def test_model_and_adapter_swapped(tmp_path, base, adapter, name):
     factors = {f"{UP}.lora_a": normal(0, 4, WIDTH), f"{UP}.lora_b": normal(1, INNER, 4)}
     write_gguf(tmp_path / "converted.gguf", factors, metadata={"general.type": "adapter"})
-    assert "swapped" in refusal(tmp_path, "invalid_argument", tmp_path / name, base)
+    assert "swapped" in refusal(tmp_path, "invalid_file", tmp_path / name, base)
 
 
 @pytest.mark.parametrize(

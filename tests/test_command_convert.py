@@ -200,7 +200,7 @@ def test_requests_that_make_no_sense(arguments, tmp_path):
 def test_an_output_replaces_no_input_and_an_earlier_output_only_by_force(command, tmp_path):
     shutil.copy(SAMPLE_MODEL, "base.gguf")
     (tmp_path / "out.gguf").write_text("earlier")
-    assert run(*command, "-m", "base.gguf", "-o", "base.gguf", "--force").status == 2
+    assert run(*command, "-m", "base.gguf", "-o", "base.gguf", "--force").status == 1
     assert run(*command, "-m", "base.gguf", "-o", "out.gguf", "--json").json["error"]["code"] == "output_exists"
     assert (tmp_path / "base.gguf").read_bytes() == SAMPLE_MODEL.read_bytes()
     assert (tmp_path / "out.gguf").read_text() == "earlier"

@@ -146,7 +146,7 @@ def test_folder_with_no_model_or_several(tmp_path, adapter):
     llama_gguf(folder / "a.gguf")
     assert apply_lora(folder, adapter, tmp_path / "merged.gguf").tensors[0].name == UP
     llama_gguf(folder / "b.gguf")
-    assert "a.gguf, b.gguf" in refusal(tmp_path, "invalid_argument", folder, adapter)
+    assert "a.gguf, b.gguf" in refusal(tmp_path, "invalid_file", folder, adapter)
 
 
 def cached(folder, cache, repository):

@@ -233,4 +233,4 @@ def test_file_that_is_no_importance_matrix(tmp_path, adapter, content):
 
 def test_type_that_needs_an_importance_matrix(tmp_path, adapter):
     base = llama_gguf(tmp_path / "base.gguf", "F16")
-    assert "--imatrix" in refusal(tmp_path, "invalid_argument", base, adapter, type="iq2_xxs")
+    assert "--imatrix" in refusal(tmp_path, "unsupported", base, adapter, type="iq2_xxs")

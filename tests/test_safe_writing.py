@@ -130,14 +130,14 @@ def test_output_that_is_an_input(tmp_path, adapter, link, victim):
     elif victim.endswith(".safetensors"):
         base = hf_folder(tmp_path / "base")
     output = "link.gguf" if link else victim
-    assert "inputs are never changed" in refusal(tmp_path, "invalid_argument", base, adapter, output, overwrite=True)
+    assert "inputs are never changed" in refusal(tmp_path, "output_exists", base, adapter, output, overwrite=True)
 
 
 def test_output_folder_that_is_or_holds_an_input(tmp_path, adapter):
     merged = apply_lora(hf_folder(tmp_path / "base"), adapter, tmp_path / "merged").output
-    assert "is the input" in refusal(tmp_path, "invalid_argument", merged, adapter, "merged", overwrite=True)
-    assert "holds the input" in refusal(tmp_path, "invalid_argument", merged, adapter, ".", overwrite=True)
-    message = refusal(tmp_path, "invalid_argument", merged, adapter, "merged/model.safetensors", overwrite=True)
+    assert "is the input" in refusal(tmp_path, "output_exists", merged, adapter, "merged", overwrite=True)
+    assert "holds the input" in refusal(tmp_path, "output_exists", merged, adapter, ".", overwrite=True)
+    message = refusal(tmp_path, "output_exists", merged, adapter, "merged/model.safetensors", overwrite=True)
     assert "is the input" in message
 
 

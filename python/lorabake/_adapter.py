@@ -40,6 +40,10 @@ Adapters: TypeAlias = PathLike | Adapter | Iterable[PathLike | Adapter]
 def adapter_list(adapters: Adapters, strength: float = 1.0) -> list[Adapter]:
     """Any accepted spelling as a list, each adapter's strength multiplied by `strength`."""
     overall = _finite(strength, "the strength")
+    if isinstance(adapters, Mapping):  # as a list, it would lose its values
+        raise LorabakeError(
+            "invalid_argument", "Adapters are given as a list of Adapter(path, strength), not as a dict."
+        )
     given = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str | bytes) else [adapters]
     listed = [entry if isinstance(entry, Adapter) else Adapter(entry) for entry in given]
     return [replace(entry, strength=entry.strength * overall) for entry in listed]

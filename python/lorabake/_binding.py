@@ -1,6 +1,7 @@
 """Adapters bound to models, and the refusal of those that do not fit. Knows nothing of outputs."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,10 +9,12 @@ from lorabake import _core, families, files
 from lorabake._adapter import Adapter, PathLike, rule_factor
 from lorabake._errors import LorabakeError
 from lorabake._layout import Layout, Tie
-from lorabake._misfit import absent_warnings, check_fit, expert_warnings, lookalike_warnings
+from lorabake._misfit import absent_warnings, check_fit
 from lorabake._model import ModelView
 from lorabake._report import UnmatchedKey
+from lorabake._wording import sentence
 from lorabake.adapters import OpenedAdapter, open_adapter
+from lorabake.families.diffusion import mixups
 
 NameMap: TypeAlias = PathLike | Mapping[str, Any] | None
 
@@ -59,11 +62,7 @@ class Preparation:
     def open(self, source: PathLike) -> OpenedAdapter:
         path = files.locate(source, "adapter", _NOT_OF_AN_ADAPTER)
         with files.os_errors(f"read {path}"):
-            opened = open_adapter(path)
-        folder = opened.files[0].parent
-        if opened.name == folder.name:  # in the hub's cache, that is a commit's hash
-            opened.name = files.cached_name(folder) or opened.name
-        return opened
+            return open_adapter(path)
 
     def layout(
         self, views: Sequence[ModelView], name_map: NameMap, adapters: Sequence[OpenedAdapter]
@@ -102,15 +101,35 @@ def bind(
         bound.append(BoundAdapter(request, adapter, binding))
     touched = {(tensor.role, tensor.name): tensor for tensor in model.touched()}
     warnings = list(layout.warnings)
-    for index, (request, adapter, binding) in enumerate(bound):
+    for index, (request, adapter, _) in enumerate(bound):
         roles = {tensor.role for tensor in touched.values() if index in tensor.adapters}
         if strict and request.strength and request.rules and not roles and not adapter.new_tensors:
-            raise LorabakeError("invalid_argument", f"The rules for {adapter.name} leave out every tensor it changes.")
-        warnings += [*adapter.warnings, *binding.warnings, *absent_warnings(adapter, binding)]
-        warnings += lookalike_warnings(adapter, layout) + expert_warnings(layout, views, adapter, roles)
-    warnings += expert_warnings(layout, views)
+            raise LorabakeError("unmatched_keys", f"The rules for {adapter.name} leave out every tensor it changes.")
+        warnings += _adapter_warnings(bound[index], roles, layout, views)
+    warnings += mixups.model_noise_warnings(layout, views)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
     return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(warnings)))
+
+
+def _adapter_warnings(
+    bound: BoundAdapter, roles: Collection[str], layout: Layout, views: Sequence[ModelView]
+) -> list[str]:
+    request, adapter, binding = bound
+    return [
+        *adapter.warnings,
+        *(sentence(f"{adapter.name}: {warning}") for warning in binding.warnings),
+        *absent_warnings(adapter, binding),
+        *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
+        *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
+        *_idle_rule_warnings(request, views, layout),
+    ]
+
+
+def _idle_rule_warnings(adapter: Adapter, views: Sequence[ModelView], layout: Layout) -> list[str]:
+    names = [*(name for view in views for name in view.tensors), *(tie.head for tie in layout.ties)]
+    idle = (pattern for pattern, _ in adapter.rules if not any(map(re.compile(pattern).search, names)))
+    advice = "Rules see the model's names, which `lorabake inspect MODEL -v` lists"
+    return [f"The rule {pattern} matches no tensor. {advice}." for pattern in idle]
 
 
 def _check_request(views: Sequence[ModelView], adapters: Sequence[Adapter]) -> None:

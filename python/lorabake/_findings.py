@@ -76,6 +76,14 @@ def loss_warnings(
         name = adapter.opened.name
         if verdict(share) == "lost":
             warnings.append(f"{name} was largely lost in rounding: {share.kept:.0%} of its change is there. {remedy}")
+        elif share.kept is None and _has_only_products(bound, index):
+            warnings.append(f"{name} changes none of the measured rows. It may be untrained, with zero factors.")
         elif lost := affected_tensors(names, [tensor.adapters[index] for tensor in measured.values()], "lost"):
             warnings.append(f"{name} was largely lost in rounding in {first_of(lost)}. {remedy}")
     return warnings
+
+
+def _has_only_products(bound: Bound, index: int) -> bool:
+    """Other patches, such as a few trained tokens, may well change none of the rows that are measured."""
+    is_applied = any(index in touched.adapters for touched in bound.touched.values())
+    return is_applied and set(bound.adapters[index].binding.algorithms) <= {"LoRA", "LoHa", "LoKr"}

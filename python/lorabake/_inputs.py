@@ -77,7 +77,7 @@ def _is_adapter(view: ModelView) -> bool:
 def _swapped(label: str, adapters: Sequence[Adapter]) -> LorabakeError:
     example = f": -m {os.fspath(adapters[0].source)} --lora {label}" if adapters else ""
     message = f"{label} is an adapter, not a model. Model and adapter may be swapped; the model comes first{example}"
-    return LorabakeError("invalid_argument", message)
+    return LorabakeError("invalid_file", message)
 
 
 def _foreign_scheme(view: ModelView) -> str | None:

@@ -78,6 +78,7 @@ class Layout:
 
     # The rest serves the plan and the adapter readers. It is not part of a layout file.
     ties: Sequence[Tie] = ()
+    has_denoiser: bool = False
     # Nothing but the tensors' own names is known, so a layer may be stored `[in, out]` without our knowing.
     is_generic: bool = False
     # transformers holds this model's expert stacks as `[experts, in, out]`. Targets are `[experts, out, in]` still.

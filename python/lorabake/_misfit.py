@@ -1,8 +1,6 @@
 """What to tell the user about an adapter that does not fit its model: one cause, one count, one remedy."""
 
-import re
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from lorabake import _core, families
 from lorabake._adapter import Adapter
@@ -10,14 +8,10 @@ from lorabake._errors import LorabakeError
 from lorabake._layout import Layout
 from lorabake._model import ModelView
 from lorabake._wording import counted, sentence
-from lorabake.adapters import OpenedAdapter
-from lorabake.families import diffusion
+from lorabake.adapters import ModelTargets, OpenedAdapter
+from lorabake.families.diffusion import mixups
+from lorabake.families.language.ties import VOCABULARY_SIZED
 
-_HIGH_NOISE_ROLE = "high_noise_diffusion_model"
-# A UNet of unusual widths is only known as one of these.
-_KINDS = {"Stable Diffusion": ("SD1", "SD2", "SDXL")}
-# The family whose adapters fit a model key for key, and mean nothing to it.
-_LOOKALIKES = {"HunyuanVideo": "Flux.1"}
 _SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
 _REMEDIES = {
     "unmatched_keys": "Check that this is the model it was trained on",
@@ -43,7 +37,7 @@ def check_fit(
     if not unmatched:
         raise _nothing_applies(request, adapter, binding, model)
     first = min(unmatched, key=lambda entry: entry.code == "unmatched_keys")  # a known cause says more
-    is_foreign = first.code in _SIGNS_OF_ANOTHER_MODEL and _is_for_another_family(adapter, layout)
+    is_foreign = first.code in _SIGNS_OF_ANOTHER_MODEL and mixups.is_for_another_family(adapter.shapes, layout)
     # Sibling families share most of their modules, and the user may skip the rest. A few shared names are chance.
     can_skip = applied > (len(unmatched) if is_foreign else 0)
     if skip_unmatched and can_skip:
@@ -54,6 +48,8 @@ def check_fit(
     if first.code in _SIGNS_OF_ANOTHER_MODEL:
         remedy += f" (it names {adapter.declared_base})." if adapter.declared_base else "."
         remedy = sentence(layout.mismatch_advice) if layout.mismatch_advice and not applied else remedy
+    if first.code == "shape_mismatch":
+        remedy = _vocabulary_remedy(first.key, adapter, ModelTargets(layout, views)) or remedy
     advice = f"{cause} {remedy}".rstrip() + (" --skip-unmatched merges the rest." if can_skip else "")
     if not is_foreign and (applied or first.code != "unmatched_keys"):
         raise LorabakeError(first.code, f"{adapter.path}: {advice}")
@@ -75,51 +71,25 @@ def absent_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]
     return warnings
 
 
-def lookalike_warnings(adapter: OpenedAdapter, layout: Layout) -> list[str]:
-    """No refusal, since an adapter for only the early blocks of the right family looks the same."""
-    lookalike = _LOOKALIKES.get(layout.family)
-    if lookalike is None or diffusion.adapter_family(adapter.shapes) != lookalike:
-        return []
-    problem = f"{adapter.name} has the layers of a {lookalike} adapter, which fit {layout.family} too"
-    return [f"{problem}. Check that it was trained for {layout.family}."]
-
-
-def expert_warnings(
-    layout: Layout, views: Sequence[ModelView], adapter: OpenedAdapter | None = None, roles: Collection[str] = ()
-) -> list[str]:
-    """Wan 2.2's two models have the same tensors, so only file names can tell that they were mixed up."""
-    if "wan" not in layout.family.lower():
-        return []
-    by_role = {_HIGH_NOISE_ROLE: "high", "diffusion_model": "low"}
-    if all(view.role != _HIGH_NOISE_ROLE for view in views):
-        by_role = {}
-    warnings = []
-    for view in views:
-        said, given_as = _noise_level(Path(view.label).name), by_role.get(view.role)
-        if adapter is None and said and given_as and said != given_as:
-            warnings.append(
-                f"{view.label} is named as a {said}-noise model, but was given as the {given_as}-noise one."
-            )
-        wanted, level = adapter and _noise_level(adapter.name), said or given_as
-        if adapter and view.role in roles and wanted and level and wanted != level:
-            warnings.append(
-                f"{adapter.name} is named as a {wanted}-noise adapter, but goes into the {level}-noise model "
-                f"{view.label}. The tag <lora:|high_noise|NAME:1> sends an adapter to --high-noise-diffusion-model."
-            )
-    return warnings
-
-
-def _noise_level(name: str) -> str | None:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    explicit = set(re.findall(r"(high|low)[-_. ]?noise", words))
-    levels = explicit or set(re.findall(r"(?<![a-z])(high|low)(?![a-z])", words))
-    return levels.pop() if len(levels) == 1 else None
-
-
-def _is_for_another_family(adapter: OpenedAdapter, layout: Layout) -> bool:
-    """Only image and video adapters show their family exactly; language models share their names."""
-    family = diffusion.adapter_family(adapter.shapes)
-    return not layout.is_generic and family not in (None, layout.family, *_KINDS.get(layout.family, ()))
+def _vocabulary_remedy(key: str, adapter: OpenedAdapter, model: ModelTargets) -> str | None:
+    """For a token table or head of the model's width, and of another length."""
+    module = _core.parse_key(key)[0].removesuffix(".weight")
+    target = model.weight(module)
+    if target is None or len(target.shape) != 2 or not VOCABULARY_SIZED.search(module):
+        return None
+    tokens, width = target.shape
+    sizes = {size for name, shape in adapter.shapes.items() if name.startswith(f"{module}.") for size in shape}
+    if width not in sizes or tokens in sizes:
+        return None
+    if max(sizes - {width}, default=0) > tokens and not any(view.is_folder for view in model.views):
+        return (
+            "It was trained with a larger vocabulary, and only a model's folder can grow. Merge into the safetensors "
+            "folder with --tokenizer-from, and convert the result if you need a GGUF."
+        )
+    return (
+        "It was trained with a vocabulary of another size. Merge into a copy of the model that was saved after the "
+        "same resize_token_embeddings()."
+    )
 
 
 def _nothing_applies(request: Adapter, adapter: OpenedAdapter, binding: _core.Binding, model: str) -> LorabakeError:
@@ -129,5 +99,5 @@ def _nothing_applies(request: Adapter, adapter: OpenedAdapter, binding: _core.Bi
         return LorabakeError("wrong_model", f"{problem}. Give that model with {flag}.")
     if binding.excluded_keys:
         problem = f"{adapter.path} has nothing for the role {request.role!r}, to which it is confined"
-        return LorabakeError("invalid_argument", f"{problem}. Name another role, or none.")
+        return LorabakeError("wrong_model", f"{problem}. Name another role, or none.")
     return LorabakeError("invalid_file", f"{adapter.path} holds nothing that changes a model's weights.")

@@ -8,6 +8,10 @@ from lorabake._core import Tensor
 
 # The role of a model that is given alone, or with `-m`.
 MAIN_ROLE = "model"
+DENOISER_ROLE = "diffusion_model"
+HIGH_NOISE_ROLE = "high_noise_diffusion_model"
+ENCODER_ROLES = ("clip_l", "clip_g", "t5xxl")
+ROLES = (MAIN_ROLE, DENOISER_ROLE, HIGH_NOISE_ROLE, *ENCODER_ROLES, "mmproj")
 
 
 @dataclass(frozen=True)

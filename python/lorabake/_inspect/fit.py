@@ -10,12 +10,10 @@ from lorabake._errors import LorabakeError
 from lorabake._inputs import open_bases
 from lorabake._inspect.blocks import BlockChange, by_block
 from lorabake._misfit import check_fit
-from lorabake._model import ModelView
+from lorabake._model import HIGH_NOISE_ROLE, ModelView
 from lorabake._plan.scales import Scales
 from lorabake._report import UnmatchedKey
 from lorabake.adapters import OpenedAdapter
-
-_HIGH_NOISE_ROLE = "high_noise_diffusion_model"
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,8 @@ def try_on(
     request = Adapter(adapter.files[0])
     models = list(open_bases(model, [request]).values())
     views, name = [opened.view for opened in models], models[0].title
-    if [view.role for view in views] == [_HIGH_NOISE_ROLE]:
-        request = Adapter(request.source, role=_HIGH_NOISE_ROLE)
+    if [view.role for view in views] == [HIGH_NOISE_ROLE]:
+        request = Adapter(request.source, role=HIGH_NOISE_ROLE)
     try:
         bound = bind(views, [request], name_map, strict=False)
     except LorabakeError as refusal:

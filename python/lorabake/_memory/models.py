@@ -11,8 +11,7 @@ from lorabake._inputs import check_base
 from lorabake._memory import facts
 from lorabake._memory.arrays import Array, describe
 from lorabake._memory.sharing import Key, Sharing
-from lorabake._model import MAIN_ROLE, ModelView
-from lorabake.files._models import ROLES
+from lorabake._model import MAIN_ROLE, ROLES, ModelView
 
 # From name to array; or from role to such a mapping.
 Weights: TypeAlias = Mapping[str, Any]

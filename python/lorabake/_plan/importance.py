@@ -81,7 +81,7 @@ def require_importance(plan: ModelPlan) -> None:
                     f"{tensor.name} cannot be written as {tensor.type} without an importance matrix that covers it"
                 )
                 remedy = "Give one with --imatrix, or choose another type with --type or --merged-type"
-                raise LorabakeError("invalid_argument", f"{problem}. {remedy}.")
+                raise LorabakeError("unsupported", f"{problem}. {remedy}.")
             tensor.type = fitting_type(tensor, "Q2_K")  # as llama-quantize does
 
 

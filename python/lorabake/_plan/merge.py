@@ -53,6 +53,7 @@ class Merge:
         matrix = None if settings.imatrix is None else importance.ImportanceMatrix(settings.imatrix)
         for plan in self._plans:
             self._plan_tensors(plan)
+        self._plans[0].warnings += types.idle_rule_warnings(self._plans, settings.types)
         importance.attach_importance(self._plans, matrix)
         tensors = [tensor for plan in self._plans for tensor in plan.tensors.values()]
         check_coarse_types(tensors, bound, settings.rounding, lambda some: self._measure(some, "sample"))
@@ -119,6 +120,7 @@ class Merge:
     def _write_weights(self, root: Path) -> Measurements:
         settings = self._settings
         progress = stage_callback(settings.progress, "merging")
+        files.allow_open_files(len(self.outputs.weights))
         with ExitStack() as stack:
             opened = {name: stack.enter_context(files.created(root / name)) for name, _, _ in self.outputs.weights}
             tasks: dict[tuple[str, str], _core.Task] = {}

@@ -9,10 +9,9 @@ from lorabake import _core, files
 from lorabake._binding import Bound
 from lorabake._errors import LorabakeError
 from lorabake._layout import Tie
+from lorabake.families.diffusion.shapes import ORIGINAL_SHAPE_KEY
+from lorabake.families.language.ties import VOCABULARY_SIZED
 
-ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
-
-_VOCABULARY_SIZED = re.compile(r"embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head|^shared\.|predictions\.")
 _CLASSIFIER = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
 _TEXT_CONFIGS = ("text_config", "decoder", "llm_config")
 
@@ -134,7 +133,7 @@ def _record_growth(plan: ModelPlan, tensor: PlannedTensor) -> None:
     problem = f"{tensor.name} grows from {old[0]:,} to {new[0]:,} tokens"
     _require_config(plan, problem)
     for other in plan.tensors.values():
-        if _VOCABULARY_SIZED.search(other.name) and other.source.shape[:1] == old[:1] and other.shape[0] != new[0]:
+        if VOCABULARY_SIZED.search(other.name) and other.source.shape[:1] == old[:1] and other.shape[0] != new[0]:
             remedy = 'Save the adapter with both, as `modules_to_save=["embed_tokens", "lm_head"]` does'
             raise LorabakeError("unsupported", f"{problem}, but {other.name} has {other.shape[0]:,}. {remedy}.")
     sections = plan.config_sections()
@@ -180,7 +179,7 @@ def _restore_shapes(plan: ModelPlan, bound: Bound) -> None:
     targets = (target for part in bound.layout.components if part.role == plan.role for target in part.targets)
     shapes = {target.placements[0].tensor: target.shape for target in targets if len(target.shape) == 5}
     for tensor in plan.tensors.values():
-        shape = plan.model.view.metadata.get(ORIGINAL_SHAPE + tensor.name) or shapes.get(tensor.name)
+        shape = plan.model.view.metadata.get(ORIGINAL_SHAPE_KEY + tensor.name) or shapes.get(tensor.name)
         is_shape = isinstance(shape, list | tuple) and all(isinstance(size, int) and size > 0 for size in shape)
         if shape and is_shape and math.prod(shape) == math.prod(tensor.shape):
             tensor.shape = tuple(shape)

@@ -55,7 +55,7 @@ def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> No
         _carry_into_folder(plan, chat, None if is_template else folder)
     else:
         message = "--tokenizer-from needs a GGUF or a model folder: a lone safetensors file has no tokenizer."
-        raise LorabakeError("invalid_argument", message)
+        raise LorabakeError("unsupported", message)
 
 
 def _warn_of_differences(plan: ModelPlan, bound: Bound) -> None:
@@ -118,7 +118,7 @@ def _carry_into_gguf(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> 
     tokens = _gguf_tokens(plan)
     label = plan.model.view.label
     if not tokens:
-        raise LorabakeError("invalid_argument", f"--tokenizer-from: {label} has no tokenizer to change.")
+        raise LorabakeError("unsupported", f"--tokenizer-from: {label} has no tokenizer to change.")
     remedy = "Merge into the safetensors model with --tokenizer-from, and convert the result"
     for token, index in _added_tokens(folder).items():
         # The converter writes SentencePiece's mark for a space as a space, in added tokens.

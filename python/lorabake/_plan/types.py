@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lorabake import files
@@ -54,6 +54,7 @@ class TypeRequest:
     def parse(
         cls, type: str | None, merged_type: str | None, rules: str | Sequence[tuple[str, str]] | None
     ) -> "TypeRequest":
+        rules = list(rules.items()) if isinstance(rules, Mapping) else rules
         pairs = [rule.strip().split("=", 1) for rule in rules.split(",") if rule] if isinstance(rules, str) else rules
         return cls(
             None if type is None else _type_name(type, "--type"),
@@ -124,6 +125,12 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
             narrow, tensor.type = tensor.type, widened(tensor, request.merged_type)
             misfits += [] if tensor.type in (narrow, request.merged_type) else [tensor.name]
     plan.warnings += _type_warnings(plan, request, list(dict.fromkeys(misfits)))
+
+
+def idle_rule_warnings(plans: Sequence[ModelPlan], request: TypeRequest) -> list[str]:
+    names = [name for plan in plans for name in plan.tensors]
+    idle = (pattern.pattern for pattern, _ in request.rules if not any(map(pattern.search, names)))
+    return [f"--tensor-type-rules: {pattern} matches no tensor of the model." for pattern in idle]
 
 
 def _type_warnings(plan: ModelPlan, request: TypeRequest, misfits: Sequence[str]) -> Iterator[str]:

@@ -2,5 +2,7 @@
 
 from lorabake.adapters._open import open_adapter
 from lorabake.adapters._opened import OpenedAdapter
+from lorabake.adapters._targets import ModelTargets, lies_in
+from lorabake.adapters._tensors import renamed
 
-__all__ = ["OpenedAdapter", "open_adapter"]
+__all__ = ["ModelTargets", "OpenedAdapter", "lies_in", "open_adapter", "renamed"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lorabake._errors import LorabakeError
 from lorabake.adapters._messages import SWAPPED_ADVICE, listed
+from lorabake.files import cached_name
 
 # The names that trainers give their weights, best first, and the config that each writes beside them.
 _CONFIG_BY_WEIGHTS = {
@@ -53,13 +54,18 @@ def unclaimed_config(weights: Path) -> Path | None:
     return next((entries[name] for name in _CONFIGS if name in entries), None)
 
 
+def doubtful_config(weights: Path) -> Path | None:
+    """A PEFT config beside this file, for which no file of a trainer's own name is there."""
+    entries = _entries(weights.parent)
+    is_taken = any(_CONFIG_BY_WEIGHTS.get(name) == "adapter_config.json" for name in entries)
+    return None if is_taken else entries.get("adapter_config.json")
+
+
 def display_name(weights: Path) -> str:
     if weights.name.lower() not in _CONFIG_BY_WEIGHTS:
         return weights.stem if weights.suffix.lower() in _WEIGHTS_SUFFIXES else weights.name
     folder = Path(os.path.normpath(weights.absolute())).parent  # not resolved: the hub's cache links to hashes
-    if folder.parent.name == "snapshots" and (cached := folder.parents[1].name).startswith("models--"):
-        return cached.rpartition("--")[2]
-    return folder.name or weights.stem
+    return cached_name(folder) or folder.name or weights.stem
 
 
 def _entries(folder: Path) -> dict[str, Path]:

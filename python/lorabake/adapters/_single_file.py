@@ -10,11 +10,13 @@ from lorabake._config import parse_json
 from lorabake._core import AdapterData, gguf_adapter
 from lorabake._errors import LorabakeError
 from lorabake.adapters._fields import Fields
+from lorabake.adapters._folders import doubtful_config
 from lorabake.adapters._modules import Module, group_by_module, scales_of
 from lorabake.adapters._opened import OpenedAdapter
 from lorabake.adapters._targets import ModelTargets
 from lorabake.adapters._voxcpm import VOXCPM_PREFIXES
 from lorabake.adapters.peft import ACTIVATED_LORA, PEFT_PREFIX, PeftConfig
+from lorabake.families import diffusion
 
 _DIFFUSERS_ENTRY = "lora_adapter_metadata"
 _MAX_COMPONENTS = 16
@@ -40,7 +42,7 @@ class SingleFileAdapter(OpenedAdapter):
                 path = module.name[len(prefix) :].removeprefix(PEFT_PREFIX)
                 module.scale = configs[prefix].scale_of(module, path, rank_is_optional=True)
         unscaled = [module for module in modules if module.scale is None and not module.states_scale]
-        self._check_needs_no_config(unscaled)
+        self._check_needs_no_config(unscaled, model)
         if unscaled and configs:
             self.warnings.append(
                 f"{self.path}: the header's alpha is for keys that start with {' or '.join(configs)}, so "
@@ -53,9 +55,10 @@ class SingleFileAdapter(OpenedAdapter):
         scales = scales_of(modules)
         return AdapterData(self.name, self.tensors, scales, scale_source if scales else "")
 
-    def _check_needs_no_config(self, unscaled: Sequence[Module]) -> None:
+    def _check_needs_no_config(self, unscaled: Sequence[Module], model: ModelTargets) -> None:
+        nearby = doubtful_config(self.path) if unscaled else None
         from_peft = next((module for module in unscaled if module.name.startswith(PEFT_PREFIX)), None)
-        if from_peft:
+        if from_peft and (nearby or not self._is_published_alone(model)):
             raise LorabakeError("invalid_config", _missing_peft_config(str(self.path), from_peft))
         if any(module.name.startswith(VOXCPM_PREFIXES) for module in unscaled):
             raise LorabakeError(
@@ -63,6 +66,21 @@ class SingleFileAdapter(OpenedAdapter):
                 f"{self.path} has VoxCPM's keys, whose scale is in a config that is missing. Put the "
                 "lora_config.json that was saved with it beside it, in a folder of their own.",
             )
+        if from_peft:
+            self.warnings.append(
+                f"{self.path} has PEFT's keys and no alpha, so it is merged at scale 1, as image and video programs "
+                "load it. If it was trained with an alpha other than its rank, multiply the strength by alpha / rank."
+            )
+        elif nearby:
+            self.warnings.append(
+                f"{self.path} is merged at scale 1, without {nearby}, which may belong to other weights in that "
+                "folder. If it is this adapter's, put the two in a folder of their own."
+            )
+
+    def _is_published_alone(self, model: ModelTargets) -> bool:
+        """Adapters for denoisers go round as one file. Under PEFT's own file name, though, a config was left behind."""
+        is_for_denoiser = model.layout.has_denoiser if model.layout else diffusion.adapter_family(self.shapes)
+        return bool(is_for_denoiser) and not self.path.name.lower().startswith("adapter_model")
 
     def _warn_of_recorded_alpha(self, module: Module) -> None:
         """A training record outlives a conversion that folds alpha into the factors, so it is never applied."""

@@ -48,7 +48,7 @@ def _chart_data(facts: AdapterFacts) -> tuple[list[BlockChange], bool]:
 
 def _write_plot(facts: AdapterFacts | ModelFacts, path: Path, overwrite: bool) -> None:
     if isinstance(facts, ModelFacts):
-        raise LorabakeError("invalid_argument", f"--plot draws an adapter's change, and {facts.path} is a model.")
+        raise LorabakeError("invalid_file", f"--plot draws an adapter's change, and {facts.path} is a model.")
     blocks, is_relative = _chart_data(facts)
     if not blocks:
         message = f"There is nothing to plot: the change that {facts.name} makes can only be measured on its model."

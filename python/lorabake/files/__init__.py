@@ -1,5 +1,6 @@
 """Model files: shards, splits, folders, output headers and safe writing. Knows nothing of adapters."""
 
+from lorabake.files._descriptors import allow_open_files
 from lorabake.files._destination import Destination, Place, check_destination, choose_destination, open_counterparts
 from lorabake.files._headers import Framing, MetadataEdits, byte_count, frame_gguf, frame_safetensors, type_table
 from lorabake.files._hub import cached_name, locate
@@ -16,6 +17,7 @@ __all__ = [
     "OpenedModel",
     "Part",
     "Place",
+    "allow_open_files",
     "byte_count",
     "cached_name",
     "check_destination",

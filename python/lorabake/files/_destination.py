@@ -103,7 +103,7 @@ def check_destination(
         if source := identities.get(_identity(entry) or (0, 0)):
             relation = "is" if entry == path or not destination.is_folder else "holds"
             message = f"The output {path} {relation} the input {source}, and inputs are never changed."
-            raise LorabakeError("invalid_argument", f"{message} Choose another output.")
+            raise LorabakeError("output_exists", f"{message} Choose another output.")
     if obstacle := _obstacle(destination, existing, names, is_output):
         raise LorabakeError("output_exists", f"{obstacle}, so not even --force replaces it. Choose another output.")
     if existing and not overwrite:

@@ -50,7 +50,7 @@ def find_weights(folder: Path) -> Path:
             return folder / found[0]
         if found:
             listed = ", ".join(found[:4]) + (", ..." if len(found) > 4 else "")
-            raise LorabakeError("invalid_argument", f"{folder} holds several models ({listed}). Name one of them.")
+            raise LorabakeError("invalid_file", f"{folder} holds several models ({listed}). Name one of them.")
     if any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
         remedy = "Load the model and save it again with `save_pretrained`, which writes safetensors"
         raise LorabakeError("unsupported", f"{folder} has its weights in PyTorch's format only. {remedy}.")

@@ -10,13 +10,12 @@ from lorabake import _core
 from lorabake._adapter import PathLike
 from lorabake._config import read_json
 from lorabake._errors import LorabakeError
-from lorabake._model import MAIN_ROLE, ModelView
+from lorabake._model import MAIN_ROLE, ROLES, ModelView
 from lorabake.files import _folder
+from lorabake.files._descriptors import allow_open_files
 from lorabake.files._hub import cached_name, locate
 from lorabake.files._pipeline import pipeline_folders
 from lorabake.files._series import MODEL_SUFFIXES, Series
-
-ROLES = (MAIN_ROLE, "diffusion_model", "high_noise_diffusion_model", "clip_l", "clip_g", "t5xxl", "mmproj")
 
 Models: TypeAlias = PathLike | Mapping[str, PathLike]
 
@@ -125,7 +124,9 @@ def _index_of_shard(path: Path) -> Path | None:
 
 def _indexed_parts(index: _folder.Index) -> list[Part]:
     weight_map = index.weight_map
-    parts = {name: _read_member(index.path.parent / name, index.path) for name in sorted(set(weight_map.values()))}
+    names = sorted(set(weight_map.values()))
+    allow_open_files(len(names))
+    parts = {name: _read_member(index.path.parent / name, index.path) for name in names}
     stored = {(tensor.name, name) for name, part in parts.items() for tensor in part.header.tensors}
     for tensor, name in weight_map.items():
         if (tensor, name) not in stored or parts[name].header.format != "safetensors":
@@ -143,6 +144,7 @@ def _numbered_parts(given: Part) -> list[Part]:
     if not series or (is_gguf and series.length != count):
         remedy = f"Give the parts their names again, from NAME-00001-of-{count!s:0>5}.gguf on"
         raise LorabakeError("invalid_file", f"{given.path} is one of {count} parts of a split GGUF. {remedy}.")
+    allow_open_files(series.length)
     parts = [_read_member(given.path.with_name(name), given.path) for name in series.names()]
     total = sum(len(part.header.tensors) for part in parts)
     for number, part in enumerate(parts):

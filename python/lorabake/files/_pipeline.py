@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lorabake._config import read_json
 from lorabake._errors import LorabakeError
+from lorabake._model import DENOISER_ROLE, HIGH_NOISE_ROLE
 
 PIPELINE_INDEX = "model_index.json"
 
@@ -15,16 +16,16 @@ def pipeline_folders(folder: Path) -> dict[str, Path]:
         return {}
     entries = read_json(folder / PIPELINE_INDEX).items()
     classes = {name: str(entry[1]) for name, entry in entries if isinstance(entry, list) and entry[1:] and entry[1]}
-    roles = {"diffusion_model": "unet" if "unet" in classes else "transformer"}
+    roles = {DENOISER_ROLE: "unet" if "unet" in classes else "transformer"}
     if "transformer_2" in classes:  # Wan 2.2, whose first transformer takes the high-noise steps
-        roles = {"diffusion_model": "transformer_2", "high_noise_diffusion_model": "transformer"}
+        roles = {DENOISER_ROLE: "transformer_2", HIGH_NOISE_ROLE: "transformer"}
     for name, clip_role in (("text_encoder", "clip_l"), ("text_encoder_2", "clip_g"), ("text_encoder_3", None)):
         if "T5Encoder" in classes.get(name, ""):
             roles["t5xxl"] = name
         elif clip_role and classes.get(name, "").startswith("CLIPText"):
             roles[clip_role] = name
-    if not (folder / roles["diffusion_model"]).is_dir():
-        raise LorabakeError("not_found", f"The pipeline {folder} has no folder {roles['diffusion_model']}.")
+    if not (folder / roles[DENOISER_ROLE]).is_dir():
+        raise LorabakeError("not_found", f"The pipeline {folder} has no folder {roles[DENOISER_ROLE]}.")
     return {role: folder / name for role, name in roles.items() if (folder / name).is_dir()}
 
 

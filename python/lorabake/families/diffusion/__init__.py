@@ -1,16 +1,17 @@
 """Image and video models, and their text encoders.
 
 `tables/` describes the families in the words of `schema`. `parts` finds what the files hold, `targets` reads a table
-against the stored tensors, and `components` adds the prefixes that adapters use.
+against the stored tensors, and `components` adds the prefixes that adapters use. `mixups` knows which
+adapters and models are easily taken for one another.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from lorabake._layout import Component, Layout
-from lorabake._model import MAIN_ROLE, ModelView
+from lorabake._model import ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
 from lorabake.families.diffusion import components
-from lorabake.families.diffusion.parts import ENCODER_ROLES, HIGH_NOISE_ROLE, Part, encoder_slot, find_parts
+from lorabake.families.diffusion.parts import Part, encoder_slot, find_parts
 from lorabake.families.diffusion.recognition import adapter_family
 from lorabake.families.diffusion.tables.other import UNKNOWN
 from lorabake.families.diffusion.tables.text_encoders import SLOTS, Slot
@@ -48,6 +49,7 @@ def build_layout(views: Sequence[ModelView]) -> Layout | None:
         family.name,
         [*present, *absent],
         architecture=_llama_cpp_architecture(views[0]) if len(views) == 1 else None,
+        has_denoiser=bool(denoisers),
         is_generic=family.name == UNKNOWN.name,
         mismatch_advice=_ONLY_HIGH_NOISE if [part.role for part in denoisers] == [HIGH_NOISE_ROLE] else None,
         warnings=_shadowing_warnings(views, parts),

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from lorabake._layout import Component, Target
-from lorabake.families.diffusion.parts import DENOISER_ROLE, HIGH_NOISE_ROLE, Part
+from lorabake._model import DENOISER_ROLE, HIGH_NOISE_ROLE
+from lorabake.families.diffusion.parts import Part
 from lorabake.families.diffusion.prefixes import (
     ANONYMOUS_PREFIXES,
     DENOISER_PREFIXES,

@@ -4,17 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from lorabake._errors import LorabakeError
-from lorabake._model import MAIN_ROLE, ModelView
+from lorabake._model import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
 from lorabake.families.diffusion.prefixes import CERTAIN_STORED_PREFIXES, STORED_PREFIXES
 from lorabake.families.diffusion.recognition import model_family
 from lorabake.families.diffusion.schema import Family, Shape
 from lorabake.families.diffusion.shapes import logical_shapes
 from lorabake.families.diffusion.tables.other import UNKNOWN
 from lorabake.families.diffusion.tables.text_encoders import CLIP, SLOTS, T5
-
-DENOISER_ROLE = "diffusion_model"
-HIGH_NOISE_ROLE = "high_noise_diffusion_model"
-ENCODER_ROLES = ("clip_l", "clip_g", "t5xxl")
 
 # ComfyUI-GGUF's words for denoisers. They name no family: Chroma and Flux.2 are "flux" too.
 _DENOISER_ARCHITECTURES = frozenset(
@@ -103,7 +99,7 @@ def _encoder_in_role(view: ModelView, shapes: Mapping[str, Shape]) -> Part:
     found = model_family(shapes, [T5, CLIP]) or model_family(shapes)
     if found is not None and found is not slot.family:
         raise LorabakeError(
-            "invalid_argument",
+            "invalid_file",
             f"{view.label} is given as {slot.flag}, which takes a {slot.family.name} text encoder, but its tensors "
             f"are those of {found.name}. Give each file under its own flag.",
         )

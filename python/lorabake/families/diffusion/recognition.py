@@ -31,18 +31,29 @@ def model_family(shapes: Mapping[str, Shape], families: Sequence[Family] = FAMIL
 
 def adapter_family(shapes: Mapping[str, Shape]) -> str | None:
     """The family that an adapter with these keys was made for, or None if they do not show it."""
+    family = _first_marked(FAMILIES, _adapter_sizes(shapes), "adapter")
+    return None if family is None or family.name == UNKNOWN.name else family.name
+
+
+def suspected_family(shapes: Mapping[str, Shape]) -> str | None:
+    """The same, with a guess from faint markers where nothing else shows it."""
+    sizes = _adapter_sizes(shapes)
+    faint = (family._replace(markers=family.faint_markers) for family in FAMILIES)
+    family = _first_marked([*FAMILIES, *faint], sizes, "adapter")
+    return family.name if family else None
+
+
+def _adapter_sizes(shapes: Mapping[str, Shape]) -> _Sizes:
     factors: dict[str, dict[str, Shape]] = {}
     for key, shape in shapes.items():
         module, role = _core.parse_key(key)
         factors.setdefault(module, {})[role] = shape
     longest_first = sorted({_flatten(prefix) for prefix in DENOISER_PREFIXES}, key=len, reverse=True)
     prefix = re.compile("|".join(longest_first))
-    sizes = {prefix.sub("", _flatten(module), count=1): _adapted_sizes(roles) for module, roles in factors.items()}
-    family = _first_marked(FAMILIES, sizes, "adapter")
-    return None if family is None or family.name == UNKNOWN.name else family.name
+    return {prefix.sub("", _flatten(module), count=1): _module_size(roles) for module, roles in factors.items()}
 
 
-def _adapted_sizes(factors: Mapping[str, Shape]) -> tuple[int, int]:
+def _module_size(factors: Mapping[str, Shape]) -> tuple[int, int]:
     rows = [math.prod(factors[role][:1]) for role in _ROW_FACTORS if role in factors]
     columns = [math.prod(factors[role][1:]) for role in _COLUMN_FACTORS if role in factors]
     return math.prod(rows) if rows else 0, math.prod(columns) if columns else 0
@@ -62,5 +73,7 @@ def _first_marked(families: Iterable[Family], sizes: _Sizes, kind: Literal["mode
 def _is_present(marker: Marker, sizes: _Sizes) -> bool:
     paths = filter(re.compile(marker.pattern).match, sizes)
     if not any(marker.sizes is None or marker.sizes(*sizes[path]) for path in paths):
+        return False
+    if marker.unless and any(map(re.compile(marker.unless).match, sizes)):
         return False
     return any(map(re.compile(marker.also).match, sizes))

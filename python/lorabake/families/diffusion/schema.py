@@ -48,6 +48,7 @@ class Marker(NamedTuple):
     # A test of that module's rows and columns. A size that an adapter does not show is 0.
     sizes: Callable[[int, int], bool] | None = None
     also: str = ""  # some module must match this as well
+    unless: str | None = None  # no module may match this
     only_in: Literal["model", "adapter"] | None = None
 
 
@@ -58,6 +59,10 @@ class Family(NamedTuple):
     scopes: Sequence[Scope] | Callable[[Mapping[str, Shape]], Sequence[Scope]]
     encoders: Sequence[str] = ()  # keys of `text_encoders.SLOTS`
     has_scale_norms: bool = False  # its norms' weights may be called `.scale`
+    stands_for: Sequence[str] = ()  # the families that a model may be of, if it is only known as this one
+    lookalike: str | None = None  # the family whose adapters can fit this one key for key, and mean nothing to it
+    faint_markers: Sequence[Marker] = ()  # enough to suspect an adapter of being for this family, not to say so
+    has_noise_experts: bool = False  # it may come as two models with the same tensors, for high and for low noise
 
 
 def renamed(*spellings: str) -> list[Layer]:

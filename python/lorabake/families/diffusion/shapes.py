@@ -7,7 +7,7 @@ from lorabake._errors import LorabakeError
 from lorabake._model import ModelView
 from lorabake.families.diffusion.schema import Shape
 
-_ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
+ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
 
 
 def logical_shapes(view: ModelView) -> dict[str, Shape]:
@@ -17,14 +17,14 @@ def logical_shapes(view: ModelView) -> dict[str, Shape]:
 
 def recorded_shape(view: ModelView, name: str, stored: Shape) -> Shape:
     """ComfyUI-GGUF stores some tensors in rows of 256, to fit the K-quants, and records the true shape."""
-    recorded = view.metadata.get(_ORIGINAL_SHAPE_KEY + name)
+    recorded = view.metadata.get(ORIGINAL_SHAPE_KEY + name)
     if recorded is None:
         return stored
     is_shape = isinstance(recorded, (list, tuple)) and all(isinstance(size, int) and size > 0 for size in recorded)
     if not is_shape or math.prod(recorded) != math.prod(stored):
         raise LorabakeError(
             "invalid_file",
-            f"{view.label}: {_ORIGINAL_SHAPE_KEY}{name} is {recorded!r}, which is no shape for a tensor stored as "
+            f"{view.label}: {ORIGINAL_SHAPE_KEY}{name} is {recorded!r}, which is no shape for a tensor stored as "
             f"{list(stored)}. Convert or download the model again.",
         )
     return tuple(recorded)

@@ -1,5 +1,6 @@
 """Embeddings and output heads of checkpoints: which are one tensor, and which may grow with the vocabulary."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -42,6 +43,8 @@ _VOCABULARIES = (
     ),
     _Vocabulary("roberta.embeddings.word_embeddings", "lm_head.decoder", "lm_head.dense", _TIED_BIAS),
 )
+# A checkpoint's parameters that have a row for each token.
+VOCABULARY_SIZED = re.compile(r"embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head|^shared\.|predictions\.")
 _VOCABULARY_KEY = r"emb|head|wte|shared|proj_out|predictions|^output\."
 # A masked-LM head holds its bias under two names, and a checkpoint stores the first.
 _HEAD_BIASES = {"cls.predictions.bias": "cls.predictions.decoder.bias", "lm_head.bias": "lm_head.decoder.bias"}

@@ -84,6 +84,10 @@ FLUX1 = Family(
     ],
     encoders=["clip_l", "t5xxl"],
     has_scale_norms=True,
+    # The attention of its 19 double blocks, which has the names and the width of Qwen-Image's 60.
+    faint_markers=[
+        Marker(r"transformer_blocks_\d+_attn_", columns_in(3072), unless=r"transformer_blocks_(19|[2-9]\d)_")
+    ],
 )
 
 CHROMA = Family(

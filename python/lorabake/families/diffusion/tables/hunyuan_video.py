@@ -69,4 +69,5 @@ HUNYUAN_VIDEO = Family(
     ],
     encoders=["llm", "second_clip_l"],
     has_scale_norms=True,
+    lookalike="Flux.1",
 )

@@ -13,4 +13,5 @@ QWEN_IMAGE = Family(
     ],
     scopes=[Scope("transformer_blocks.#", _BLOCK)],
     encoders=["llm"],
+    lookalike="Flux.1",
 )

@@ -79,4 +79,11 @@ SDXL = Family(
     scopes=_scopes,
     encoders=["clip_l", "clip_g"],
 )
-ANY_UNET = Family("Stable Diffusion", [Marker(_BLOCK, only_in="model")], _scopes, ["clip_l", "clip_g"])
+# A UNet of unusual widths.
+ANY_UNET = Family(
+    "Stable Diffusion",
+    markers=[Marker(_BLOCK, only_in="model")],
+    scopes=_scopes,
+    encoders=["clip_l", "clip_g"],
+    stands_for=[SD1.name, SD2.name, SDXL.name],
+)

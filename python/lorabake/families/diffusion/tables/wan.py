@@ -52,4 +52,5 @@ WAN = Family(
         Scope("vace_blocks.#", [*_BLOCK, *renamed("before_proj proj_in", "after_proj proj_out")]),
     ],
     encoders=["t5xxl"],
+    has_noise_experts=True,
 )
