@@ -1,0 +1,95 @@
+"""The results as a Markdown table and as a plot."""
+
+from math import log10
+from statistics import mean
+
+from .routes import AUTO, AUTO_IMATRIX, FLOAT_ROUTE, NEAREST, ROUTES, Route
+
+# (model, adapter, type, measure) -> route -> one score for each seed
+Key = tuple[str, str, str, str]
+Results = dict[Key, dict[Route, list[float]]]
+
+COLOURS = {NEAREST: "#999", FLOAT_ROUTE: "#e69f00", AUTO: "#0072b2", AUTO_IMATRIX: "#009e73"}
+LEFT, WIDTH, TOP, LINE = 250, 440, 60, 16
+
+
+def table(results: Results) -> str:
+    lines = [
+        ["Model", "Adapter", "Type", *(route.title for route in ROUTES), "Miss"],
+        ["---"] * (len(ROUTES) + 4),
+    ]
+    for (model, weight, type_name, measure), row in _sorted(results):
+        scores = [_summary(row.get(route, [])) for route in ROUTES]
+        lines.append([_name(model, measure), weight, type_name, *scores, _misses(weight, row)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(results: Results) -> str:
+    """A dot for each route on a line for each cell. The axis is logarithmic in what is lost."""
+    rows = [item for item in _sorted(results) if item[0][3] != "predictions"]
+    bottom = TOP + LINE * len(rows)
+    parts = ['<rect width="100%" height="100%" fill="white"/>']
+    for index, route in enumerate(ROUTES):
+        x = LEFT + 110 * index
+        parts += [_dot(x, 16, route), _text(x + 8, 16, route.title.replace("`", ""), "start")]
+    parts.append(_text(LEFT - 20, TOP - 18, "Effect kept", "end"))
+    for kept in (0, 0.5, 0.9, 0.99, 0.999):
+        parts.append(f'<path d="M{_x(kept)} {TOP - 8}V{bottom}" stroke="#ccc"/>')
+        parts.append(_text(_x(kept), TOP - 18, str(kept), "middle"))
+    for index, ((model, weight, type_name, measure), row) in enumerate(rows):
+        y = TOP + LINE * index
+        parts.append(f'<path d="M{LEFT} {y}h{WIDTH}" stroke="#eee"/>')
+        parts.append(_text(LEFT - 20, y, f"{_name(model, measure)}, {weight}, {type_name}", "end"))
+        parts += [_dot(_x(mean(scores)), y, route) for route, scores in row.items()]
+    size = f'width="{LEFT + WIDTH + 20}" height="{bottom + 8}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
+def _sorted(results: Results) -> list[tuple[Key, dict[Route, list[float]]]]:
+    return [(key, results[key]) for key in sorted(results, key=_order)]
+
+
+def _order(key: Key) -> tuple[bool, bool, bool, str]:
+    model, weight, _, measure = key
+    return model == "Denoiser", weight != "light", model == "GPT-2", measure
+
+
+def _name(model: str, measure: str) -> str:
+    return model if measure == "effect_kept" else f"{model} {measure}"
+
+
+def _spread(scores: list[float]) -> float:
+    return (max(scores) - min(scores)) / 2
+
+
+def _summary(scores: list[float]) -> str:
+    if not scores:
+        return ""
+    digits = 4 if mean(scores) > 0.99 else 3
+    spread = f" ± {_spread(scores):.{digits}f}" if len(scores) > 1 else ""
+    return f"{mean(scores):.{digits}f}{spread}"
+
+
+def _misses(weight: str, row: dict[Route, list[float]]) -> str:
+    """The rivals that beat `auto` by more than its spread; the float route on light ones only."""
+    rivals = (NEAREST, FLOAT_ROUTE) if weight == "light" else (NEAREST,)
+    return "; ".join(
+        f"{ours.title} < {rival.name}"
+        for ours in (AUTO, AUTO_IMATRIX)
+        for rival in rivals
+        if ours in row and rival in row and mean(row[ours]) + _spread(row[ours]) < mean(row[rival])
+    )
+
+
+def _x(kept: float) -> int:
+    """Four decades of loss; anything worse than the plain base is drawn at 0."""
+    return round(LEFT - WIDTH / 4 * log10(min(max(1 - kept, 1e-4), 1)))
+
+
+def _dot(x: int, y: int, route: Route) -> str:
+    return f'<circle cx="{x}" cy="{y}" r="4" fill="{COLOURS[route]}" fill-opacity="0.85"/>'
+
+
+def _text(x: int, y: int, text: str, anchor: str) -> str:
+    return f'<text x="{x}" y="{y + 4}" font-size="11" text-anchor="{anchor}">{text}</text>'

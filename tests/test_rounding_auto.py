@@ -1,0 +1,145 @@
+"""`auto` on block types keeps the whole change at every size, with less noise than the plain rules."""
+
+import numpy as np
+import pytest
+
+from lorabake import _core
+from support.core import TUNED_BLOCK_TYPES, UNEVEN_BLOCK_TYPES, bind, decode, merge_one, tensor, values_of
+from support.files import kept, normal
+
+TYPES = [*TUNED_BLOCK_TYPES, *UNEVEN_BLOCK_TYPES]
+
+
+def quantized(type_name, repeats=1):
+    """Sixteen rows, repeated to spare ggml's slow quantizers, and the typical step of their grid."""
+    weights = normal(0, 16, 1024)
+    stored = tensor("x.weight", weights, type_name)
+    step = np.sqrt(12) * np.std(values_of(stored) - weights)
+    source = _core.Source.memory(stored.read() * repeats)
+    return _core.Tensor("x.weight", type_name, (16 * repeats, 1024), source), step
+
+
+def low_rank(shape, rms):
+    change = normal(1, shape[0], 4) @ normal(2, 4, shape[1])
+    return change * np.float32(rms / change.std())
+
+
+def moved(stored, change, **options):
+    return merge_one(stored, {"x.diff": change}, **options).values - values_of(stored)
+
+
+def moved_with_importance(stored, change, importance):
+    data = bytearray(len(stored.read()))
+    task = _core.Task("model", stored.name, sink=_core.Sink.memory(data), importance=importance.astype(np.float32))
+    bind([stored], [({"x.diff": change}, 1)]).run([task])
+    return decode(bytes(data), stored.type, stored.shape) - values_of(stored)
+
+
+def noise(movement, change):
+    return np.sum((movement - change) ** 2)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_no_dead_zone_and_no_jump_from_strength_a_twentieth_to_four(type_name):
+    stored, step = quantized(type_name, repeats=8)
+    # Any least-error fit to four levels shrinks its target by several per cent, ggml's too.
+    tolerance = 0.09 if type_name == "Q2_K" else 0.04
+    for strength in np.geomspace(0.05, 4, 12):
+        change = low_rank(stored.shape, strength * step / 2)
+        assert kept(0, moved(stored, change), change) == pytest.approx(1, abs=tolerance), strength
+
+
+@pytest.mark.parametrize("steps", [-0.001, 0.001, -0.05, 0.05, -0.3, 0.3])
+@pytest.mark.parametrize("type_name", TYPES)
+def test_a_constant_change_arrives_on_average(type_name, steps):
+    stored, step = quantized(type_name, repeats=128 if abs(steps) < 0.01 else 8)
+    shares = moved(stored, np.full(stored.shape, steps * step)).mean(1) / (steps * step)
+    standard_error = shares.std() / np.sqrt(len(shares))
+    assert standard_error < 0.05
+    assert shares.mean() == pytest.approx(1, abs=4 * standard_error + 0.01)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_a_small_change_gets_less_noise_than_from_stochastic_rounding(type_name):
+    stored, step = quantized(type_name, repeats=64)
+    change = low_rank(stored.shape, 0.005 * step)
+    stochastic = moved(stored, change, rounding="stochastic")
+    assert noise(moved(stored, change), change) < 0.85 * noise(stochastic, change)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_a_large_change_gets_about_the_error_of_ggmls_quantizer_or_less(type_name):
+    stored, step = quantized(type_name)
+    change = normal(1, *stored.shape, deviation=3 * step)
+    nearest = moved(stored, change, rounding="nearest")
+    assert noise(moved(stored, change), change) < 1.03 * noise(nearest, change)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_a_change_that_only_pushes_the_outermost_weights_further_out_is_kept(type_name):
+    stored, step = quantized(type_name, repeats=32)
+    groups = values_of(stored).reshape(-1, 32)
+    is_outermost = np.abs(groups) == np.abs(groups).max(1, keepdims=True)
+    change = (0.2 * step * np.sign(groups) * is_outermost).reshape(stored.shape)
+    assert kept(0, moved(stored, change), change) == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_a_change_parallel_to_the_weights_is_not_amplified(type_name):
+    stored, step = quantized(type_name, repeats=32)
+    change = values_of(stored) * np.resize([1, -1], (stored.shape[0], 1)) * step
+    assert kept(0, moved(stored, change), change) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("zero_columns", [32, 256])
+@pytest.mark.parametrize("type_name", TYPES)
+def test_weights_whose_scale_is_zero_take_their_change(type_name, zero_columns):
+    weights = normal(0, 128, 256)
+    weights[:, :zero_columns] = 0
+    stored = tensor("x.weight", weights, type_name)
+    change = np.zeros(stored.shape)
+    change[:, :zero_columns] = normal(1, 128, zero_columns, deviation=0.005)
+    assert kept(0, moved(stored, change), change) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_importance_keeps_noise_out_of_heavy_columns(type_name):
+    stored, step = quantized(type_name, repeats=64)
+    change = normal(1, *stored.shape, deviation=0.01 * step)
+    importance = np.ones(1024)
+    importance[::128] = 1000
+    guided = moved_with_importance(stored, change, importance)
+    assert noise(guided[:, ::128], change[:, ::128]) < 0.5 * noise(moved(stored, change)[:, ::128], change[:, ::128])
+    assert kept(0, guided, change) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "MXFP4"])
+def test_a_change_to_heavy_columns_alone_is_not_dropped(type_name):
+    stored, step = quantized(type_name, repeats=256)
+    importance = np.ones(1024)
+    importance[::128] = 1000
+    change = normal(1, *stored.shape, deviation=0.03 * step) * (importance > 1)
+    assert kept(0, moved_with_importance(stored, change, importance), change) == pytest.approx(1, abs=0.15)
+
+
+def test_only_the_proportions_of_the_importance_count():
+    stored, step = quantized("Q4_0")
+    change = low_rank(stored.shape, 0.02 * step)
+    importance = np.exp(normal(3, 1024, deviation=2))
+    for first, second in [(importance, 1024 * importance), (np.ones(1024), np.zeros(1024))]:
+        results = [moved_with_importance(stored, change, each) for each in (first, second)]
+        np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("strength", [0.25, 0.5, 1, 1.5, 2.5])
+def test_a_change_of_a_hundredth_of_the_weights_survives_in_the_outputs(strength):
+    stored = tensor("x.weight", normal(0, 256, 256), "Q4_0")
+    change = low_rank(stored.shape, 2e-4)
+    merged = merge_one(stored, {"x.diff": change}, strength)
+    movement, intended = merged.values - values_of(stored), strength * change
+    assert kept(0, movement, intended) == pytest.approx(1, abs=0.1)
+    assert merged.result.share.kept == pytest.approx(1, abs=0.15)
+
+    # The inputs that the adapter responds to.
+    inputs = np.linalg.svd(change)[2][:4].T
+    assert noise(movement @ inputs, intended @ inputs) < np.sum((intended @ inputs) ** 2)
