@@ -104,7 +104,8 @@ void Tensor::read_bytes(Range elements, uint8_t* out) const {
 void Tensor::read_strided(Range elements, uint8_t* out) const {
   // One read covers every index of the first axis that the range reaches.
   const int64_t size = type_->block_bytes;
-  const Range leading = {elements.begin / columns(), divide_up(elements.end, columns())};
+  const int64_t per_index = elements_ / shape_.front();
+  const Range leading = {elements.begin / per_index, divide_up(elements.end, per_index)};
   Shape window = shape_;
   window.front() = leading.size();
   std::vector<uint8_t> span(extent(window, strides_) * size);

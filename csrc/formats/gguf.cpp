@@ -178,7 +178,7 @@ void read_metadata(Reader& reader, int64_t count, Header& header) {
     const int64_t offset = reader.position();
     std::string key = reader.name(seen);
     Value value = reader.value(reader.value_type(), kLongestEagerArray);
-    if (!value.is_null()) members.emplace_back(key, std::move(value));
+    if (!value.is_null()) members.push_back({key, std::move(value)});
     header.records.push_back({std::move(key), offset, reader.position() - offset});
   }
   header.metadata = {std::move(members)};
@@ -245,8 +245,8 @@ Header read_gguf_header(const std::shared_ptr<const Source>& source) {
   header.alignment = read_alignment(reader, header.metadata["general.alignment"]);
 
   std::unordered_set<std::string> seen;
-  std::vector<TensorRecord> records;
-  for (int64_t i = 0; i < tensor_count; ++i) records.push_back(read_tensor_record(reader, seen, source->label()));
+  std::vector<TensorRecord> records(tensor_count);
+  for (TensorRecord& record : records) record = read_tensor_record(reader, seen, source->label());
   header.data_offset = divide_up(reader.position(), header.alignment) * header.alignment;
   place_tensors(reader, std::move(records), header);
   return header;

@@ -84,13 +84,13 @@ class Parser {
       expect("\"");
       std::string key = string();
       expect(":");
-      members.emplace_back(std::move(key), value(depth + 1));
+      members.push_back({std::move(key), value(depth + 1)});
     }
     expect("}");
 
     std::vector<std::string_view> keys;
     keys.reserve(members.size());
-    for (const auto& member : members) keys.emplace_back(member.first);
+    for (const auto& member : members) keys.emplace_back(member.key);
     std::ranges::sort(keys);
     const auto repeated = std::ranges::adjacent_find(keys);
     if (repeated != keys.end()) throw invalid(text("the key ", *repeated, " is repeated"));

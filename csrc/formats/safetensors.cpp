@@ -51,9 +51,7 @@ Tensor read_tensor(const Header& header, const std::string& name, const Value& e
 Value read_metadata(const Source& source, const Value& declared) {
   if (declared.is_null()) return {Value::Object()};
   const auto* members = declared.as<Value::Object>();
-  const auto is_string = [](const Value::Object::value_type& member) {
-    return member.second.as<std::string>() != nullptr;
-  };
+  const auto is_string = [](const Member& member) { return member.value.as<std::string>() != nullptr; };
   if (members == nullptr || !std::ranges::all_of(*members, is_string)) {
     throw invalid(source, "its __metadata__ holds something other than strings");
   }

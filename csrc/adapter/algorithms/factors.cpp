@@ -52,7 +52,7 @@ LowRankPiece Factors::fold(const Placement& placement, float scale) const {
 
 int64_t FactorTensors::columns() const {
   const int64_t across = is_down_transposed ? down.rows() : down.columns();
-  return core ? across * (core->columns() / rank()) : across;
+  return core ? across * (core->columns() / core->shape()[1]) : across;
 }
 
 bool FactorTensors::is_consistent() const {
