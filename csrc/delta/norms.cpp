@@ -7,7 +7,8 @@
 namespace lorabake {
 namespace {
 
-constexpr int64_t kChunkWeights = 1 << 16;
+constexpr int64_t kChunkWeights = 1 << 15;
+constexpr int64_t kChunkRows = 16;  // one for each lane of the widest codec
 
 // Adds the squares of a rectangle of stored weights to the sums of the module's rows, or of its columns.
 void add_squares(const Tile& values, const Placement& placement, Axis axis, std::vector<double>& sums) {
@@ -28,7 +29,7 @@ void add_squares(const Tile& values, const Placement& placement, Axis axis, std:
 
 void add_site(const PlacedGraph& inner, const Site& site, Axis axis, std::vector<double>& sums) {
   const Placement& placement = site.placement;
-  const int64_t chunk_rows = std::max<int64_t>(16, kChunkWeights / placement.width);
+  const int64_t chunk_rows = divide_up(kChunkWeights, kChunkRows * placement.width) * kChunkRows;
   std::unique_ptr<Term> term;
   for (int64_t begin = placement.rows.stored.begin; begin < placement.rows.stored.end; begin += chunk_rows) {
     const Range rows = placement.rows.stored.intersect({begin, begin + chunk_rows});

@@ -22,27 +22,32 @@ class LowRankTerm final : public Term {
       if (rows.empty() || columns.empty()) continue;
       const int64_t rank = piece.up.columns;
       kernels().add_product(piece.up.row(rows.begin - piece.rows.begin),
-                            piece.panels.data() + (columns.begin - piece.columns.begin) * rank, rank,
+                            piece.panels[(columns.begin - piece.columns.begin) / kPanelColumns * rank].values, rank,
                             delta.at(rows.begin, columns.begin), delta.columns.size(), rows.size(), columns.size());
     }
   }
 
  private:
+  // Aligned, so that no vector load crosses a cache line.
+  struct alignas(64) PanelRow {
+    float values[kPanelColumns];
+  };
+
   struct Packed {
     Range rows;
     Range columns;  // from the start of a panel
     Matrix up;
-    std::vector<float> panels;
+    std::vector<PanelRow> panels;
   };
 
-  static std::vector<float> pack(const Matrix& down, int64_t leading_zeros) {
+  static std::vector<PanelRow> pack(const Matrix& down, int64_t leading_zeros) {
     const Range columns = {leading_zeros, leading_zeros + down.columns};
-    std::vector<float> panels(columns.aligned(kPanelColumns).end * down.rows);
+    std::vector<PanelRow> panels(divide_up(columns.end, kPanelColumns) * down.rows);
     for (int64_t start = 0; start < columns.end; start += kPanelColumns) {
       const Range part = columns.intersect({start, start + kPanelColumns});
       for (int64_t k = 0; k < down.rows; ++k) {
         std::copy_n(down.row(k) + (part.begin - leading_zeros), part.size(),
-                    panels.data() + start * down.rows + k * kPanelColumns + (part.begin - start));
+                    panels[start / kPanelColumns * down.rows + k].values + (part.begin - start));
       }
     }
     return panels;

@@ -61,10 +61,17 @@ void Weights::read_bytes(Range rows, uint8_t* out) const {
 }
 
 Matrix Weights::values(Range rows) const {
+  const Type& type = tensor.type();
   Matrix result(rows.size(), stored->width);
-  for_each_input_run(*stored, rows, [&](Range elements, int64_t offset) {
-    tensor.read_values(elements, result.values.data() + offset);
-  });
+  if (const Codec* codec = type.codec(); codec != nullptr && stored->width % type.block_weights == 0) {
+    std::vector<uint8_t> data(type.bytes(std::ssize(result.values)) + kBlockSlack);
+    read_bytes(rows, data.data());
+    codec->decode(data.data(), type.bytes(stored->width), result.values.data(), result.rows, result.columns);
+  } else {
+    for_each_input_run(*stored, rows, [&](Range elements, int64_t offset) {
+      tensor.read_values(elements, result.values.data() + offset);
+    });
+  }
   if (scale) scale->multiply(rows.scaled(stored->width), row_length(), result.values.data());
   return result;
 }

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "adapter/algorithms/algorithms.h"
+#include "kernels/kernels.h"
 
 namespace lorabake {
 namespace {
@@ -16,44 +17,47 @@ class DoraTerm final : public Term {
       : inner_(std::move(inner)),
         rows_(placement.rows.stored),
         columns_(placement.columns.stored),
-        is_by_row_((axis == Axis::kRows) != placement.transposed),
-        strength_(strength) {
+        is_by_row_((axis == Axis::kRows) != placement.transposed) {
     const Span& span = is_by_row_ ? placement.rows : placement.columns;
-    for (int64_t i = span.stored.begin; i < span.stored.end; ++i) factors_.push_back(factors[span.source(i)]);
+    for (int64_t i = span.stored.begin; i < span.stored.end; ++i) {
+      inner_gains_.push_back(strength * factors[span.source(i)]);
+      weight_gains_.push_back(strength * (factors[span.source(i)] - 1));
+    }
   }
 
   bool reads_weights() const override { return true; }
 
   // f · (W + D) − W, as f · D + (f − 1) · W: f is near 1, and this form does not cancel.
   void add(const Tile& delta, const float* weights) const override {
-    const Range rows = rows_.intersect(delta.rows);
-    const Range columns = columns_.intersect(delta.columns);
-    if (rows.empty() || columns.empty()) return;
+    if (!rows_.overlaps(delta.rows) || !columns_.overlaps(delta.columns)) return;
     std::vector<float> inner(delta.size());
     inner_->add(delta.over(inner.data()), nullptr);
+    add_gained(delta, inner.data(), inner_gains_);
+    add_gained(delta, weights, weight_gains_);
+  }
+
+ private:
+  void add_gained(const Tile& delta, const float* values, const std::vector<float>& gains) const {
+    const Kernels& table = kernels();
+    const Range rows = rows_.intersect(delta.rows);
+    const Range columns = columns_.intersect(delta.columns);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t start = delta.offset(row, columns.begin);
-      const auto add_row = [&](auto factor_of) {
-        for (int64_t i = 0; i < columns.size(); ++i) {
-          delta.values[start + i] +=
-              strength_ * (factor_of(i) * inner[start + i] + (factor_of(i) - 1) * weights[start + i]);
-        }
-      };
       if (is_by_row_) {
-        add_row([factor = factors_[row - rows_.begin]](int64_t) { return factor; });
+        table.add_scaled(delta.values + start, values + start, gains[row - rows_.begin], columns.size());
       } else {
-        add_row([factors = &factors_[columns.begin - columns_.begin]](int64_t i) { return factors[i]; });
+        table.add_multiplied(delta.values + start, values + start, &gains[columns.begin - columns_.begin],
+                             columns.size());
       }
     }
   }
 
- private:
   std::unique_ptr<Term> inner_;
   Range rows_;
   Range columns_;
   bool is_by_row_;  // of the stored tensor
-  float strength_;
-  std::vector<float> factors_;
+  std::vector<float> inner_gains_;
+  std::vector<float> weight_gains_;
 };
 
 class Dora final : public Operator {
