@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 namespace lorabake {
@@ -23,9 +24,11 @@ class Scheduler {
         schedule_.threads > 0 ? schedule_.threads : static_cast<int>(std::thread::hardware_concurrency());
     std::vector<std::thread> threads;
     guarded([&] {
-      for (int i = 0; i < std::clamp(wanted, 1, kMostThreads); ++i)
-        threads.emplace_back([this] { guarded([this] { work(); }); });
-      if (schedule_.background) threads.emplace_back([this] { guarded([this] { work_in_background(); }); });
+      if (!start(threads, &Scheduler::work)) throw Error(code::kOutOfMemory, "the system would not start a thread");
+      if (schedule_.background) start(threads, &Scheduler::work_in_background);
+      for (int i = 1; i < std::min(wanted, kMostThreads); ++i) {
+        if (!start(threads, &Scheduler::work)) break;
+      }
       report_until_over();
     });
     for (std::thread& thread : threads) thread.join();
@@ -54,6 +57,16 @@ class Scheduler {
       if (!failure_) failure_ = std::current_exception();
       announce_the_end();
     }
+  }
+
+  // Under a limit on processes or memory, the threads that could start do all the work.
+  bool start(std::vector<std::thread>& threads, void (Scheduler::*body)()) {
+    try {
+      threads.emplace_back([this, body] { guarded([this, body] { (this->*body)(); }); });
+    } catch (const std::system_error&) {
+      return false;
+    }
+    return true;
   }
 
   void announce_the_end() {
