@@ -5,10 +5,10 @@ import pytest
 
 from lorabake import LorabakeError
 from support import diffusion_models as models
-from support.diffusion_adapters import KOHYA_SUFFIXES, adapt_everything, assert_changed_by, at_rows, merge
+from support.diffusion_adapters import KOHYA_SUFFIXES, adapt_everything, assert_changed_by, merge
 from support.diffusion_models import WIDTH as H
 from support.diffusion_models import layer, random_weights, under
-from support.files import lora_pair, normal, write_peft
+from support.files import in_rows, lora_pair, normal, write_peft
 
 PEFT = ("lora_A.weight", "lora_B.weight")
 DOWN_UP = ("down.weight", "up.weight")
@@ -68,7 +68,7 @@ def test_key_lands_on_its_rows(tmp_path, shapes, module, suffixes, stored, start
 
     _, merged = merge(tmp_path, base, adapter)
 
-    assert_changed_by(merged, base, {name: at_rows(base[name].shape, start, change)})
+    assert_changed_by(merged, base, {name: in_rows(change, start, base[name].shape[0])})
 
 
 def test_peft_folder_on_a_model_in_original_names(tmp_path):
@@ -77,7 +77,7 @@ def test_peft_folder_on_a_model_in_original_names(tmp_path):
 
     _, merged = merge(tmp_path, base, write_peft(tmp_path / "peft", pair, r=4, lora_alpha=8))
 
-    assert_changed_by(merged, base, {f"{IMAGE_QKV}.weight": at_rows((3 * H, H), H, 2 * change)})
+    assert_changed_by(merged, base, {f"{IMAGE_QKV}.weight": in_rows(2 * change, H, 3 * H)})
 
 
 @pytest.mark.parametrize("family", models.DENOISERS)
@@ -111,7 +111,7 @@ def test_parts_may_be_missing_and_differ_in_rank_and_alpha(tmp_path):
     _, merged = merge(tmp_path, base, value | mlp | extras | {f"{block}.attn.to_k.diff_b": bias})
 
     changes = {"weight": np.vstack([np.zeros((2 * H, H)), 2 * value_change, 0.5 * mlp_change])}
-    assert_changed_by(merged, base, under("single_blocks.1.linear1.", changes, {"bias": at_rows(7 * H, H, bias)}))
+    assert_changed_by(merged, base, under("single_blocks.1.linear1.", changes, {"bias": in_rows(bias, H, 7 * H)}))
 
 
 def test_fused_and_split_keys_of_one_weight_add_up(tmp_path):
@@ -121,7 +121,7 @@ def test_fused_and_split_keys_of_one_weight_add_up(tmp_path):
 
     _, merged = merge(tmp_path, base, whole | part)
 
-    assert_changed_by(merged, base, {f"{IMAGE_QKV}.weight": whole_change + at_rows((3 * H, H), 2 * H, part_change)})
+    assert_changed_by(merged, base, {f"{IMAGE_QKV}.weight": whole_change + in_rows(part_change, 2 * H, 3 * H)})
 
 
 ATTENTION = "transformer_blocks.0.attn."

@@ -8,9 +8,9 @@ from safetensors import safe_open
 
 import lorabake
 from lorabake import LorabakeError
-from support.diffusion_adapters import assert_changed_by, at_rows, kohya_pair, merge
+from support.diffusion_adapters import assert_changed_by, kohya_pair, merge
 from support.diffusion_models import layer, random_weights, under
-from support.files import kept, lora_pair, normal, quantize, read_tensors, write_gguf, write_safetensors
+from support.files import in_rows, kept, lora_pair, normal, quantize, read_tensors, write_gguf, write_safetensors
 
 ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 CONVOLUTION = "input_blocks.1.0.in_layers.2.weight"
@@ -124,7 +124,7 @@ def test_split_key_leaves_the_other_blocks_of_a_quantized_weight_alone(tmp_path)
 
     third = len(before.data) // 3
     assert (after.data[:third], after.data[-third:]) == (before.data[:third], before.data[-third:])
-    assert kept(before.values, after.values, at_rows((768, 256), 256, change)) == pytest.approx(1, abs=0.1)
+    assert kept(before.values, after.values, in_rows(change, 256, 768)) == pytest.approx(1, abs=0.1)
 
 
 def test_swapped_halves_of_a_quantized_weight(tmp_path):
@@ -159,7 +159,7 @@ def test_split_key_on_a_scaled_fp8_checkpoint(tmp_path):
 
     after = merged[f"{module}.weight"].values * merged[f"{module}.scale_weight"].values
     assert merged.keys() == base.keys()
-    assert kept(codes.astype(float) * 0.001, after, at_rows((384, 128), 256, change)) == pytest.approx(1, abs=0.05)
+    assert kept(codes.astype(float) * 0.001, after, in_rows(change, 256, 384)) == pytest.approx(1, abs=0.05)
 
 
 def test_adding_and_quantizing_in_one_step_rounds_once(tmp_path):

@@ -6,10 +6,10 @@ import pytest
 import lorabake
 from lorabake import Adapter, LorabakeError
 from support import diffusion_models as models
-from support.diffusion_adapters import assert_changed_by, at_rows, kohya_pair, merge
+from support.diffusion_adapters import assert_changed_by, kohya_pair, merge
 from support.diffusion_models import WIDTH as H
 from support.diffusion_models import layer, random_weights, under
-from support.files import lora_pair, read_tensors, write_gguf, write_peft, write_safetensors
+from support.files import in_rows, lora_pair, read_tensors, write_gguf, write_peft, write_safetensors
 
 CLIP_KEY = "text_model.encoder.layers.1.self_attn.k_proj"
 T5_KEY = "encoder.block.0.layer.1.DenseReluDense.wi_0"
@@ -50,7 +50,7 @@ def test_sdxl_checkpoint_takes_both_encoders_keys(tmp_path, first, second):
 
     changes = {
         f"{large}{CLIP_KEY}.weight": pairs[0][1],
-        f"{giant}transformer.resblocks.1.attn.in_proj_weight": at_rows((3 * H, H), H, pairs[1][1]),
+        f"{giant}transformer.resblocks.1.attn.in_proj_weight": in_rows(pairs[1][1], H, 3 * H),
         f"{giant}text_projection": pairs[2][1].T,
     }
     assert_changed_by(merged, base, changes)
@@ -80,7 +80,7 @@ def test_open_clip_as_renamed_by_stable_diffusion_cpp(tmp_path):
 
     _, merged = merge(tmp_path, write_gguf(tmp_path / "sdxl.gguf", base, None), key | projection)
 
-    changes = {"encoder.layers.1.self_attn.in_proj.weight": at_rows((3 * H, H), H, key_change)}
+    changes = {"encoder.layers.1.self_attn.in_proj.weight": in_rows(key_change, H, 3 * H)}
     assert_changed_by(merged, base, under(RENAMED, changes, {"text_projection": projection_change.T}))
 
 

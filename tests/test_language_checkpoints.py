@@ -7,12 +7,11 @@ import pytest
 
 import lorabake
 from lorabake import families
-from support.files import lora_pair, normal, write_gguf, write_safetensors
+from support.files import in_rows, lora_pair, normal, write_gguf, write_safetensors
 from support.language_models import (
     assert_changes,
     assert_refused,
     checkpoint,
-    in_rows,
     merge,
     peft_adapter,
     rope,

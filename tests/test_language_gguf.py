@@ -6,12 +6,11 @@ import pytest
 
 import lorabake
 from lorabake.families.language.architectures import ARCHITECTURES
-from support.files import lora_pair, normal, write_gguf, write_safetensors
+from support.files import in_rows, lora_pair, normal, write_gguf, write_safetensors
 from support.language_models import (
     assert_changes,
     assert_refused,
     gguf_model,
-    in_rows,
     merge,
     peft_adapter,
     rope,

@@ -3,8 +3,8 @@
 import pytest
 
 import lorabake
-from support.files import write_gguf
-from support.language_models import assert_changes, gguf_model, in_rows, merge, peft_adapter, rope, weights
+from support.files import in_rows, write_gguf
+from support.language_models import assert_changes, gguf_model, merge, peft_adapter, rope, weights
 
 TEXT_Q = "model.language_model.layers.0.self_attn.q_proj"
 TOWER_LAYER = "model.vision_tower.encoder.layers.0"

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lorabake import apply_lora, verify
-from support.files import lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
+from support.files import finish_gguf, lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
 from support.merging import (
     HF_UP,
     INNER,
@@ -197,10 +197,7 @@ def test_gguf_keeps_alignment_long_names_five_axes_and_its_records(tmp_path):
     writer.add_array("many", list(range(5000)))
     for name, values in tensors.items():
         writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     factors, change = lora_pair("layer", 7, 3)
 
     output = apply_lora(tmp_path / "base", write_safetensors(tmp_path / "a.sft", factors), tmp_path / "out").output

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import lorabake
+from support.files import in_rows
 from support.language_models import (
     assert_changes,
     assert_refused,
     checkpoint,
     gguf_model,
-    in_rows,
     merge,
     peft_adapter,
     rope,

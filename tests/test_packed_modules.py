@@ -5,13 +5,12 @@ import pytest
 
 from lorabake.families.packed import PACKINGS, Packing, packed_targets
 from lorabake.families.placements import whole
-from support.files import normal
+from support.files import in_rows, normal
 from support.language_models import (
     assert_changes,
     assert_refused,
     checkpoint,
     gguf_model,
-    in_rows,
     merge,
     peft_adapter,
     rope,

@@ -4,6 +4,8 @@ Every merge runs through both `apply_lora` and the command, which must write the
 """
 
 import json
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -334,3 +336,21 @@ def test_dora_rescales_the_rows_of_a_gguf(bench):
     moved = base + rope(2 * change, 4)
     rescaled = moved * (rope(magnitudes, 4) / np.linalg.norm(moved, axis=1))[:, None]
     bench.assert_change("blk.0.attn_q.weight", rescaled - base)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_memory_does_not_grow_with_the_layers(bench):
+    script = (
+        "import lorabake, re, sys\n"
+        "lorabake.apply_lora(*sys.argv[1:], threads=2, overwrite=True)\n"
+        "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+    )
+
+    def peak_kilobytes(layers):
+        weights = {f"{layer}.weight": np.zeros((512, 1024), np.float16) for layer in range(layers)}
+        model = write_safetensors(bench.folder / "base.safetensors", weights)
+        adapter = bench.adapter({k: v for layer in range(layers) for k, v in pair(layer, 512, 1024)[0].items()})
+        command = [sys.executable, "-c", script, model, adapter, bench.folder / "out.safetensors"]
+        return int(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    assert peak_kilobytes(64) - peak_kilobytes(8) < 14_000  # a quarter of the further layers

@@ -31,7 +31,7 @@ class Adapter:
             raise LorabakeError("invalid_argument", f"an adapter is a path or an Adapter, not {self.source!r:.60}")
         object.__setattr__(self, "strength", _finite(self.strength, f"the strength of {os.fspath(self.source)}"))
         rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
-        object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules))
+        object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules or ()))
 
 
 Adapters: TypeAlias = PathLike | Adapter | Iterable[PathLike | Adapter]

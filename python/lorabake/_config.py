@@ -49,6 +49,20 @@ def parse_json(text: str, label: str) -> dict[str, Any]:
     return document
 
 
+def json_or_none(text: object) -> Any:
+    """For notes in a header, which may hold anything, and without which a file is still good."""
+    try:
+        return json.loads(text) if isinstance(text, str | bytes) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def object_or_empty(value: object) -> dict[str, Any]:
+    """The object that such a note is, or holds as JSON."""
+    found = value if isinstance(value, dict) else json_or_none(value)
+    return found if isinstance(found, dict) else {}
+
+
 def _decode(content: bytes, label: str) -> str:
     encoding = json.detect_encoding(content)
     try:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from lorabake import _core
 from lorabake._binding import Bound
-from lorabake._plan.types import bits
 from lorabake._report import AdapterReport, Progress, Stage, TensorReport, Verdict
+from lorabake._tensor_types import bits
 from lorabake._wording import first_of
 
 LOST_BELOW = 0.6

@@ -8,9 +8,9 @@ from lorabake import _core, files
 from lorabake._adapter import Adapter
 from lorabake._errors import LorabakeError
 from lorabake._model import ModelView
+from lorabake._names import ADAPTER_CONFIGS, ROTATION_KEY
 
 _MOST_THREADS = 4096
-_ADAPTER_CONFIGS = ("adapter_config.json", "lora_config.json")
 _FACTOR_MARKS = ("lora_down", "lora_up", "hada_", "lokr_", "oft_")
 
 # The endings of tensor names that give a quantizer away, the more specific first.
@@ -60,7 +60,7 @@ def thread_count(threads: int | None) -> int:
 
 
 def _is_adapter_folder(path: Path) -> bool:
-    if not any(os.path.isfile(path / name) for name in _ADAPTER_CONFIGS):  # noqa: PTH113 (never raises)
+    if not any(os.path.isfile(path / name) for name in ADAPTER_CONFIGS):  # noqa: PTH113 (never raises)
         return False
     return not any(path.glob("*model*-of-*.safetensors")) and not (path / "model.safetensors").exists()
 
@@ -83,7 +83,7 @@ def _swapped(label: str, adapters: Sequence[Adapter]) -> LorabakeError:
 def _foreign_scheme(view: ModelView) -> str | None:
     quantization = view.config.get("quantization_config")
     settings = quantization if isinstance(quantization, dict) else {}
-    if settings.get("transform_config") or any(key.startswith("prism.hadamard.") for key in view.metadata):
+    if settings.get("transform_config") or any(key.startswith(ROTATION_KEY) for key in view.metadata):
         return "rotated weights (a Hadamard transform)"
     method = str(settings.get("quant_method") or "").lower()
     if method and method not in _PLAIN_METHODS:

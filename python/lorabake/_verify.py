@@ -12,14 +12,11 @@ from lorabake._binding import Bound, NameMap, bind
 from lorabake._errors import LorabakeError
 from lorabake._findings import ProgressCallback, adapter_reports, affected_tensors, stage_callback, verdict
 from lorabake._inputs import open_bases, thread_count
+from lorabake._names import DENOISER_PREFIX
 from lorabake._plan.scales import Scales
-from lorabake._plan.types import bits, is_quantized
 from lorabake._report import Progress, TensorReport, Verification
+from lorabake._tensor_types import fits_rows, is_decodable, most_noise
 from lorabake._wording import first_of
-
-_DENOISER_PREFIX = "model.diffusion_model."
-# The most relative error that storing a tensor as another float type explains.
-_FLOAT_NOISE = {"F16": 2**-10, "BF16": 2**-8, "F8_E4M3": 2**-3, "F8_E5M2": 2**-2}
 
 
 class Side(NamedTuple):
@@ -62,7 +59,7 @@ class Comparison:
         is_stored_alike = not touched and result.type == base.tensor.type and _same(base.scale, merged.scale)
         if is_stored_alike and _core.same_bytes(base.tensor, result):
             self.intact += 1
-        elif is_stored_alike or not all(files.type_table()[side.tensor.type].decodable for side in (base, merged)):
+        elif is_stored_alike or not all(is_decodable(side.tensor.type) for side in (base, merged)):
             self.altered.append(name)
         else:
             task = _core.Task(role, name, compare=result, scale_in=base.read_scale(), scale_out=merged.read_scale())
@@ -100,7 +97,7 @@ def verify(
     measured = result.tensors[: len(found.touched)]
     converted: list[str] = []
     for pair, tensor in zip(found.retyped, result.tensors[len(found.touched) :], strict=True):
-        (converted if (tensor.noise or 0) <= _most_noise(pair.merged.type) else found.altered).append(pair.base.name)
+        (converted if (tensor.noise or 0) <= most_noise(pair.merged.type) else found.altered).append(pair.base.name)
     problems, doubts = _judge(bound, found, result)
     return Verification(
         ok=not problems,
@@ -154,7 +151,7 @@ def _counterparts(
     """The tensors to compare, and the merged file's under the same names. Converters add or strip one prefix."""
     role, stored = base.view.role, merged.view.tensors
     tensors = dict(bound.tensors[role])
-    spellings = {name: (name, name.removeprefix(_DENOISER_PREFIX), _DENOISER_PREFIX + name) for name in tensors}
+    spellings = {name: (name, name.removeprefix(DENOISER_PREFIX), DENOISER_PREFIX + name) for name in tensors}
     others = {name: stored[known] for name in tensors for known in reversed(spellings[name]) if known in stored}
     if not others:
         problem = f"{merged.view.label} has none of the tensors of {base.view.label}"
@@ -170,18 +167,13 @@ def _counterparts(
 
 
 def _shaped(tensor: _core.Tensor, shape: tuple[int, ...]) -> _core.Tensor:
-    if shape == tensor.shape or (shape or (1,))[-1] % files.type_table()[tensor.type].block_weights:
+    if shape == tensor.shape or not fits_rows(tensor.type, shape):
         return tensor
     return _core.Tensor(tensor.name, tensor.type, shape, tensor.source, tensor.offset)
 
 
 def _same(first: _core.Tensor | None, second: _core.Tensor | None) -> bool:
     return _core.same_bytes(first, second) if first and second else first is second
-
-
-def _most_noise(type_name: str) -> float:
-    """A quantizer's relative error is about 2^(1 - bits); this allows for nearly three times that."""
-    return 2 ** (2.5 - bits(type_name)) if is_quantized(type_name) else _FLOAT_NOISE.get(type_name, 2**-20)
 
 
 def _file_name(tensor: _core.Tensor) -> str:

@@ -15,6 +15,7 @@ from support import diffusion_models as models
 from support.diffusion_adapters import adapt_everything, assert_same_effect, merge
 from support.diffusion_models import HEAD, POOLED, TEXT, WIDTH, random_weights, under
 from support.files import normal
+from support.tiny_transformers import as_torch
 
 PREFIX = "model.diffusion_model."
 
@@ -182,10 +183,6 @@ CASES = {
     ),
 }
 each_family = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-
-
-def as_torch(arrays):
-    return {name: torch.tensor(values, dtype=torch.float32) for name, values in arrays.items()}
 
 
 def values_of(stored):

@@ -13,6 +13,7 @@ from support import diffusion_models as models
 from support.diffusion_adapters import assert_same_effect, merge
 from support.diffusion_models import WIDTH, random_weights, under
 from support.files import write_gguf, write_safetensors
+from support.tiny_transformers import as_torch
 
 TOKENS = torch.tensor([[1, 7, 23, 4, 49]])
 CLIP_CONFIG = {"vocab_size": 50, "hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "projection_dim": WIDTH}
@@ -73,10 +74,6 @@ def in_kohya_style(wrapped, prefix):
         tensors[f"{module}.lora_{'down' if factor == 'lora_A' else 'up'}.weight"] = values.numpy()
         tensors[f"{module}.alpha"] = np.float32(3)
     return tensors
-
-
-def as_torch(arrays):
-    return {name: torch.tensor(values, dtype=torch.float32) for name, values in arrays.items()}
 
 
 @pytest.mark.parametrize("style", ["PEFT", "kohya"])

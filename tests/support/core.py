@@ -7,6 +7,7 @@ import numpy as np
 
 from lorabake import _core
 from lorabake._layout import Component, Layout
+from lorabake._tensor_types import byte_count
 from support.files import SAFETENSORS_TYPES, quantize
 
 TUNED_BLOCK_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
@@ -61,7 +62,7 @@ def merge(stored, adapters, targets=None, *, type_name=None, in_place=False, **o
     model = bind(stored, adapters, targets)
     shapes = {each.name: each.shape for each in stored} | {each.name: each.shape for each in model.touched()}
     if not in_place:
-        buffers = [bytearray(_byte_count(type_name or each.type, shapes[each.name])) for each in stored]
+        buffers = [bytearray(byte_count(type_name or each.type, shapes[each.name])) for each in stored]
     pairs = list(zip(stored, buffers, strict=True))
     tasks = [_core.Task("model", each.name, sink=_core.Sink.memory(out), type=type_name) for each, out in pairs]
     return {
@@ -72,8 +73,3 @@ def merge(stored, adapters, targets=None, *, type_name=None, in_place=False, **o
 
 def merge_one(stored, arrays, strength=1.0, **options):
     return merge([stored], [(arrays, strength)], **options)[stored.name]
-
-
-def _byte_count(type_name, shape):
-    info = _core.types()[type_name]
-    return int(np.prod(shape)) // info.block_weights * info.block_bytes

@@ -67,10 +67,3 @@ def assert_same_effect(actual, expected, plain):
     effect = np.linalg.norm(expected - plain)
     assert effect > 0.05 * np.linalg.norm(plain)
     assert np.linalg.norm(actual - expected) < 1e-4 * effect
-
-
-def at_rows(shape, start, change):
-    """A change to some rows, as one to the whole tensor."""
-    whole = np.zeros(shape)
-    whole[start : start + len(change)] = change
-    return whole

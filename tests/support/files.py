@@ -58,11 +58,15 @@ def write_gguf(path, tensors, architecture="llama", metadata=None):
             writer.add_tensor(name, quantize(*entry), raw_dtype=gguf.GGMLQuantizationType[entry[1]])
         else:
             writer.add_tensor(name, np.ascontiguousarray(entry))
+    finish_gguf(writer)
+    return path
+
+
+def finish_gguf(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def write_safetensors(path, tensors, metadata=None):
@@ -110,3 +114,10 @@ def _from_safetensors(entry):
 
 def kept(base, merged, change):
     return float(np.vdot(merged - base, change) / np.vdot(change, change))
+
+
+def in_rows(change, start, total):
+    """A change to some rows, as one to a tensor of `total` rows."""
+    whole = np.zeros((total, *change.shape[1:]))
+    whole[start : start + len(change)] = change
+    return whole

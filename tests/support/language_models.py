@@ -71,7 +71,3 @@ def assert_refused(model, adapter, code, words, **options):
 def rope(values, heads):
     """The row order of llama.cpp's queries and keys."""
     return values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-
-
-def in_rows(change, start, total):
-    return np.pad(change, ((start, total - start - len(change)), (0, 0)))

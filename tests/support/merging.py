@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, apply_lora
-from support.files import lora_pair, normal, write_gguf, write_peft, write_safetensors
+from support.files import finish_gguf, lora_pair, normal, write_gguf, write_peft, write_safetensors
 
 UP = "blk.0.ffn_up.weight"
 DOWN = "blk.0.ffn_down.weight"
@@ -83,10 +83,7 @@ def split_gguf(folder, tensors, parts=3):
     writer.add_head_count(4)
     for name, array in tensors.items():
         writer.add_tensor(name, array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return sorted(folder.glob("split-*.gguf"))
 
 

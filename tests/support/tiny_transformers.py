@@ -81,3 +81,7 @@ def adapt(model, skip=(), *, pairs_only=False, **lora_fields):
         if parameter.requires_grad:
             torch.nn.init.normal_(parameter, std=0.1)
     return adapted.eval()
+
+
+def as_torch(arrays):
+    return {name: torch.tensor(values, dtype=torch.float32) for name, values in arrays.items()}

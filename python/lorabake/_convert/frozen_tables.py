@@ -9,15 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lorabake import _core, files
+from lorabake import _core
 from lorabake._binding import Preparation
 from lorabake._layout import Layout
 from lorabake._model import ModelView
-from lorabake._verify import _most_noise
-from lorabake.adapters import OpenedAdapter
-from lorabake.adapters._targets import ModelTargets, lies_in
+from lorabake._names import TOKEN_TABLES
+from lorabake._tensor_types import byte_count, is_decodable, most_noise
+from lorabake.adapters import ModelTargets, OpenedAdapter, lies_in
 
-_TABLES = ("token_embd.weight", "output.weight")
 _BAND_ROWS = 1024
 # Rows of tokens that never occurred are all but zero, and underflow: they count as this share of the mean norm.
 _LEAST_NORM = 0.01
@@ -29,7 +28,7 @@ class WithoutFrozenTables(Preparation):
         if adapter.convention != "PEFT":
             return data
         model, trained = ModelTargets(layout, views), tuple(adapter.config.get("modules_to_save") or ())
-        tables = [view.tensors[name] for view in views for name in _TABLES if name in view.tensors]
+        tables = [view.tensors[name] for view in views for name in TOKEN_TABLES if name in view.tensors]
 
         def is_frozen_copy(saved: _core.Tensor) -> bool:
             if saved.name.removesuffix(".weight").endswith(trained):
@@ -43,9 +42,9 @@ class WithoutFrozenTables(Preparation):
 
 def _agree(saved: _core.Tensor, stored: _core.Tensor) -> bool:
     """Whether they differ by no more than their types explain."""
-    if saved.shape != stored.shape or not all(files.type_table()[one.type].decodable for one in (saved, stored)):
+    if saved.shape != stored.shape or not all(is_decodable(one.type) for one in (saved, stored)):
         return False
-    tolerance = _most_noise(saved.type) + _most_noise(stored.type)
+    tolerance = most_noise(saved.type) + most_noise(stored.type)
     for first in range(0, saved.shape[0], _BAND_ROWS):
         rows, stored_rows = _band(saved, first), _band(stored, first)
         norms, errors = np.linalg.norm(rows, axis=1), np.linalg.norm(rows - stored_rows, axis=1)
@@ -57,6 +56,6 @@ def _agree(saved: _core.Tensor, stored: _core.Tensor) -> bool:
 def _band(tensor: _core.Tensor, first: int) -> NDArray[np.float32]:
     rows, columns = tensor.shape
     shape = (min(_BAND_ROWS, rows - first), columns)
-    offset = tensor.offset + first * files.byte_count(tensor.type, [tensor.strides[0] if tensor.strides else columns])
+    offset = tensor.offset + first * byte_count(tensor.type, [tensor.strides[0] if tensor.strides else columns])
     band = _core.Tensor(tensor.name, tensor.type, shape, tensor.source, offset, tensor.strides)
     return np.frombuffer(band.read_f32(), np.float32).reshape(shape)

@@ -18,10 +18,10 @@ from lorabake._core import LowRankPiece, Touched
 from lorabake._errors import LorabakeError
 from lorabake._layout import Layout
 from lorabake._model import ModelView
+from lorabake._names import GGUF_EMBEDDING
 
 Factor = NDArray[np.float32]
 
-_TOKEN_TABLE = "token_embd.weight"
 _LONGEST_NAME = 63
 # llama.cpp loads factors for any tensor, but applies them only where its graph asks for them. These it reads directly.
 _NEVER_ADAPTED = re.compile(
@@ -112,7 +112,7 @@ def _factors(tensor: Touched, pieces: Sequence[LowRankPiece]) -> dict[str, Facto
             all_down[matrix, used : used + len(down), column : column + down.shape[1]] = down
             used += len(down)
     b, a = (all_up, all_down) if stack else (all_up[0], all_down[0])
-    if tensor.name.endswith(_TOKEN_TABLE):
+    if tensor.name.endswith(GGUF_EMBEDDING):
         a, b = b, a.T
     return {f"{tensor.name}.lora_a": a, f"{tensor.name}.lora_b": b}
 

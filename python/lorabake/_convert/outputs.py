@@ -11,7 +11,7 @@ from lorabake._binding import NameMap
 
 def output_path(output: str | None, default_name: str) -> Path:
     """The default name goes into the current folder, or into the folder that is given."""
-    path = Path(os.path.expanduser(output or "."))  # noqa: PTH111 (Path's own raises on an unknown user)
+    path = files.user_path(output or ".")
     return path / default_name if path.is_dir() or (output or "").endswith(("/", os.sep)) else path
 
 

@@ -2,9 +2,11 @@
 
 import struct
 
-from lorabake import _core, files
+from lorabake import _core
 from lorabake._errors import LorabakeError
-from lorabake.adapters import OpenedAdapter
+from lorabake._names import DIFFUSERS_CONFIG_KEY
+from lorabake._tensor_types import type_table
+from lorabake.adapters import OpenedAdapter, renamed
 
 _SCALE_ROLES = ("alpha", "scale")
 # With any of these in its config, what a PEFT adapter's tensors mean depends on the model.
@@ -15,7 +17,6 @@ _MODEL_DEPENDENT_FIELDS = (
     "trainable_token_indices",
     "ensure_weight_tying",
 )
-_HEADER_CONFIG = "lora_adapter_metadata"
 
 
 def check_needs_no_model(adapter: OpenedAdapter, data: _core.AdapterData) -> None:
@@ -33,7 +34,7 @@ def metadata(adapter: OpenedAdapter) -> dict[str, str]:
     own = adapter.metadata if adapter.weights.container == "safetensors" else {}
     configured = tuple(key.removesuffix("lora_alpha") for key in own if key.endswith(".lora_alpha"))
     entries = {
-        key: str(value) for key, value in own.items() if key != _HEADER_CONFIG and not key.startswith(configured)
+        key: str(value) for key, value in own.items() if key != DIFFUSERS_CONFIG_KEY and not key.startswith(configured)
     }
     return {"format": "pt", **({"base_model": adapter.declared_base} if adapter.declared_base else {}), **entries}
 
@@ -43,7 +44,7 @@ def tensors(adapter: OpenedAdapter, data: _core.AdapterData) -> list[_core.Tenso
     restated = {(module, role) for module in data.scales for role in _SCALE_ROLES}
     written = [_storable(tensor) for tensor in data.tensors if _core.parse_key(tensor.name) not in restated]
     if not any(_core.parse_key(tensor.name)[1] for tensor in written):  # bare names alone would pass for a model
-        return [_renamed(tensor, f"{tensor.name}.set_weight") for tensor in written]
+        return [renamed(tensor, f"{tensor.name}.set_weight") for tensor in written]
     wanted = {info.module: info for info in _core.describe(data) if info.module in data.scales}
     # Every loader knows alpha. But it cannot say 0, or serve without a rank, and alpha / rank may round differently.
     written += [_scalar(f"{name}.alpha", i.scale * i.rank) for name, i in wanted.items() if i.scale and i.rank]
@@ -64,13 +65,9 @@ def _check_expressible(adapter: OpenedAdapter) -> None:
 
 
 def _storable(tensor: _core.Tensor) -> _core.Tensor:
-    if files.type_table()[tensor.type].in_safetensors:
+    if type_table()[tensor.type].in_safetensors:
         return tensor
     return _core.Tensor(tensor.name, "F32", tensor.shape, _core.Source.memory(tensor.read_f32(), tensor.name))
-
-
-def _renamed(tensor: _core.Tensor, name: str) -> _core.Tensor:
-    return _core.Tensor(name, tensor.type, tensor.shape, tensor.source, tensor.offset, tensor.strides)
 
 
 def _scalar(name: str, value: float) -> _core.Tensor:

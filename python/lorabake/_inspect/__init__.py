@@ -7,11 +7,10 @@ from lorabake._binding import NameMap, Preparation
 from lorabake._errors import LorabakeError
 from lorabake._inspect.adapter import AdapterFacts, adapter_facts
 from lorabake._inspect.model import ModelFacts, model_facts
+from lorabake._names import MODEL_CONFIGS
 from lorabake.adapters import OpenedAdapter
 
 __all__ = ["AdapterFacts", "ModelFacts", "inspect"]
-
-_MODEL_MARKERS = ("config.json", "model_index.json")
 
 
 def inspect(source: str, model: files.Models | None = None, name_map: NameMap = None) -> AdapterFacts | ModelFacts:
@@ -34,7 +33,7 @@ def _as_model(path: Path, name_map: NameMap, refusal_as_adapter: LorabakeError) 
         return model_facts(path, name_map)
     except LorabakeError:
         # Neither: give the reason that suits what it looks like.
-        if any((path / marker).exists() for marker in _MODEL_MARKERS) or path.suffix.lower() in (".gguf", ".json"):
+        if any((path / marker).exists() for marker in MODEL_CONFIGS) or path.suffix.lower() in (".gguf", ".json"):
             raise
         raise refusal_as_adapter from None
 

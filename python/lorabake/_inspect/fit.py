@@ -13,6 +13,7 @@ from lorabake._misfit import check_fit
 from lorabake._model import HIGH_NOISE_ROLE, ModelView
 from lorabake._plan.scales import Scales
 from lorabake._report import UnmatchedKey
+from lorabake._tensor_types import is_decodable
 from lorabake.adapters import OpenedAdapter
 
 
@@ -68,7 +69,7 @@ def _landings(bound: Bound, views: Sequence[ModelView]) -> list[Landing]:
     tasks = {}
     for (role, name), touched in bound.touched.items():
         tensor = bound.tensors[role][name]
-        if touched.shape == tensor.shape and files.type_table()[tensor.type].decodable:
+        if touched.shape == tensor.shape and is_decodable(tensor.type):
             stored_scale = scales[role].read(tensor)
             scale = stored_scale.for_core() if stored_scale else None
             tasks[role, name] = _core.Task(role, name, compare=tensor, scale_in=scale, scale_out=scale)

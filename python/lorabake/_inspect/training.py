@@ -1,9 +1,10 @@
 """What trainers record in an adapter's metadata. It is a stranger's text, so nothing about its form is assumed."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+
+from lorabake._config import json_or_none, object_or_empty
 
 _TRIGGER_KEYS = (
     "modelspec.trigger_phrase",
@@ -35,7 +36,7 @@ _MOST_TAGS = 8
 def trigger_words(metadata: Mapping[str, Any]) -> list[str]:
     words = []
     for text in filter(None, (_text(metadata.get(key)) for key in _TRIGGER_KEYS)):
-        listed = _json(text)
+        listed = json_or_none(text)
         words += [str(word).strip() for word in (listed if isinstance(listed, list) else [text])]
     return list(dict.fromkeys(words))
 
@@ -43,8 +44,8 @@ def trigger_words(metadata: Mapping[str, Any]) -> list[str]:
 def frequent_tags(metadata: Mapping[str, Any]) -> list[str]:
     """kohya and ai-toolkit count the tags of the captions, as {data set: {tag: count}}. A trigger word leads them."""
     totals: Counter[str] = Counter()
-    for counts in _object(_json(metadata.get("ss_tag_frequency"))).values():
-        for tag, count in _object(counts).items():
+    for counts in object_or_empty(metadata.get("ss_tag_frequency")).values():
+        for tag, count in object_or_empty(counts).items():
             if isinstance(count, int) and tag.strip():
                 totals[tag.strip()] += count
     return [tag for tag, _ in totals.most_common(_MOST_TAGS)]
@@ -52,7 +53,7 @@ def frequent_tags(metadata: Mapping[str, Any]) -> list[str]:
 
 def training_record(metadata: Mapping[str, Any]) -> dict[str, str]:
     # ai-toolkit nests these two as JSON.
-    software, progress = (_object(_json(metadata.get(key))) for key in ("software", "training_info"))
+    software, progress = (object_or_empty(metadata.get(key)) for key in ("software", "training_info"))
     nested = {"trainer": software.get("name"), "steps": progress.get("step"), "epochs": progress.get("epoch")}
     record = {}
     for fact, keys in _TRAINING_KEYS.items():
@@ -65,14 +66,3 @@ def training_record(metadata: Mapping[str, Any]) -> dict[str, str]:
 def _text(value: Any) -> str:
     text = str(value).strip()
     return "" if text == "None" else text  # kohya writes the word for an unset option
-
-
-def _json(text: Any) -> Any:
-    try:
-        return json.loads(text)
-    except (TypeError, ValueError, RecursionError):
-        return None
-
-
-def _object(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from lorabake import _core, files
+from lorabake import _core
 from lorabake._errors import LorabakeError
+from lorabake._tensor_types import byte_count, type_table
 
 # NumPy, ml_dtypes and PyTorch agree on these names.
 _TYPES = {
@@ -36,7 +37,7 @@ class Blocks:
 
     def __post_init__(self) -> None:
         name = str(getattr(self.type, "name", self.type)).upper()
-        if name not in files.type_table():
+        if name not in type_table():
             raise LorabakeError("invalid_argument", f"{self.type!r:.60} is not a tensor type, such as Q4_K or BF16.")
         object.__setattr__(self, "type", name)
         object.__setattr__(self, "shape", _checked_shape(self.shape, name))
@@ -62,7 +63,7 @@ class Array(NamedTuple):
             source = _core.Source.address(self.address, self.size, self.owner, label)
             return _core.Tensor(name, self.type, self.shape, source)
         # The layout needs its shape still. Its values are NaN, so that no result can quietly rest on them.
-        stand_in = self.type if files.type_table()[self.type].block_weights == 1 else "F16"
+        stand_in = self.type if type_table()[self.type].block_weights == 1 else "F16"
         return _core.Tensor(name, stand_in, self.shape, _NAN, 0, [0] * len(self.shape))
 
     def sink(self) -> _core.Sink:
@@ -136,7 +137,7 @@ def _typed(
 def _blocks(name: str, blocks: Blocks) -> Array:
     is_array = hasattr(blocks.data, "dtype")
     data = describe(name, blocks.data if is_array else _viewed(name, blocks.data))
-    expected = files.byte_count(blocks.type, tuple(blocks.shape))
+    expected = byte_count(blocks.type, tuple(blocks.shape))
     if data.problem is None and data.size != expected:
         problem = f"{name} has {data.size:,} bytes, but {list(blocks.shape)} weights of {blocks.type} take {expected:,}"
         raise LorabakeError("invalid_argument", f"{problem}. The shape counts weights, not bytes.")
@@ -160,7 +161,7 @@ def _checked_shape(given: Sequence[int], type_name: str) -> tuple[int, ...]:
         shape = (-1,)
     if any(length < 0 for length in shape):
         raise LorabakeError("invalid_argument", f"A shape is a sequence of sizes, not {given!r:.60}.")
-    block = files.type_table()[type_name].block_weights
+    block = type_table()[type_name].block_weights
     if math.prod(shape[-1:]) % block:
         problem = f"The rows of {list(shape)} are no whole number of {type_name} blocks, which hold {block} weights"
         raise LorabakeError("invalid_argument", f"{problem}. The length of a row comes last, as in PyTorch.")

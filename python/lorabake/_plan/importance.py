@@ -10,8 +10,10 @@ from typing import NamedTuple
 from lorabake import _core, files
 from lorabake._adapter import PathLike
 from lorabake._errors import LorabakeError
+from lorabake._names import DENOISER_PREFIX, TOKEN_TABLES
 from lorabake._plan.tensors import ModelPlan, PlannedTensor
-from lorabake._plan.types import TOKEN_TABLES, fitting_type, is_quantized
+from lorabake._plan.types import fitting_type
+from lorabake._tensor_types import is_quantized, type_table
 from lorabake._wording import first_of
 
 _MAKE_ONE = "Make one with llama-imatrix, on this model"
@@ -33,7 +35,7 @@ class ImportanceMatrix:
 
     def entry(self, name: str) -> Entry | None:
         """stable-diffusion.cpp records a denoiser's tensors under the prefix that it adds on loading."""
-        return self.entries.get(name) or self.entries.get(f"model.diffusion_model.{name}")
+        return self.entries.get(name) or self.entries.get(DENOISER_PREFIX + name)
 
     def columns(self, tensor: PlannedTensor) -> bytes | None:
         """f32, one for each column, expert after expert."""
@@ -75,7 +77,7 @@ def attach_importance(plans: Sequence[ModelPlan], matrix: ImportanceMatrix | Non
 def require_importance(plan: ModelPlan) -> None:
     """ggml cannot write some types without one."""
     for tensor in _encoded(plan):
-        if tensor.importance is None and files.type_table()[tensor.type].needs_importance:
+        if tensor.importance is None and type_table()[tensor.type].needs_importance:
             if not (tensor.is_retyped and tensor.name in TOKEN_TABLES):
                 problem = (
                     f"{tensor.name} cannot be written as {tensor.type} without an importance matrix that covers it"

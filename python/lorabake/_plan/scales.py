@@ -1,17 +1,18 @@
 """Weights that are stored divided by a scale, which lies in a tensor beside them."""
 
-import json
 import math
 from array import array
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lorabake import _core, files
+from lorabake import _core
+from lorabake._config import object_or_empty
 from lorabake._errors import LorabakeError
 from lorabake._model import ModelView
+from lorabake._names import DENOISER_PREFIX
 from lorabake._plan.tensors import ModelPlan, PlannedTensor
 from lorabake._plan.types import FLOATS, TypeRequest
+from lorabake._tensor_types import is_decodable
 
 LARGEST = {"F8_E4M3": 448.0, "F8_E5M2": 57344.0}
 # A peak comes as the f32 product of a stored value and its scale, so the largest stored value may seem a little over.
@@ -43,7 +44,7 @@ class Scales:
 
     def __init__(self, view: ModelView) -> None:
         self._view = view
-        self._comfy_layers = _json_object(view.metadata.get(_COMFY_METADATA)).get("layers")
+        self._comfy_layers = object_or_empty(view.metadata.get(_COMFY_METADATA)).get("layers")
 
     def tensor_for(self, weight: _core.Tensor) -> _core.Tensor | None:
         view, module = self._view, weight.name.removesuffix(".weight")
@@ -84,8 +85,8 @@ class Scales:
         view, module = self._view, weight.name.removesuffix(".weight")
         layers = self._comfy_layers if isinstance(self._comfy_layers, dict) else {}
         note = view.tensors.get(f"{module}.comfy_quant")
-        settings = _json_object(note.read() if note else layers.get(module.removeprefix("model.diffusion_model.")))
-        settings = settings or _json_object(layers.get(module))
+        settings = object_or_empty(note.read() if note else layers.get(module.removeprefix(DENOISER_PREFIX)))
+        settings = settings or object_or_empty(layers.get(module))
         if settings.get("convrot"):
             return "holds rotated weights (convrot), to which a change cannot be added"
         if (note or settings) and settings.get("format") not in _COMFY_FORMATS:
@@ -93,7 +94,7 @@ class Scales:
         if extra := next((module + end for end in _NOT_A_PRODUCT if module + end in view.tensors), None):
             return f"is quantized in a scheme that needs {extra}, which lorabake cannot write"
         for tensor in filter(None, (weight, scale)):
-            if not files.type_table()[tensor.type].decodable:
+            if not is_decodable(tensor.type):
                 return f"is quantized with {tensor.type} values, which lorabake cannot write"
         if scale is None and weight.type in LARGEST and "quantization_config" in view.config:
             return "is fp8 with a scale that lorabake cannot find"
@@ -104,7 +105,7 @@ class Scales:
         if count == 1:
             return max(rows, 1), max(columns, 1)
         grid = scale.shape[:2] if len(weight.shape) == 2 and scale.shape[2:] == (1,) else scale.shape
-        declared = _json_object(self._view.config.get("quantization_config")).get("weight_block_size", [])
+        declared = object_or_empty(self._view.config.get("quantization_config")).get("weight_block_size", [])
         if count and len(grid) == len(weight.shape) > 1 and grid[:-2] == weight.shape[:-2]:
             sizes, counts = weight.shape[-2:], grid[-2:]
             if _covers(declared, sizes, counts) and (len(grid) == 2 or sizes[0] % declared[0] == 0):
@@ -178,10 +179,3 @@ def _covers(block: Any, sizes: Sequence[int], counts: Sequence[int]) -> bool:
     if not (isinstance(block, list) and len(block) == 2 and all(isinstance(side, int) and side > 0 for side in block)):
         return False
     return all(-(-size // side) == count for size, side, count in zip(sizes, block, counts, strict=True))
-
-
-def _json_object(value: object) -> dict[str, Any]:
-    if isinstance(value, str | bytes):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    return value if isinstance(value, dict) else {}

@@ -9,7 +9,8 @@ from lorabake import _core, files
 from lorabake._binding import Bound
 from lorabake._errors import LorabakeError
 from lorabake._layout import Tie
-from lorabake.families.diffusion.shapes import ORIGINAL_SHAPE_KEY
+from lorabake._names import ORIGINAL_SHAPE_KEY
+from lorabake._tensor_types import byte_count, is_decodable
 from lorabake.families.language.ties import VOCABULARY_SIZED
 
 _CLASSIFIER = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
@@ -37,7 +38,7 @@ class PlannedTensor:
 
     @property
     def nbytes(self) -> int:
-        return files.byte_count(self.type, self.shape)
+        return byte_count(self.type, self.shape)
 
     def task(self, sink: _core.Sink | None = None, offset: int = 0) -> _core.Task:
         return _core.Task(
@@ -161,7 +162,7 @@ def _add_new_modules(plan: ModelPlan, bound: Bound) -> None:
 
 
 def _finite_content(tensor: _core.Tensor, adapter: str) -> bytes:
-    if files.type_table()[tensor.type].decodable and not math.isfinite(sum(memoryview(tensor.read_f32()).cast("f"))):
+    if is_decodable(tensor.type) and not math.isfinite(sum(memoryview(tensor.read_f32()).cast("f"))):
         raise LorabakeError("not_finite", f"{tensor.name} of {adapter} holds NaN or infinity: its training diverged.")
     return tensor.read()
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from lorabake import _core, files
+from lorabake import _core
 from lorabake._binding import Bound
 from lorabake._errors import LorabakeError
 from lorabake._findings import verdict
 from lorabake._plan.tensors import PlannedTensor
-from lorabake._plan.types import is_quantized, widened
+from lorabake._plan.types import widened
+from lorabake._tensor_types import is_quantized, type_table
 from lorabake._wording import first_of
 
 Sampler: TypeAlias = Callable[[Sequence[PlannedTensor]], _core.RunResult]
@@ -47,11 +48,11 @@ def check_coarse_types(tensors: Sequence[PlannedTensor], bound: Bound, rounding:
 
 
 def _is_coarse(type_name: str) -> bool:
-    return not files.type_table()[type_name].has_unbiased_rounding
+    return not type_table()[type_name].has_unbiased_rounding
 
 
 def _with_some_importance(tensor: PlannedTensor) -> PlannedTensor:
-    if tensor.importance is not None or not files.type_table()[tensor.type].needs_importance:
+    if tensor.importance is not None or not type_table()[tensor.type].needs_importance:
         return tensor
     columns = tensor.shape[-1] * math.prod(tensor.shape[:-2])
     return replace(tensor, importance=array("f", [1.0]).tobytes() * columns)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from lorabake import files
 from lorabake._errors import LorabakeError
 from lorabake._model import MAIN_ROLE, ModelView
+from lorabake._names import TOKEN_TABLES
 from lorabake._plan.tensors import ModelPlan, PlannedTensor
+from lorabake._tensor_types import bits, fits_rows, is_decodable, is_quantized, type_table
 from lorabake._wording import first_of
 
 FLOATS = ("F32", "F16", "BF16")
-TOKEN_TABLES = ("token_embd.weight", "output.weight")
 
 # What stable-diffusion.cpp never converts.
 _DIFFUSION_EXCLUDED = re.compile(
@@ -68,20 +69,11 @@ class TypeRequest:
 
     @property
     def needs_gguf(self) -> bool:
-        return not all(files.type_table()[name].in_safetensors for name in self.names)
+        return not all(type_table()[name].in_safetensors for name in self.names)
 
     def wanted(self, tensor_name: str) -> tuple[str | None, bool]:
         """The type asked for, and whether a rule asks, which is final."""
         return next(((name, True) for pattern, name in self.rules if pattern.search(tensor_name)), (self.type, False))
-
-
-def bits(type_name: str) -> float:
-    info = files.type_table()[type_name]
-    return 8 * info.block_bytes / info.block_weights
-
-
-def is_quantized(type_name: str) -> bool:
-    return files.type_table()[type_name].block_weights > 1
 
 
 def check_format(view: ModelView, place: files.Place, request: TypeRequest) -> None:
@@ -114,7 +106,7 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
     for tensor in plan.tensors.values():
         wanted, is_final = request.wanted(tensor.name)
         if wanted and _may_convert(tensor, wanted, for_llama_cpp, is_language):
-            if _fits(tensor, wanted):
+            if fits_rows(wanted, tensor.shape):
                 tensor.type = wanted
             else:
                 tensor.type = fitting_type(tensor, wanted) if for_llama_cpp else tensor.type
@@ -153,7 +145,7 @@ def widened(tensor: PlannedTensor, merged_type: str) -> str:
 
 
 def fitting_type(tensor: PlannedTensor, wanted: str) -> str:
-    return next(name for name in (wanted, _SMALLER_BLOCKS.get(wanted, "F16"), "F16") if _fits(tensor, name))
+    return next(name for name in (wanted, _SMALLER_BLOCKS.get(wanted, "F16"), "F16") if fits_rows(name, tensor.shape))
 
 
 def label_file_type(plan: ModelPlan) -> None:
@@ -178,7 +170,7 @@ def _main_type(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> str:
 
 
 def _may_convert(tensor: PlannedTensor, wanted: str, for_llama_cpp: bool, is_language: bool) -> bool:
-    if tensor.content is not None or not files.type_table()[tensor.type].decodable or 0 in tensor.shape:
+    if tensor.content is not None or not is_decodable(tensor.type) or 0 in tensor.shape:
         return False
     if len(tensor.shape) < 2 and (for_llama_cpp or wanted not in FLOATS):
         return False
@@ -187,12 +179,8 @@ def _may_convert(tensor: PlannedTensor, wanted: str, for_llama_cpp: bool, is_lan
     return (is_language and wanted in FLOATS) or not _DIFFUSION_EXCLUDED.search(tensor.name)
 
 
-def _fits(tensor: PlannedTensor, type_name: str) -> bool:
-    return (tensor.shape or (1,))[-1] % files.type_table()[type_name].block_weights == 0
-
-
 def _holds(file_format: str, type_name: str) -> bool:
-    info = files.type_table()[type_name]
+    info = type_table()[type_name]
     return info.in_safetensors if file_format == "safetensors" else info.ggml_id >= 0
 
 
@@ -202,7 +190,7 @@ def _survives(file_format: str, type_name: str) -> bool:
 
 
 def _widened_for(plan: ModelPlan, tensor: PlannedTensor) -> str:
-    if not files.type_table()[tensor.type].decodable:
+    if not is_decodable(tensor.type):
         problem = f"{tensor.name} of {plan.model.view.label} is {tensor.type}, which {plan.place.format} cannot hold"
         raise LorabakeError("unsupported", f"{problem}. Keep the output in {plan.model.view.format}.")
     return "F16"
@@ -222,7 +210,7 @@ def _is_language_model(view: ModelView) -> bool:
 
 def _type_name(given: str, flag: str) -> str:
     name = str(given).strip().upper()
-    writable = [name for name, info in files.type_table().items() if info.encodable]
+    writable = [name for name, info in type_table().items() if info.encodable]
     if name in writable:
         return name
     if (pure := name.rsplit("_", 1)[0]) in writable:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorabake._errors import LorabakeError
-from lorabake.adapters._messages import quoted
+from lorabake._wording import quoted
 
 _LARGEST_F32 = 3.4028234e38
 _LARGEST_COUNT = 2**31 - 1

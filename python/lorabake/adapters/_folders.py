@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from lorabake._errors import LorabakeError
-from lorabake.adapters._messages import SWAPPED_ADVICE, listed
+from lorabake._names import ADAPTER_CONFIGS, MODEL_CONFIGS
+from lorabake._wording import SWAPPED_ADVICE, listed
 from lorabake.files import cached_name
 
 # The names that trainers give their weights, best first, and the config that each writes beside them.
@@ -18,11 +19,9 @@ _CONFIG_BY_WEIGHTS = {
     "pytorch_lora_weights.safetensors": None,
     "pytorch_lora_weights.bin": None,
 }
-_CONFIGS = ("adapter_config.json", "lora_config.json")
 _MLX_STEP = re.compile(r"^\d+_(?=adapters\.safetensors$)")
 _WEIGHTS_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pt", ".pth", ".ckpt", ".bin")
 _TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|\.")
-_MODEL_MARKERS = ("config.json", "model_index.json")
 
 
 def find_weights(folder: Path) -> Path:
@@ -30,7 +29,7 @@ def find_weights(folder: Path) -> Path:
     if standard := next((name for name in _CONFIG_BY_WEIGHTS if name in entries), None):
         return entries[standard]
     candidates = _weights_files(entries)
-    if any(name in entries for name in _MODEL_MARKERS) and not any(name in entries for name in _CONFIGS):
+    if any(name in entries for name in MODEL_CONFIGS) and not any(name in entries for name in ADAPTER_CONFIGS):
         raise LorabakeError("invalid_file", f"{folder} is a whole model, not an adapter. {SWAPPED_ADVICE}")
     if len(candidates) == 1:
         return candidates[0]
@@ -51,7 +50,7 @@ def unclaimed_config(weights: Path) -> Path | None:
     entries = _entries(weights.parent)
     if any(other.name != weights.name for other in _weights_files(entries)):
         return None
-    return next((entries[name] for name in _CONFIGS if name in entries), None)
+    return next((entries[name] for name in ADAPTER_CONFIGS if name in entries), None)
 
 
 def doubtful_config(weights: Path) -> Path | None:
@@ -73,7 +72,7 @@ def _entries(folder: Path) -> dict[str, Path]:
     try:
         names = sorted(path.name for path in folder.iterdir())
     except OSError:
-        names = [name for name in (*_CONFIG_BY_WEIGHTS, *_CONFIGS) if os.access(folder / name, os.F_OK)]
+        names = [name for name in (*_CONFIG_BY_WEIGHTS, *ADAPTER_CONFIGS) if os.access(folder / name, os.F_OK)]
     return {name.lower(): folder / name for name in names}
 
 
@@ -96,7 +95,7 @@ def _no_weights(folder: Path, entries: dict[str, Path]) -> LorabakeError:
         names = listed(path.name for path in inner)
         message = f"{folder} holds adapters in its subfolders ({names}). Give one of them, such as the last: {last}"
         return LorabakeError("invalid_file", message)
-    if config := next((name for name in _CONFIGS if name in entries), None):
+    if config := next((name for name in ADAPTER_CONFIGS if name in entries), None):
         expected = next(weights for weights, its_config in _CONFIG_BY_WEIGHTS.items() if its_config == config)
         return LorabakeError("not_found", f"{folder} has {config} but no weights. Put {expected} beside it.")
     return LorabakeError("not_found", f"{folder} holds no adapter: no safetensors, GGUF or PyTorch file is in it.")

@@ -8,8 +8,8 @@ from typing import Any
 from lorabake._config import read_json
 from lorabake._core import parse_key
 from lorabake._errors import LorabakeError
+from lorabake._wording import SWAPPED_ADVICE, listed
 from lorabake.adapters._folders import display_name, find_weights, own_config, unclaimed_config
-from lorabake.adapters._messages import SWAPPED_ADVICE, listed
 from lorabake.adapters._mlx import MlxAdapter
 from lorabake.adapters._opened import OpenedAdapter
 from lorabake.adapters._single_file import LlamaCppAdapter, SingleFileAdapter

@@ -9,16 +9,16 @@ from typing import Any
 from lorabake._config import parse_json
 from lorabake._core import AdapterData, gguf_adapter
 from lorabake._errors import LorabakeError
+from lorabake._names import DIFFUSERS_CONFIG_KEY, PEFT_PREFIX
 from lorabake.adapters._fields import Fields
 from lorabake.adapters._folders import doubtful_config
 from lorabake.adapters._modules import Module, group_by_module, scales_of
 from lorabake.adapters._opened import OpenedAdapter
 from lorabake.adapters._targets import ModelTargets
 from lorabake.adapters._voxcpm import VOXCPM_PREFIXES
-from lorabake.adapters.peft import ACTIVATED_LORA, PEFT_PREFIX, PeftConfig
+from lorabake.adapters.peft import ACTIVATED_LORA, PeftConfig
 from lorabake.families import diffusion
 
-_DIFFUSERS_ENTRY = "lora_adapter_metadata"
 _MAX_COMPONENTS = 16
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
@@ -119,8 +119,8 @@ def _missing_peft_config(label: str, module: Module) -> str:
 
 def _header_configs(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, PeftConfig], str]:
     """diffusers' PEFT configs by the prefix of the keys that each is for, and where in the header they were."""
-    if isinstance(text := metadata.get(_DIFFUSERS_ENTRY), str):
-        source = f"the header's {_DIFFUSERS_ENTRY}"
+    if isinstance(text := metadata.get(DIFFUSERS_CONFIG_KEY), str):
+        source = f"the header's {DIFFUSERS_CONFIG_KEY}"
         entries = parse_json(text, f"{label}: {source}")
     else:
         source = "the header's lora_alpha"

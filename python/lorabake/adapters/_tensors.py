@@ -3,9 +3,8 @@
 import math
 import struct
 from collections.abc import Sequence
-from functools import cache
 
-from lorabake._core import Source, Tensor, types
+from lorabake._core import Source, Tensor
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -31,11 +30,6 @@ def transposed(tensor: Tensor) -> Tensor:
     *outer, rows, columns = tensor.shape
     *outer_strides, row_stride, column_stride = strides_of(tensor)
     return strided(tensor, (*outer, columns, rows), (*outer_strides, column_stride, row_stride))
-
-
-@cache
-def element_bytes(type_name: str) -> int:
-    return types()[type_name].block_bytes
 
 
 def integers(name: str, values: Sequence[int]) -> Tensor:

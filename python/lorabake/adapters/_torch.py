@@ -9,10 +9,11 @@ from typing import Any
 
 from lorabake._core import Source, Tensor, parse_key
 from lorabake._errors import LorabakeError
+from lorabake._tensor_types import type_table
+from lorabake._wording import listed
 from lorabake.adapters._fields import is_finite_number
-from lorabake.adapters._messages import listed
 from lorabake.adapters._pickle import Call, Name, Persistent, load_inert
-from lorabake.adapters._tensors import element_bytes, scalar
+from lorabake.adapters._tensors import scalar
 from lorabake.adapters._zip import Archive
 
 MAX_PICKLE_BYTES = 32 * 2**20
@@ -171,7 +172,7 @@ class _Reader:
         self, name: str, type_name: str, key: str, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Tensor:
         member = self._archive.member(f"{self._folder}data/{key}")
-        width = element_bytes(type_name)
+        width = type_table()[type_name].block_bytes
         end = offset + (0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
         if end * width > member.size:
             raise self._archive.malformed(f"{name} reaches past the end of its storage")

@@ -7,11 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lorabake._core import AdapterData, Tensor, types
+from lorabake._core import AdapterData, Tensor
 from lorabake._errors import LorabakeError
 from lorabake._layout import Target
+from lorabake._tensor_types import is_quantized
+from lorabake._wording import listed
 from lorabake.adapters._fields import Fields, is_index
-from lorabake.adapters._messages import listed
 from lorabake.adapters._opened import OpenedAdapter
 from lorabake.adapters._targets import ModelTargets
 
@@ -154,8 +155,7 @@ def _no_such_layers(fields: Fields, group: _Group, root: str, missing: set[str],
 
 def _check_base(module: str, stored: Sequence[Tensor], is_gguf: bool) -> None:
     for tensor in stored:
-        is_quantized = is_gguf and types()[tensor.type].block_weights > 1
-        if not (tensor.nbytes and (tensor.type in _FLOAT_TYPES or is_quantized)):
+        if not (tensor.nbytes and (tensor.type in _FLOAT_TYPES or (is_gguf and is_quantized(tensor.type)))):
             found = f"is {tensor.type}" if tensor.nbytes else "is empty"
             raise LorabakeError(
                 "unsupported",

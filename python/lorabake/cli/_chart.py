@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from lorabake._errors import LorabakeError
 from lorabake._inspect.blocks import BlockChange, stacks
-from lorabake.cli._terminal import Styled, Terminal, printable, shortened
+from lorabake._wording import shortened
+from lorabake.cli._terminal import Styled, Terminal, printable
 
 _HEIGHT = 4  # lines
 _LEVELS = " ▁▂▃▄▅▆▇█"

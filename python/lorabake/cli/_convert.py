@@ -7,8 +7,8 @@ from lorabake._convert.adapter import convert_adapter
 from lorabake._wording import counted
 from lorabake.cli import _inputs
 from lorabake.cli._console import Console
-from lorabake.cli._report_tables import show_unmatched
-from lorabake.cli._terminal import Styled, size
+from lorabake.cli._report_tables import show_unmatched, show_written
+from lorabake.cli._terminal import size
 
 
 def run(options: Namespace, console: Console) -> int:
@@ -24,6 +24,6 @@ def run(options: Namespace, console: Console) -> int:
     console.result(asdict(result))
     if console.wants_summary:
         show_unmatched(result.unmatched, console.out, console.verbose)
-        details = f" ({size(result.bytes_out)}): {counted(result.tensors, 'tensor')}, as {result.format}"
-        console.out.line(Styled("Wrote ", "green"), Styled(result.output, "bold"), details)
+        details = f"({size(result.bytes_out)}): {counted(result.tensors, 'tensor')}, as {result.format}"
+        show_written(result.output, details, console.out)
     return 0

@@ -12,12 +12,12 @@ from lorabake._errors import LorabakeError
 from lorabake._inspect import AdapterFacts, ModelFacts, inspect
 from lorabake._inspect.blocks import BlockChange
 from lorabake._inspect.fit import Fit
-from lorabake._wording import counted
+from lorabake._wording import counted, shortened
 from lorabake.cli import EXIT_FAILURE, _inputs
 from lorabake.cli._chart import render_png, show_chart
 from lorabake.cli._console import Console
 from lorabake.cli._report_tables import headings, show_unmatched
-from lorabake.cli._terminal import Styled, Terminal, Text, large_number, percentage, shortened, size
+from lorabake.cli._terminal import Styled, Terminal, Text, large_number, percentage, size
 
 _LONGEST_FACT = 200
 _MOST_VALUES = 4

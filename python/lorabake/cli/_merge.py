@@ -7,7 +7,7 @@ import lorabake
 from lorabake._wording import counted
 from lorabake.cli import _inputs
 from lorabake.cli._console import Console
-from lorabake.cli._report_tables import adapter_rows, show_tensors, show_unmatched, type_change
+from lorabake.cli._report_tables import adapter_rows, show_tensors, show_unmatched, show_written, type_change
 from lorabake.cli._terminal import Styled, Terminal, Text, duration, size
 
 
@@ -51,8 +51,7 @@ def _show(report: lorabake.Report, out: Terminal, verbose: bool) -> None:
     if report.dry_run:
         out.line(Styled("Dry run: ", "yellow"), "would write ", Styled(str(report.output), "bold"), f" ({sizes})")
     else:
-        took = duration(report.seconds)
-        out.line(Styled("Wrote ", "green"), Styled(str(report.output), "bold"), f" ({sizes}) in {took}")
+        show_written(report.output, f"({sizes}) in {duration(report.seconds)}", out)
 
 
 def _changes(report: lorabake.Report) -> str:

@@ -61,3 +61,7 @@ def show_list(noun: str, description: str, items: Sequence[str], out: Terminal, 
         out.line("    ", item)
     if len(shown) < len(items):
         out.line("    ", Styled(f"and {len(items) - len(shown):,} more; -v lists all", "dim"))
+
+
+def show_written(path: object, details: str, out: Terminal) -> None:
+    out.line(Styled("Wrote ", "green"), Styled(str(path), "bold"), f" {details}")

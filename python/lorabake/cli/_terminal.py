@@ -121,7 +121,3 @@ def duration(seconds: float) -> str:
 
 def percentage(fraction: float | None, digits: int = 0) -> str:
     return "-" if fraction is None else f"{fraction:.{digits}%}"
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 3] + "..."

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from lorabake import _core
 from lorabake._layout import Component
 from lorabake._model import ModelView
+from lorabake._names import PEFT_PREFIX
 from lorabake.families.diffusion.shapes import recorded_shape
 from lorabake.families.placements import Parameters, add_aliases, named_targets, whole
 
@@ -23,7 +24,6 @@ ROOTS = (
     "model.",
     "bert.",
 )
-PEFT_PREFIX = "base_model.model."
 
 _ROOT = re.compile("|".join(map(re.escape, ROOTS)))
 _EXPERT_STACK = re.compile(r"(^|\.)(experts|switch_mlp|input_linear|output_linear)\.|(_exps|attn_[kv]_b)\.weight$")

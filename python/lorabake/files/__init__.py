@@ -2,8 +2,8 @@
 
 from lorabake.files._descriptors import allow_open_files
 from lorabake.files._destination import Destination, Place, check_destination, choose_destination, open_counterparts
-from lorabake.files._headers import Framing, MetadataEdits, byte_count, frame_gguf, frame_safetensors, type_table
-from lorabake.files._hub import cached_name, locate
+from lorabake.files._headers import Framing, MetadataEdits, frame_gguf, frame_safetensors
+from lorabake.files._hub import cached_name, locate, user_path
 from lorabake.files._models import Models, OpenedModel, Part, open_model, open_models, read_part
 from lorabake.files._pipeline import other_files
 from lorabake.files._staging import staged
@@ -18,7 +18,6 @@ __all__ = [
     "Part",
     "Place",
     "allow_open_files",
-    "byte_count",
     "cached_name",
     "check_destination",
     "choose_destination",
@@ -35,6 +34,6 @@ __all__ = [
     "read_part",
     "shielded",
     "staged",
-    "type_table",
+    "user_path",
     "write_safely",
 ]

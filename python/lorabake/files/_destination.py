@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from lorabake._adapter import PathLike
 from lorabake._errors import LorabakeError
-from lorabake.files._hub import locate
+from lorabake.files._hub import is_path, locate, user_path
 from lorabake.files._models import Models, OpenedModel, name_of, open_model
 from lorabake.files._series import MODEL_SUFFIXES, Series
 from lorabake.files._staging import is_staging
@@ -51,9 +51,9 @@ def choose_destination(
         if len(models) == 1 and not model.pipeline:
             return _alone(Path(), role, _natural_place(model, default, needs_gguf))
         output = default
-    if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "\0" in os.fspath(output):
+    if not is_path(output):
         raise LorabakeError("invalid_argument", f"The output must be a path, not {output!r:.60}.")
-    path = Path(os.path.expanduser(output))  # noqa: PTH111 (Path's own raises on an unknown user)
+    path = user_path(output)
     named_format = _FORMATS.get(path.suffix.lower())
     if len(models) > 1 or model.pipeline or (by_role and not named_format):
         if named_format:

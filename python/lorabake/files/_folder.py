@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lorabake._config import read_json
 from lorabake._errors import LorabakeError
+from lorabake._wording import listed
 from lorabake.files._series import Series
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -49,8 +50,7 @@ def find_weights(folder: Path) -> Path:
         if len(found) == 1:
             return folder / found[0]
         if found:
-            listed = ", ".join(found[:4]) + (", ..." if len(found) > 4 else "")
-            raise LorabakeError("invalid_file", f"{folder} holds several models ({listed}). Name one of them.")
+            raise LorabakeError("invalid_file", f"{folder} holds several models ({listed(found)}). Name one of them.")
     if any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
         remedy = "Load the model and save it again with `save_pretrained`, which writes safetensors"
         raise LorabakeError("unsupported", f"{folder} has its weights in PyTorch's format only. {remedy}.")

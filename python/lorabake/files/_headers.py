@@ -1,13 +1,11 @@
 """The headers of output files, and where each tensor's bytes go behind them."""
 
 import json
-import math
 import struct
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import NamedTuple, Protocol, TypeAlias
 
-from lorabake import _core
+from lorabake._tensor_types import byte_count, type_table
 from lorabake.files._models import Part
 
 # A GGUF key's new value: a string, a u32, a list of strings, or None to drop the key.
@@ -17,8 +15,6 @@ _GGUF_VERSION = 3
 _DEFAULT_ALIGNMENT = 32
 _U32, _I32, _STRING, _ARRAY = 4, 5, 8, 9
 _SPLIT_TENSORS = "split.tensors.count"
-
-type_table = cache(_core.types)
 
 
 class Entry(Protocol):
@@ -33,11 +29,6 @@ class Framing(NamedTuple):
     header: bytes
     offsets: dict[str, int]
     size: int
-
-
-def byte_count(type_name: str, shape: Sequence[int]) -> int:
-    info = type_table()[type_name]
-    return math.prod(shape) // info.block_weights * info.block_bytes
 
 
 def frame_safetensors(entries: Sequence[Entry], metadata: Mapping[str, str]) -> Framing:

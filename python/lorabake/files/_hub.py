@@ -1,4 +1,4 @@
-"""Hugging Face hub ids, for inputs that are not on the disk."""
+"""Paths as users write them, and Hugging Face hub ids for inputs that are not on the disk."""
 
 import os
 import re
@@ -15,9 +15,9 @@ _FILE_SUFFIXES = (*MODEL_SUFFIXES, ".bin", ".pt", ".ckpt", ".json")
 
 def locate(source: PathLike, what: str, ignored: tuple[str, ...] = OTHER_COPIES) -> Path:
     """The path itself if it exists; otherwise the download of `ORG/NAME[@REVISION][/FILE]`, without `ignored` files."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source) or "\0" in os.fspath(source):
+    if not is_path(source):
         raise LorabakeError("invalid_argument", f"The {what} must be a path or a hub id, not {source!r:.60}.")
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises on an unknown user)
+    path = user_path(source)
     if path.exists():
         return path
     if path.is_symlink():
@@ -27,6 +27,14 @@ def locate(source: PathLike, what: str, ignored: tuple[str, ...] = OTHER_COPIES)
     if not hub_id or Path(path.parts[0]).exists() or hub_id["repository"].lower().endswith(_FILE_SUFFIXES):
         raise LorabakeError("not_found", f"The {what} {path} does not exist.")
     return _download(hub_id, what, ignored)
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value)) and "\0" not in os.fspath(value)
+
+
+def user_path(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown user)
 
 
 def cached_name(path: Path) -> str | None:

@@ -2,7 +2,6 @@
 
 from lorabake.adapters.peft._adapter import PeftAdapter
 from lorabake.adapters.peft._config import PeftConfig
-from lorabake.adapters.peft._keys import PEFT_PREFIX
 from lorabake.adapters.peft._refusals import ACTIVATED_LORA
 
-__all__ = ["ACTIVATED_LORA", "PEFT_PREFIX", "PeftAdapter", "PeftConfig"]
+__all__ = ["ACTIVATED_LORA", "PeftAdapter", "PeftConfig"]

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from lorabake._core import AdapterData, Tensor
 from lorabake._errors import LorabakeError
+from lorabake._names import PEFT_PREFIX
 from lorabake.adapters._fields import Fields
 from lorabake.adapters._modules import scales_of, tensors_of
 from lorabake.adapters._opened import OpenedAdapter
@@ -13,7 +14,7 @@ from lorabake.adapters._targets import ModelTargets
 from lorabake.adapters._tensors import renamed
 from lorabake.adapters.peft._config import PeftConfig
 from lorabake.adapters.peft._experts import resolve_parameters
-from lorabake.adapters.peft._keys import PEFT_PREFIX, PeftModule, read_modules
+from lorabake.adapters.peft._keys import PeftModule, read_modules
 from lorabake.adapters.peft._methods import resolve_ia3, resolve_oft, resolve_tokens
 from lorabake.adapters.peft._orientation import orient_factors, orient_saved_weights
 from lorabake.adapters.peft._ties import lost_tie_warnings, resolve_tie

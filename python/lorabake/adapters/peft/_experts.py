@@ -6,7 +6,7 @@ With E experts, A is `[E·r, in]` and B is `[out, E·r]`. Expert e has rows `e·
 from collections.abc import Sequence
 
 from lorabake._errors import LorabakeError
-from lorabake.adapters._messages import listed
+from lorabake._wording import listed
 from lorabake.adapters._targets import ModelTargets
 from lorabake.adapters._tensors import strided, strides_of
 from lorabake.adapters.peft._config import PeftConfig

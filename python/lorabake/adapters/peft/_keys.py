@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from lorabake._core import Tensor, parse_key, same_bytes
 from lorabake._errors import LorabakeError
+from lorabake._names import PEFT_PREFIX
 from lorabake.adapters._modules import Module, split_key
 from lorabake.adapters._tensors import renamed
 
-PEFT_PREFIX = "base_model.model."
 _BASE_LAYER = ".base_layer"
 _BASE_LAYERS = re.compile(r"(\.base_layer)+$")
 _TORCH_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

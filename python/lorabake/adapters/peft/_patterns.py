@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from lorabake._errors import LorabakeError
-from lorabake.adapters._messages import quoted
+from lorabake._wording import quoted
 
 MAX_PATTERN_LENGTH = 2000
 MAX_PATTERNS = 50_000

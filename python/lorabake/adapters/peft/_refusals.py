@@ -3,8 +3,8 @@
 import re
 
 from lorabake._errors import LorabakeError
+from lorabake._wording import listed, quoted
 from lorabake.adapters._fields import Fields
-from lorabake.adapters._messages import listed, quoted
 
 _IN_PEFT = "Merge it in PEFT, with merge_and_unload()."
 _LIVE = "Load it at run time instead."

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from lorabake._layout import Component, Target
 from lorabake._model import DENOISER_ROLE, HIGH_NOISE_ROLE
+from lorabake._names import PEFT_PREFIX
 from lorabake.families.diffusion.parts import Part
 from lorabake.families.diffusion.prefixes import (
     ANONYMOUS_PREFIXES,
@@ -31,7 +32,7 @@ def denoiser_component(part: Part) -> Component:
     return Component(
         "high-noise denoiser" if is_high_noise else "denoiser",
         part.role,
-        unique([*DENOISER_PREFIXES, part.prefix, f"base_model.model.{part.prefix}"]),
+        unique([*DENOISER_PREFIXES, part.prefix, PEFT_PREFIX + part.prefix]),
         build_targets(part.family, part.shapes, part.prefix),
         on_request=is_high_noise,
     )
@@ -57,7 +58,7 @@ def _refuse_unknown_orientation(part: Part, targets: list[Target]) -> list[Targe
 
 def rest_component(role: str, shapes: Mapping[str, Shape]) -> Component:
     targets = [own_target(name, shape, name) for name, shape in shapes.items()]
-    return Component("other tensors", role, ["", "base_model.model.", "lora_"], targets)
+    return Component("other tensors", role, ["", PEFT_PREFIX, "lora_"], targets)
 
 
 def absent_encoder(slot: Slot) -> Component:

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 from lorabake._errors import LorabakeError
 from lorabake._model import ModelView
+from lorabake._names import ORIGINAL_SHAPE_KEY
 from lorabake.families.diffusion.schema import Shape
-
-ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
 
 
 def logical_shapes(view: ModelView) -> dict[str, Shape]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lorabake._layout import Component, Placement, Span, Tie
 from lorabake._model import ModelView
+from lorabake._names import GGUF_EMBEDDING, GGUF_HEAD, ROTATION_KEY, TOKEN_TABLES
 from lorabake.families import direct
 from lorabake.families.hints import Hints
 from lorabake.families.language import towers
@@ -17,7 +18,6 @@ from lorabake.families.packed import QKV, Packing, joined_modules, split_modules
 from lorabake.families.placements import Parameters, add_aliases, refused, whole
 
 MMPROJ_ARCHITECTURE = "clip"
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 # Linear layers that may have one output. ggml's writer, and so llama-quantize, stores those as vectors.
 _ONE_ROW_LAYERS = ("ffn_gate_inp_shexp.weight", "cls.weight", "cls.output.weight")
 
@@ -77,7 +77,7 @@ def _stored_parameters(view: ModelView, hints: Hints, architecture: Architecture
     for name, target in parameters.items():
         if len(target.shape) == 1 and name.endswith(_ONE_ROW_LAYERS):
             parameters[name] = target._replace(shape=(1, *target.shape))
-    if any(key.startswith("prism.hadamard.") for key in view.metadata):
+    if any(key.startswith(ROTATION_KEY) for key in view.metadata):
         parameters = {name: refused(one, _ROTATED) if one.shape[1:] else one for name, one in parameters.items()}
     qkv = _FUSED_QKV._replace(rows_per_input=2) if architecture and architecture.has_gated_queries else _FUSED_QKV
     # `attn_qkv` of a linear-attention layer is not made of these parts.
@@ -127,7 +127,7 @@ def _padded(parameters: Parameters, architecture: Architecture, hints: Hints) ->
     if rows is None or not any(rows in shape for shape in hints.shapes.values()):
         return parameters
     padded = dict(parameters)
-    for name in (_EMBEDDING, _HEAD):
+    for name in TOKEN_TABLES:
         if (table := parameters.get(name)) and len(table.shape) == 2 and rows - 64 <= table.shape[0] < rows:
             placement = Placement(name, Span(0, table.shape[0]))
             padded[name] = table._replace(shape=(rows, table.shape[1]), placements=(placement,))
@@ -137,10 +137,10 @@ def _padded(parameters: Parameters, architecture: Architecture, hints: Hints) ->
 def _ties(view: ModelView, name: str, parameters: Parameters, architecture: Architecture | None) -> list[Tie]:
     """A file with no head uses its embedding as one. The head is added to the parameters, to be untied on demand."""
     has_head = architecture.has_head if architecture else view.metadata.get(f"{name}.attention.causal", True)
-    if not has_head or _HEAD in parameters or _EMBEDDING not in parameters:
+    if not has_head or GGUF_HEAD in parameters or GGUF_EMBEDDING not in parameters:
         return []
-    embedding = parameters[_EMBEDDING]
-    parameters[_HEAD] = whole(_HEAD, embedding.shape)._replace(refusal=embedding.refusal)
+    embedding = parameters[GGUF_EMBEDDING]
+    parameters[GGUF_HEAD] = whole(GGUF_HEAD, embedding.shape)._replace(refusal=embedding.refusal)
     refusal = None
     if "cls.output.weight" in parameters:
         refusal = "this file has a classifier in place of the output head"
@@ -148,4 +148,4 @@ def _ties(view: ModelView, name: str, parameters: Parameters, architecture: Arch
         refusal = f"lorabake does not know whether llama.cpp takes a separate output head for {name}"
     elif not architecture.can_untie:
         refusal = f"llama.cpp always uses the embedding of {name} as its output head"
-    return [Tie(view.role, _EMBEDDING, _HEAD, refusal)]
+    return [Tie(view.role, GGUF_EMBEDDING, GGUF_HEAD, refusal)]

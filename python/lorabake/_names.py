@@ -1,0 +1,18 @@
+"""Other programs' names for tensors, metadata keys and files, where more than one of our layers must know them."""
+
+PEFT_PREFIX = "base_model.model."
+# Of the denoiser in an all-in-one checkpoint. Converters add it or strip it.
+DENOISER_PREFIX = "model.diffusion_model."
+
+GGUF_EMBEDDING = "token_embd.weight"
+GGUF_HEAD = "output.weight"
+TOKEN_TABLES = (GGUF_EMBEDDING, GGUF_HEAD)
+
+# Metadata keys. The first two are only the start of one.
+ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
+ROTATION_KEY = "prism.hadamard."
+DIFFUSERS_CONFIG_KEY = "lora_adapter_metadata"
+
+# The files that show what a folder holds.
+ADAPTER_CONFIGS = ("adapter_config.json", "lora_config.json")
+MODEL_CONFIGS = ("config.json", "model_index.json")
