@@ -5,6 +5,9 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(lorabake VERSION ${version} LANGUAGES C CXX)
 
 option(LORABAKE_PYTHON "Build the Python module" ${SKBUILD})
+if(NOT SKBUILD)
+  option(LORABAKE_LIBRARY "Build the C library" ON)
+endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -14,6 +17,8 @@ endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_OBJC_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 if(LORABAKE_PYTHON)
@@ -22,3 +27,7 @@ endif()
 
 add_subdirectory(third_party/ggml)
 add_subdirectory(csrc)
+
+if(PROJECT_IS_TOP_LEVEL AND TARGET ggml-rpc)
+  add_subdirectory(tests/backends EXCLUDE_FROM_ALL)
+endif()

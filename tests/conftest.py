@@ -1,9 +1,11 @@
 def pytest_addoption(parser):
     parser.addoption("--oracles", action="store_true", help="also compare with PyTorch, PEFT, diffusers and llama.cpp")
+    parser.addoption("--native", action="store_true", help="also test the C library, built in $LORABAKE_NATIVE_BUILD")
+    parser.addoption("--backends", action="store_true", help="also test on devices, real or stood in for")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The oracles run when asked for, and then a missing package is a failure, never a skip."""
-    if collection_path.name == "oracles" and not config.getoption("--oracles"):
+    """These sets run when asked for, and then a missing package or build is a failure, never a skip."""
+    if collection_path.name in ("oracles", "native", "backends") and not config.getoption(f"--{collection_path.name}"):
         return True
     return None

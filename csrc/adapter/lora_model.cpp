@@ -96,6 +96,34 @@ size_t LoraModel::index_of(const std::string& role, const std::string& name) con
   return found->second;
 }
 
+LoraModel LoraModel::excerpt(size_t tensor, Tensor bytes) const {
+  LoraModel result({}, nullptr);
+  result.adapter_count_ = adapter_count_;
+  std::map<size_t, size_t> new_indices;
+  const auto include = [&](size_t index) {
+    const auto [entry, is_new] = new_indices.emplace(index, result.tensors_.size());
+    if (is_new) result.tensors_.push_back(tensors_.at(index));
+    return entry->second;
+  };
+  include(tensor);
+  result.tensors_.front().tensor = std::move(bytes);
+
+  std::map<const BoundPatch*, std::shared_ptr<BoundPatch>> renumbered;
+  for (size_t i = 0; i < result.tensors_.size(); ++i) {  // which grows meanwhile
+    std::vector<Application> applications = result.tensors_[i].applications;
+    for (Application& application : applications) {
+      std::shared_ptr<BoundPatch>& copy = renumbered[application.bound.get()];
+      if (!copy) {
+        copy = std::make_shared<BoundPatch>(*application.bound);
+        for (Site& site : copy->sites) site.tensor = include(site.tensor);
+      }
+      application.bound = copy;
+    }
+    result.tensors_[i].applications = std::move(applications);
+  }
+  return result;
+}
+
 Binding LoraModel::add(const AdapterData& adapter, const AdapterUse& use) {
   if (!adapter.architecture.empty() && !layout_->architecture.empty() &&
       adapter.architecture != layout_->architecture) {

@@ -87,6 +87,9 @@ class LoraModel {
   const std::vector<ModelTensor>& tensors() const { return tensors_; }
   // Throws if there is no such tensor.
   size_t index_of(const std::string& role, const std::string& name) const;
+  // All that a run needs for one tensor, which becomes tensor 0 and is read from `bytes`: its patches, and the tensors
+  // that share them. A run of it costs nothing for the rest of the model.
+  LoraModel excerpt(size_t tensor, Tensor bytes) const;
 
  private:
   struct Match {

@@ -1,0 +1,73 @@
+#include <filesystem>
+#include <set>
+
+#include "c_api/handles.h"
+#include "c_api/standalone.h"
+
+namespace lorabake::c_api {
+namespace {
+
+// The core would find a NaN too, but only when the tensors before that one have changed already.
+void check_finite(const Tensor& tensor) {
+  constexpr int64_t kChunk = 1 << 18;
+  for (int64_t begin = 0; begin < tensor.elements() && tensor.type().decodable; begin += kChunk) {
+    Loader::read_rows(tensor, Range{begin, begin + kChunk}.intersect({0, tensor.elements()}), 1);
+  }
+}
+
+lorabake_adapter checked(AdapterData data, const Value& metadata, const std::string& path,
+                         std::shared_ptr<const Source> file) {
+  std::vector<std::string> warnings = check_stands_alone(data, metadata, path);
+  std::ranges::for_each(data.tensors, check_finite);
+  return {std::move(data), std::move(warnings), std::move(file)};
+}
+
+lorabake_adapter open_adapter(const std::string& path) {
+  if (std::error_code unreadable; std::filesystem::is_directory(path, unreadable)) {
+    throw Error(code::kInvalidFile, path, " is a folder, and this library reads single files. Make one:",
+                " lorabake convert --lora FOLDER -o NAME.safetensors");
+  }
+  const Header header = read_header(Source::file(path));
+  if (header.format == Format::kGguf) return checked(gguf_adapter(path, header), header.metadata, "", header.source);
+  return checked({path, header.tensors, {}, {}, {}}, header.metadata, path, header.source);
+}
+
+Value read_metadata(const char* const* entry) {
+  Value::Object members;
+  for (; entry != nullptr && *entry != nullptr; entry += 2) {
+    members.push_back({entry[0], {std::string(required(entry[1], "a value of the metadata"))}});
+  }
+  return {std::move(members)};
+}
+
+lorabake_adapter copy_adapter(const std::string& name, std::span<const lorabake_tensor> tensors,
+                              const Value& metadata) {
+  AdapterData data = {name, {}, {}, {}, {}};
+  std::set<std::string> names;
+  for (const lorabake_tensor& given : tensors) {
+    const Tensor tensor = borrowed_tensor(given, name);
+    if (!has_bytes(tensor)) throw Error(code::kInvalidArgument, "the data of ", tensor.name(), " is null");
+    if (!names.insert(tensor.name()).second) throw Error(code::kInvalidArgument, tensor.name(), " is given twice");
+    data.tensors.push_back(tensor.snapshot());
+  }
+  return checked(std::move(data), metadata, "", nullptr);
+}
+
+}  // namespace
+}  // namespace lorabake::c_api
+
+using namespace lorabake::c_api;
+
+lorabake_status lorabake_adapter_open(const char* path, lorabake_adapter** adapter) {
+  return create(adapter, [&] { return open_adapter(required(path, "the adapter's path")); });
+}
+
+lorabake_status lorabake_adapter_create(const char* name, const lorabake_tensor* tensors, size_t count,
+                                        const char* const* metadata, lorabake_adapter** adapter) {
+  return create(adapter, [&] {
+    required(name, "the adapter's name");
+    return copy_adapter(name, items(tensors, count, "the array of tensors"), read_metadata(metadata));
+  });
+}
+
+void lorabake_adapter_free(lorabake_adapter* adapter) { delete adapter; }

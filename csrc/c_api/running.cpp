@@ -1,0 +1,157 @@
+// Running a merge: on one tensor in memory, or on a whole file.
+
+#include "c_api/handles.h"
+#include "c_api/staged_file.h"
+#include "cuda/memory.h"
+#include "pipeline/run.h"
+
+namespace lorabake::c_api {
+namespace {
+
+RunOptions run_options(const lorabake_merge& merge, const lorabake_run_options& given) {
+  RunOptions options;
+  options.rounding = merge.rounding;
+  options.threads = given.threads;
+  options.backend = given.backend != nullptr ? given.backend : "auto";
+  if (given.progress == nullptr) return options;
+  options.progress = [given](const std::string& tensor, int64_t done, int64_t total) {
+    if (!given.progress(tensor.c_str(), done, total, given.user_data)) throw Error(kCancelled, "it was cancelled");
+  };
+  return options;
+}
+
+Task task_for(size_t tensor, std::shared_ptr<Sink> sink, int64_t offset) {
+  Task task;
+  task.tensor = tensor;
+  task.sink = std::move(sink);
+  task.offset = offset;
+  return task;
+}
+
+// ggml forgets leading axes of size 1.
+Shape squeezed(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+// The bytes to start from, in the shape that the model knows.
+Tensor pristine(const Tensor& given, const Tensor& known) {
+  if (&given.type() != &known.type() || squeezed(given.shape()) != squeezed(known.shape())) {
+    throw Error(code::kInvalidArgument, given.name(), " is given as ", given.type().name, " ",
+                shape_text(given.shape()), ", but the model's is ", known.type().name, " ", shape_text(known.shape()));
+  }
+  if (has_bytes(given)) return {known.name(), known.type(), known.shape(), given.source(), 0};
+  if (has_bytes(known)) return known;
+  throw Error(code::kInvalidArgument, "the data of ", given.name(), " is null, and the model has none for it either");
+}
+
+bool overlaps(const Tensor& tensor, const void* destination, int64_t size) {
+  if (tensor.source()->address() == nullptr) return false;
+  const auto first = reinterpret_cast<uintptr_t>(tensor.source()->address());
+  const auto second = reinterpret_cast<uintptr_t>(destination);
+  return first < second + size && second < first + tensor.bytes();
+}
+
+void check_destination(const void* destination, size_t size, const Tensor& source, const Tensor& known) {
+  const auto invalid = [&](const auto&... why) {
+    return Error(code::kInvalidArgument, "the destination of ", source.name(), why...);
+  };
+  if (destination == nullptr && source.bytes() > 0) throw invalid(" is null");
+  if (size < static_cast<uint64_t>(source.bytes())) {
+    throw invalid(" holds ", size, " bytes, but the tensor takes ", source.bytes());
+  }
+  if (overlaps(known, destination, source.bytes())) {
+    throw invalid(" is the model's pristine data; to merge in place, create the model without data");
+  }
+  if (destination != source.source()->address() && overlaps(source, destination, source.bytes())) {
+    throw invalid(" overlaps a part of its source");
+  }
+}
+
+using CudaStream = std::shared_ptr<cuda::Stream>;
+
+// The same bytes, read through CUDA if they are a device's.
+Tensor on_its_device(const Tensor& tensor, const CudaStream& stream) {
+  const uint8_t* address = tensor.source()->address();
+  if (address == nullptr || !cuda::runtime().device_of(address)) return tensor;
+  const auto source = cuda::source({address, tensor.bytes(), stream, nullptr}, tensor.source()->label());
+  return {tensor.name(), tensor.type(), tensor.shape(), source, 0};
+}
+
+std::shared_ptr<Sink> device_sink(void* destination, int64_t size, const CudaStream& stream) {
+  const cuda::Memory memory(destination, size, stream, nullptr);
+  // To the pipeline's threads, cudaStreamPerThread would mean another stream than to this one.
+  cuda::runtime().wait(memory.queue());
+  return cuda::sink(memory);
+}
+
+// With a stream, the destination is a CUDA device's.
+void apply_to_tensor(const lorabake_merge& merge, const Tensor& given, void* destination, size_t size,
+                     const RunOptions& options, const CudaStream& stream = nullptr) {
+  const auto index = merge.indices.find(given.name());
+  if (index == merge.indices.end()) throw Error(code::kInvalidArgument, "the model has no tensor named ", given.name());
+  const Tensor& known = merge.bound.tensors()[index->second].tensor;
+  const Tensor source = pristine(given, known);
+  check_destination(destination, size, source, known);
+  const bool is_on_device = stream && source.bytes() > 0;
+  const auto sink = is_on_device ? device_sink(destination, source.bytes(), stream)
+                                 : Sink::memory(destination, source.bytes(), nullptr);
+  const Task task = task_for(0, sink, 0);
+  run(merge.bound.excerpt(index->second, source), {task}, options);
+}
+
+void write_file(const lorabake_merge& merge, const std::string& path, bool overwrite, const RunOptions& options) {
+  if (!merge.model_file) throw Error(code::kInvalidArgument, "only a model from lorabake_model_open can be written");
+  std::vector<std::shared_ptr<const Source>> inputs = merge.adapter_files;
+  inputs.push_back(merge.model_file);
+  StagedFile file(path, overwrite, inputs);
+  const std::shared_ptr<Sink> sink = Sink::file(file.descriptor(), path);
+
+  // Every tensor stays at its offset, and all that lies around them is copied: the header and the padding.
+  std::vector<Task> tasks;
+  int64_t end = 0;
+  const auto copy_up_to = [&](int64_t next) { sink->copy(end, next - end, *merge.model_file, end); };
+  for (size_t index = 0; index < merge.bound.tensors().size(); ++index) {
+    const Tensor& tensor = merge.bound.tensors()[index].tensor;
+    if (tensor.bytes() == 0) continue;
+    copy_up_to(tensor.offset());
+    tasks.push_back(task_for(index, sink, tensor.offset()));
+    end = tensor.offset() + tensor.bytes();
+  }
+  copy_up_to(merge.model_file->size());
+  run(merge.bound, tasks, options);
+  file.commit();
+}
+
+}  // namespace
+}  // namespace lorabake::c_api
+
+using namespace lorabake::c_api;
+
+lorabake_status lorabake_merge_apply(const lorabake_merge* merge, const lorabake_tensor* source, void* destination,
+                                     size_t size, const lorabake_run_options* options) {
+  return guarded([&] {
+    required(merge, "the merge");
+    const lorabake::Tensor given = borrowed_tensor(*required(source, "the source"), "the model");
+    apply_to_tensor(*merge, given, destination, size, run_options(*merge, read_options(options)));
+  });
+}
+
+lorabake_status lorabake_merge_apply_cuda(const lorabake_merge* merge, const lorabake_tensor* source, void* destination,
+                                          size_t size, void* stream, const lorabake_run_options* options) {
+  return guarded([&] {
+    required(merge, "the merge");
+    const auto own = std::make_shared<lorabake::cuda::Stream>();
+    own->handle = stream;
+    const lorabake::Tensor given = on_its_device(borrowed_tensor(*required(source, "the source"), "the model"), own);
+    apply_to_tensor(*merge, given, destination, size, run_options(*merge, read_options(options)), own);
+  });
+}
+
+lorabake_status lorabake_merge_write(const lorabake_merge* merge, const char* path, bool overwrite,
+                                     const lorabake_run_options* options) {
+  return guarded([&] {
+    required(merge, "the merge");
+    write_file(*merge, required(path, "the output's path"), overwrite, run_options(*merge, read_options(options)));
+  });
+}

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+from support.native import Build, Worker
+
+
+@pytest.fixture(scope="session")
+def build():
+    folder = os.environ.get("LORABAKE_NATIVE_BUILD")
+    assert folder, "Set LORABAKE_NATIVE_BUILD to a finished build of tests/native/CMakeLists.txt."
+    return Build(folder)
+
+
+@pytest.fixture(scope="session")
+def library(build):
+    worker = Worker(build)
+    yield worker
+    worker.close()

@@ -1,0 +1,223 @@
+"""What the C library cannot merge rightly, it refuses; and it is careful with files."""
+
+import fcntl
+import json
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+from support import command
+from support.algorithms import make_case
+from support.diffusion_adapters import kohya_pair
+from support.files import lora_pair, normal, read_tensors, write_gguf, write_safetensors
+from support.merging import UP, contents, llama_gguf
+
+SHAPE = (16, 32)
+WEIGHT = normal(1, *SHAPE)
+FP8 = WEIGHT.astype(ml_dtypes.float8_e4m3fn)
+ONE = np.ones(1, np.float32)
+# As diffusers saves it.
+PLAIN_CONFIG = {
+    **{"r": 4, "lora_alpha": 4, "peft_type": "LORA", "init_lora_weights": "gaussian", "target_modules": ["layer"]},
+    **{"rank_pattern": {}, "use_rslora": False, "bias": "none", "megatron_core": "megatron.core", "revision": None},
+}
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_gguf(tmp_path / "model.gguf", {"layer.weight": WEIGHT, "other.weight": normal(2, 3, 5)}, "any")
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return write_safetensors(tmp_path / "adapter.safetensors", kohya_pair("layer", SHAPE)[0])
+
+
+def assert_needs_converting(library, model, adapter):
+    assert "lorabake convert" in library.refusal("invalid_config", model, adapter)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        lora_pair("base_model.model.layer", *SHAPE)[0],
+        lora_pair("base_lm.layer", *SHAPE, suffixes=("lora_A", "lora_B"))[0],
+        lora_pair("layer", *SHAPE, suffixes=("lora_a", "lora_b"))[0],
+        {"base_model.model.layer.lokr_w1": normal(1, 4, 4), "base_model.model.layer.lokr_w2": normal(2, 4, 8)},
+        {"base_model.model.layer.oft_R.weight": normal(1, 8, 6)},
+    ],
+    ids=["PEFT", "VoxCPM", "MLX", "PEFT LoKr", "PEFT OFT"],
+)
+def test_keys_whose_scale_is_in_a_config(library, model, tmp_path, tensors):
+    path = write_safetensors(tmp_path / "renamed.safetensors", tensors)
+    assert_needs_converting(library, model, path)
+    assert_needs_converting(library, model, (read_tensors(path), {}))
+
+
+def test_app_that_read_the_config_gives_the_scale(library, model, tmp_path):
+    pair, product = lora_pair("base_model.model.layer", *SHAPE)
+    path = write_safetensors(tmp_path / "fed.safetensors", pair | {"base_model.model.layer.scale": 2.5 * ONE})
+    library.merge(model, (read_tensors(path), {}), output=tmp_path / "out.gguf")
+    merged = read_tensors(tmp_path / "out.gguf")["layer.weight"].values
+    np.testing.assert_allclose(merged, WEIGHT + 2.5 * product, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("config", ["adapter_config.json", "lora_config.json"])
+def test_config_beside_the_file(library, model, adapter, tmp_path, config):
+    (tmp_path / config).write_text('{"lora_alpha": 8}')
+    unscaled = write_safetensors(tmp_path / "any.safetensors", lora_pair("layer", *SHAPE)[0])
+    assert_needs_converting(library, model, unscaled)
+    assert library.merge(model, adapter).touched == ["layer.weight"]
+    assert_needs_converting(library, model, adapter.rename(tmp_path / "adapter_model.safetensors"))
+    assert "lorabake convert" in library.refusal("invalid_file", model, tmp_path)
+
+
+def header(style, **changes):
+    entries = {f"transformer.{field}": value for field, value in (PLAIN_CONFIG | changes).items()}
+    if style == "document":
+        return {"lora_adapter_metadata": json.dumps(entries)}
+    return {key: (json.dumps if style == "flat" else str)(value) for key, value in entries.items()}
+
+
+@pytest.mark.parametrize("style", ["document", "flat", "flat, by str"])
+def test_config_in_the_header(library, model, tmp_path, style):
+    pair, _ = lora_pair("transformer.layer", *SHAPE)
+    path = tmp_path / "pytorch_lora_weights.safetensors"
+    assert library.merge(model, write_safetensors(path, pair, header(style))).touched == ["layer.weight"]
+    differing = {"lora_alpha": 8, "r": 8, "use_rslora": True, "alpha_pattern": {"layer": 2}, "use_dora": True}
+    for field, value in (differing | {"init_lora_weights": "pissa", "unheard_of": 1}).items():
+        metadata = header(style, **{field: value})
+        assert_needs_converting(library, model, write_safetensors(path, pair, metadata))
+        assert_needs_converting(library, model, (read_tensors(path), metadata))
+    assert_needs_converting(library, model, write_safetensors(path, lora_pair("layer", *SHAPE)[0], header(style)))
+
+    write_safetensors(path, pair, header(style, lora_alpha=6))
+    command.succeed("convert", "--lora", path, "-o", tmp_path / "alone.safetensors")
+    merged = library.merge(model, tmp_path / "alone.safetensors", tensors=read_tensors(model)).data
+    expected = read_tensors(library.apply_lora(model, [(path, 1.0)], tmp_path / "python.gguf"))
+    assert merged["layer.weight"] == expected["layer.weight"].data
+
+
+def test_recorded_alpha_is_a_warning(library, model, tmp_path):
+    path = write_safetensors(tmp_path / "a.safetensors", lora_pair("layer", *SHAPE)[0], {"ss_network_alpha": "1.0"})
+    assert "multiply the strength by 0.25" in library.merge(model, path).warnings[0]
+
+
+def test_unmatched_keys_are_an_error_unless_skipped(library, model, adapter, tmp_path):
+    stray = {"missing.diff": ONE}
+    partly = write_safetensors(tmp_path / "partly.safetensors", kohya_pair("layer", SHAPE)[0] | stray)
+    assert "missing.diff" in library.refusal("unmatched_keys", model, adapter, partly)
+    outcome = library.merge(model, adapter, partly, skip_unmatched=True)
+    assert outcome.unmatched == [(1, "missing.diff", "the model has no tensor for missing")]
+    assert outcome.touched == ["layer.weight"]
+    library.refusal("wrong_model", model, write_safetensors(tmp_path / "none.safetensors", stray), skip_unmatched=True)
+    assert "not an adapter" in library.refusal("invalid_file", adapter, model)
+    library.refusal("not_found", model, tmp_path / "absent")
+
+
+def test_gguf_adapter_of_another_architecture(library, model, tmp_path):
+    pair, _ = lora_pair("layer.weight", *SHAPE, suffixes=("lora_a", "lora_b"))
+    assert "gemma" in library.refusal("wrong_model", model, write_gguf(tmp_path / "lora.gguf", pair, "gemma"))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "words"),
+    [
+        ({"layer.weight": FP8, "layer.scale_weight": ONE}, None, "layer.scale_weight"),
+        ({"layer.weight": FP8, "layer.weight_scale_inv": ONE}, None, "layer.weight_scale_inv"),
+        ({"layer.weight": WEIGHT, "layer.scale": ONE}, None, "layer.scale"),
+        ({"layer.weight": FP8, "layer.comfy_quant": np.zeros(2, np.uint8)}, None, "comfy_quant"),
+        ({"layer.weight": FP8}, {"_quantization_metadata": "{}"}, "scaled or rotated"),
+        ({"layer.weight": WEIGHT}, {"prism.hadamard.size": "32"}, "rotated basis"),
+        ({"layer.weight": WEIGHT.astype(np.int8)}, None, "I8"),
+    ],
+)
+def test_stored_values_that_are_not_the_weights(library, adapter, tmp_path, tensors, metadata, words):
+    model = write_safetensors(tmp_path / "model.safetensors", tensors, metadata)
+    assert words in library.refusal("unsupported", model, adapter)
+    if not metadata:
+        assert words in library.refusal("unsupported", read_tensors(model), adapter)
+
+
+def test_quantized_checkpoints(library, adapter, tmp_path):
+    gptq = {"layer.qweight": np.zeros((4, 16), np.int32), "layer.scales": normal(1, 1, 16)}
+    library.refusal("wrong_model", write_safetensors(tmp_path / "gptq.safetensors", gptq), adapter)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    shard = write_safetensors(tmp_path / "shard.safetensors", {"layer.weight": FP8})
+    assert "config.json" in library.refusal("unsupported", shard, adapter)
+
+
+def test_part_of_a_split_gguf(library, tmp_path):
+    assert "split" in library.refusal("unsupported", llama_gguf(tmp_path / "part.gguf", **{"split.count": 2}))
+
+
+def test_tied_embedding(library, tmp_path):
+    model = llama_gguf(tmp_path / "model.gguf")
+    tensors = kohya_pair("token_embd", (12, 256))[0] | kohya_pair("blk.0.ffn_up", (512, 256))[0]
+    adapter = write_safetensors(tmp_path / "adapter.safetensors", tensors)
+    command.succeed("layout", "-m", model, "-o", tmp_path / "layout.json")
+    for layout in (None, tmp_path / "layout.json"):
+        assert "output head" in library.refusal("unsupported", model, adapter, layout=layout)
+        assert library.merge(model, adapter, layout=layout, skip_unmatched=True).touched == [UP]
+    tables = {name: normal(1, 12, 256) for name in ("token_embd.weight", "output.weight")}
+    untied = write_gguf(tmp_path / "untied.gguf", tables)
+    assert library.merge(untied, adapter, skip_unmatched=True).touched == ["token_embd.weight"]
+
+
+def test_square_layer_that_may_be_transposed(library, tmp_path):
+    weights = {"h.0.attn.c_attn.weight": normal(1, 8, 24), "h.0.attn.c_proj.weight": normal(2, 8, 8)}
+    model = write_safetensors(tmp_path / "gpt2.safetensors", weights)
+    adapter = write_safetensors(tmp_path / "adapter.safetensors", kohya_pair("h.0.attn.c_proj", (8, 8))[0])
+    assert "[in, out]" in library.refusal("unsupported", model, adapter)
+
+
+def test_growth(library, model, tmp_path):
+    tensors = make_case("lora", (16, 64)).named("layer") | {"layer.reshape_weight": np.array([16, 64])}
+    assert "enlarges" in library.refusal("unsupported", model, write_safetensors(tmp_path / "a.safetensors", tensors))
+
+
+def test_type_that_would_lose_the_adapter(library, tmp_path):
+    model = write_gguf(tmp_path / "model.gguf", {"layer.weight": (normal(1, 16, 256), "TQ2_0")}, None)
+    adapter = write_safetensors(tmp_path / "adapter.safetensors", kohya_pair("layer", (16, 256))[0])
+    assert "TQ2_0" in library.refusal("adapter_lost", model, adapter)
+    library.refusal("unsupported", model, adapter, rounding="stochastic")
+    merged = library.merge(model, adapter, rounding="nearest", tensors=read_tensors(model)).data
+    expected = library.apply_lora(model, [(adapter, 1.0)], tmp_path / "python.gguf", rounding="nearest")
+    assert merged["layer.weight"] == read_tensors(expected)["layer.weight"].data
+
+
+def test_file_differs_only_in_the_touched_tensor(library, model, adapter, tmp_path):
+    progress = library.merge(model, adapter, output=tmp_path / "out.gguf").progress
+    before, after = model.read_bytes(), (tmp_path / "out.gguf").read_bytes()
+    start = gguf.GGUFReader(model).tensors[0].data_offset
+    assert before != after == before[:start] + after[start : start + WEIGHT.nbytes] + before[start + WEIGHT.nbytes :]
+    total = WEIGHT.nbytes + 3 * 5 * 4
+    assert (progress[0], progress[-1]) == ((0, total), (total, total))
+
+
+def test_failed_write_changes_nothing(library, model, adapter, tmp_path):
+    (output := tmp_path / "out.gguf").write_bytes(b"earlier")
+    (tmp_path / "link.gguf").symlink_to(model)
+    before = contents(tmp_path)
+    library.refusal("output_exists", model, adapter, output=output)
+    for call in (1, 2):
+        library.refusal("cancelled", model, adapter, output=output, overwrite=True, cancels_at=call)
+    for target in (model, adapter, tmp_path / "link.gguf", tmp_path, ""):
+        library.refusal("invalid_argument", model, adapter, output=target, overwrite=True)
+    library.refusal("not_found", model, adapter, output=tmp_path / "absent" / "out.gguf")
+    assert contents(tmp_path) == before
+
+
+def test_another_run_and_its_leftover(library, model, adapter, tmp_path):
+    output, leftover = tmp_path / "out.gguf", tmp_path / ".out.gguf.lorabake-part"
+    output.write_bytes(b"earlier")
+    leftover.write_bytes(bytes(100_000))
+    with leftover.open("rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another merge" in library.refusal("output_exists", model, adapter, output=output, overwrite=True)
+    assert leftover.exists()
+    library.merge(model, adapter, output=output, overwrite=True)
+    assert not leftover.exists()
+    assert output.stat().st_size == model.stat().st_size
