@@ -11,6 +11,7 @@ from lorabake._layout import Layout
 from lorabake.families.diffusion import mixups
 from support.adapter_cases import Base, decoder
 from support.command import SAMPLE_ADAPTER, SAMPLE_MODEL, run
+from support.diffusion_adapters import KOHYA_SUFFIXES
 from support.files import lora_pair, normal, write_peft, write_safetensors
 from support.merging import hf_folder
 
@@ -53,6 +54,21 @@ def test_a_config_that_may_be_the_adapter_s_is_never_passed_over_in_silence(tmp_
     flux.refuses(prefixed, "invalid_config", "folder of their own")
     flux.check(plain, {f"{PROJECTION}.weight": product})
     assert flux.warns("adapter_config.json")
+
+
+@pytest.mark.parametrize(("seed", "words"), [(0, "merged once"), (1, "Both are merged")])
+def test_a_layer_under_two_prefixes(tmp_path, flux, seed, words):
+    first, product = lora_pair(f"diffusion_model.{PROJECTION}", 8, 16)
+    second, other = lora_pair("lora_unet_double_blocks_0_img_attn_proj", 8, 16, seed=seed, suffixes=KOHYA_SUFFIXES)
+    adapter = write_safetensors(tmp_path / "ink.safetensors", first | second)
+    flux.check(adapter, {f"{PROJECTION}.weight": product + seed * other})
+    assert flux.warns(words)
+
+
+def test_kohya_s_split_qkv_is_a_warning(tmp_path, flux):
+    metadata = {"ss_network_args": '{"split_qkv": "True"}'}
+    flux.merge(write_safetensors(tmp_path / "ink.safetensors", lora_pair(PROJECTION, 8, 16)[0], metadata))
+    assert flux.warns("split_qkv")
 
 
 def test_an_untrained_adapter_is_a_warning(tmp_path, flux):

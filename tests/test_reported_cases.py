@@ -13,11 +13,11 @@ import pytest
 
 import lorabake
 from support.command import run, succeed
+from support.diffusion_adapters import KOHYA_SUFFIXES
 from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
 from support.language_models import rope
 from support.merging import gguf_metadata, safetensors_metadata
 
-KOHYA = ("lora_down.weight", "lora_up.weight")
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 FOUR_HEADS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 4}
 
@@ -119,7 +119,7 @@ def test_fp8_takes_a_twelfth_of_a_step(bench):
 def test_a_float_checkpoint_becomes_a_quantized_gguf(bench, block):
     name = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q.weight"
     bench.safetensors({name: normal(0, 64, 64).astype(np.float16)})
-    tensors, change = pair(f"lora_unet_{block}_transformer_blocks_0_attn1_to_q", 64, 64, 0.01, suffixes=KOHYA)
+    tensors, change = pair(f"lora_unet_{block}_transformer_blocks_0_attn1_to_q", 64, 64, 0.01, suffixes=KOHYA_SUFFIXES)
     bench.merge(bench.adapter(tensors), suffix=".gguf", type="q4_0")
     assert bench.merged[name].type == "Q4_0"
     assert kept(bench.base[name].values, bench.merged[name].values, change) == pytest.approx(1, abs=0.05)
@@ -133,7 +133,7 @@ def test_a_flux_gguf_keeps_all_else(bench):
         f"{image}.bias": normal(1, 256),
     }
     bench.gguf(tensors, "flux", {"general.file_type": 7})
-    bench.merge(bench.adapter(pair("lora_unet_double_blocks_0_img_attn_proj", suffixes=KOHYA)[0]))
+    bench.merge(bench.adapter(pair("lora_unet_double_blocks_0_img_attn_proj", suffixes=KOHYA_SUFFIXES)[0]))
     assert [name for name in tensors if bench.merged[name].data != bench.base[name].data] == [f"{image}.weight"]
     assert gguf_metadata(bench.output).items() >= gguf_metadata(bench.model).items()
 
@@ -322,7 +322,9 @@ def test_one_misfit_names_both_shapes_and_can_be_skipped(bench):
 
 def test_flux_1_on_flux_2_is_one_short_error(bench):
     bench.gguf({"single_blocks.0.linear2.weight": normal(0, 64, 256)})
-    message = bench.refusal(bench.adapter(pair("lora_unet_single_blocks_0_linear2", 32, 160, suffixes=KOHYA)[0]))
+    message = bench.refusal(
+        bench.adapter(pair("lora_unet_single_blocks_0_linear2", 32, 160, suffixes=KOHYA_SUFFIXES)[0])
+    )
     assert "Flux.1" in message
     assert "Flux.2" in message
 

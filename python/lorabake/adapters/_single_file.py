@@ -6,15 +6,17 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lorabake._config import parse_json
+from lorabake._config import object_or_empty, parse_json
 from lorabake._core import AdapterData, gguf_adapter
 from lorabake._errors import LorabakeError
 from lorabake._names import DIFFUSERS_CONFIG_KEY, PEFT_PREFIX
+from lorabake._wording import first_of
 from lorabake.adapters._fields import Fields
 from lorabake.adapters._folders import doubtful_config
-from lorabake.adapters._modules import Module, group_by_module, scales_of
+from lorabake.adapters._modules import Module, group_by_module, scales_of, tensors_of
 from lorabake.adapters._opened import OpenedAdapter
 from lorabake.adapters._targets import ModelTargets
+from lorabake.adapters._tensors import are_equal
 from lorabake.adapters._voxcpm import VOXCPM_PREFIXES
 from lorabake.adapters.peft import ACTIVATED_LORA, PeftConfig
 from lorabake.families import diffusion
@@ -35,7 +37,10 @@ class LlamaCppAdapter(OpenedAdapter):
 
 class SingleFileAdapter(OpenedAdapter):
     def _resolve(self, model: ModelTargets) -> AdapterData:
-        modules = [module for module in group_by_module(self.tensors) if module.algorithm]
+        grouped = group_by_module(self.tensors)
+        if model.layout and model.layout.has_denoiser:
+            grouped = self._without_copies(grouped)
+        modules = [module for module in grouped if module.algorithm]
         configs, scale_source = _header_configs(self.metadata, str(self.path))
         for module in modules:
             if (prefix := max(filter(module.name.startswith, configs), key=len, default=None)) is not None:
@@ -52,8 +57,34 @@ class SingleFileAdapter(OpenedAdapter):
         elif unscaled:
             self._warn_of_recorded_alpha(unscaled[0])
         self._warn_of_whole_lokr([module for module in modules if module.is_whole_lokr and module.scale is None])
+        self._warn_of_split_qkv()
         scales = scales_of(modules)
-        return AdapterData(self.name, self.tensors, scales, scale_source if scales else "")
+        return AdapterData(self.name, tensors_of(grouped), scales, scale_source if scales else "")
+
+    def _without_copies(self, modules: Sequence[Module]) -> list[Module]:
+        """A file that is meant for several loaders may hold each layer under the prefix of each."""
+        firsts: dict[str, Module] = {}
+        copies: dict[str, Module] = {}
+        rivals: dict[str, Module] = {}
+        for module in (module for module in modules if module.algorithm):
+            first = firsts.setdefault(diffusion.bare_path(module.name), module)
+            if first is not module:
+                (copies if _are_alike(first, module) else rivals)[module.name] = module
+        if copies:
+            self.warnings.append(f"{self.path} repeats {first_of(copies)} under another prefix. Each is merged once.")
+        if rivals:
+            self.warnings.append(
+                f"{self.path} changes {first_of(rivals)} under another prefix too, with other values. Both are merged."
+            )
+        return [module for module in modules if module.name not in copies]
+
+    def _warn_of_split_qkv(self) -> None:
+        """kohya joins the parts' factors into one pair of three or four times the rank, and leaves alpha as it was."""
+        if str(object_or_empty(self.metadata.get("ss_network_args")).get("split_qkv")).lower() == "true":
+            self.warnings.append(
+                f"{self.path} was trained with split_qkv. As in other loaders, its fused layers get a third or a "
+                r"quarter of the trained scale. To restore that, use --rules 'attn\.qkv=3,linear1=4'."
+            )
 
     def _check_needs_no_config(self, unscaled: Sequence[Module], model: ModelTargets) -> None:
         nearby = doubtful_config(self.path) if unscaled else None
@@ -105,6 +136,11 @@ class SingleFileAdapter(OpenedAdapter):
                 f"Some trainers use alpha / dim instead, here {alpha:g}/{dimension:g}, and the file does not say "
                 f"which applies. If the result is far too strong or weak, use strength {alpha / dimension:.4g}."
             )
+
+
+def _are_alike(first: Module, second: Module) -> bool:
+    pairs = ((part, second.parts[role]) for role, part in first.parts.items())
+    return first.parts.keys() == second.parts.keys() and all(are_equal(*pair) for pair in pairs)
 
 
 def _missing_peft_config(label: str, module: Module) -> str:

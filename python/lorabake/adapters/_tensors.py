@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 
-from lorabake._core import Source, Tensor
+from lorabake._core import Source, Tensor, same_bytes
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -30,6 +30,10 @@ def transposed(tensor: Tensor) -> Tensor:
     *outer, rows, columns = tensor.shape
     *outer_strides, row_stride, column_stride = strides_of(tensor)
     return strided(tensor, (*outer, columns, rows), (*outer_strides, column_stride, row_stride))
+
+
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    return (first.type, first.shape) == (second.type, second.shape) and same_bytes(first, second)
 
 
 def integers(name: str, values: Sequence[int]) -> Tensor:

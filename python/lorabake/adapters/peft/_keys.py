@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lorabake._core import Tensor, parse_key, same_bytes
+from lorabake._core import Tensor, parse_key
 from lorabake._errors import LorabakeError
 from lorabake._names import PEFT_PREFIX
 from lorabake.adapters._modules import Module, split_key
-from lorabake.adapters._tensors import renamed
+from lorabake.adapters._tensors import are_equal, renamed
 
 _BASE_LAYER = ".base_layer"
 _BASE_LAYERS = re.compile(r"(\.base_layer)+$")
@@ -54,10 +54,6 @@ def read_modules(tensors: Iterable[Tensor], label: str) -> list[PeftModule]:
             )
         module.parts[role] = renamed(tensor, key)
     return list(modules.values())
-
-
-def are_equal(first: Tensor, second: Tensor) -> bool:
-    return (first.type, first.shape) == (second.type, second.shape) and same_bytes(first, second)
 
 
 def _tidied(key: str) -> str:

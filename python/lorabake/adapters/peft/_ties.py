@@ -6,8 +6,8 @@ from lorabake._core import Tensor
 from lorabake._layout import Tie
 from lorabake._names import GGUF_EMBEDDING, GGUF_HEAD, PEFT_PREFIX
 from lorabake.adapters._targets import ModelTargets, lies_in
-from lorabake.adapters._tensors import transposed
-from lorabake.adapters.peft._keys import PeftModule, are_equal
+from lorabake.adapters._tensors import are_equal, transposed
+from lorabake.adapters.peft._keys import PeftModule
 
 _TOKEN_PARTS = ("token_rows", "token_indices")
 # With `ensure_weight_tying`, the head's factors are the embedding's, transposed and exchanged.

@@ -12,11 +12,11 @@ from lorabake._layout import Component, Layout
 from lorabake._model import ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
 from lorabake.families.diffusion import components
 from lorabake.families.diffusion.parts import Part, encoder_slot, find_parts
-from lorabake.families.diffusion.recognition import adapter_family
+from lorabake.families.diffusion.recognition import adapter_family, bare_path
 from lorabake.families.diffusion.tables.other import UNKNOWN
 from lorabake.families.diffusion.tables.text_encoders import SLOTS, Slot
 
-__all__ = ["adapter_family", "as_text_encoder", "build_layout"]
+__all__ = ["adapter_family", "as_text_encoder", "bare_path", "build_layout"]
 
 _ONLY_HIGH_NOISE = (
     "The high-noise model takes only the adapters that are meant for it: write the tag as <lora:|high_noise|NAME:1>, "

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Literal
 
 from lorabake import _core
@@ -43,14 +44,22 @@ def suspected_family(shapes: Mapping[str, Shape]) -> str | None:
     return family.name if family else None
 
 
+def bare_path(module: str) -> str:
+    """An adapter's module, flattened and without its trainer's prefix."""
+    return _any_prefix().sub("", _flatten(module), count=1)
+
+
+@cache
+def _any_prefix() -> re.Pattern[str]:
+    return re.compile("|".join(sorted({_flatten(prefix) for prefix in DENOISER_PREFIXES}, key=len, reverse=True)))
+
+
 def _adapter_sizes(shapes: Mapping[str, Shape]) -> _Sizes:
     factors: dict[str, dict[str, Shape]] = {}
     for key, shape in shapes.items():
         module, role = _core.parse_key(key)
         factors.setdefault(module, {})[role] = shape
-    longest_first = sorted({_flatten(prefix) for prefix in DENOISER_PREFIXES}, key=len, reverse=True)
-    prefix = re.compile("|".join(longest_first))
-    return {prefix.sub("", _flatten(module), count=1): _module_size(roles) for module, roles in factors.items()}
+    return {bare_path(module): _module_size(roles) for module, roles in factors.items()}
 
 
 def _module_size(factors: Mapping[str, Shape]) -> tuple[int, int]:

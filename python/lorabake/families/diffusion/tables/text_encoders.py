@@ -117,5 +117,5 @@ SLOTS = {
     "clip_g": Slot("CLIP-G", CLIP, "clip_g", "--clip_g", _SECOND, _CLIP_ROOTS, _CLIP_G_STORED),
     # Trainers disagree on T5's number, but its paths leave no doubt.
     "t5xxl": Slot("T5", T5, "t5xxl", "--t5xxl", _FIRST + _SECOND + _THIRD, _T5_ROOTS, _named("t5xxl", "umt5xxl")),
-    "llm": Slot("text encoder", LLM, "llm", "-m", _FIRST, _LLM_ROOTS, _LLM_STORED),
+    "llm": Slot("text encoder", LLM, "llm", "-m, in an all-in-one checkpoint", _FIRST, _LLM_ROOTS, _LLM_STORED),
 }
