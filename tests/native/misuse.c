@@ -159,7 +159,7 @@ static void malformed_tensors(void) {
   make_pair(&pair, "other", 1);
   FAILS(try_tensors(pair.tensors, 3), LORABAKE_WRONG_MODEL, "no tensor for other");
   make_pair(&pair, "layer", 1);
-  pair.up[7] = pair.down[7] = 1e30F;
+  pair.up[0] = pair.down[0] = 1e30F;
   FAILS(try_tensors(pair.tensors, 3), LORABAKE_OVERFLOW, "too large");
   pair.up[7] = INFINITY;
   FAILS(lorabake_adapter_create("tried", pair.tensors, 3, NULL, &adapter), LORABAKE_NOT_FINITE, "lora_up");
