@@ -188,6 +188,7 @@ def test_the_alpha_rule(extra, scale):
         ({"lora_A.weight": (2, 10), "lora_down.weight": (2, 10), "lora_B.weight": (6, 2)}, "unsupported", "twice"),
         ({"lora_A.weight": (2, 10), "lora_B.weight": (6, 2), "rescale": (6, 1)}, "unsupported", "rescale"),
         ({"q_layer.weight": (2, 10), "p_layer.weight": (6, 2), "lambda_layer": (1, 2)}, "unsupported", "T-LoRA"),
+        ({"lora_down.weight": (2, 10), "lora_up.weight": (6, 2), "lora_up.scale_weight": ()}, "unsupported", "fp8"),
         ({"diff": (6, 10), "diff_b": (6,)}, "unmatched_keys", "no bias"),
         ({"vera_lambda_b": (6,)}, "unmatched_keys", "known algorithm"),
     ],

@@ -56,13 +56,19 @@ def test_a_config_that_may_be_the_adapter_s_is_never_passed_over_in_silence(tmp_
     assert flux.warns("adapter_config.json")
 
 
-@pytest.mark.parametrize(("seed", "words"), [(0, "merged once"), (1, "Both are merged")])
-def test_a_layer_under_two_prefixes(tmp_path, flux, seed, words):
+def test_a_copy_of_a_layer_under_another_prefix_is_merged_once(tmp_path, flux):
     first, product = lora_pair(f"diffusion_model.{PROJECTION}", 8, 16)
-    second, other = lora_pair("lora_unet_double_blocks_0_img_attn_proj", 8, 16, seed=seed, suffixes=KOHYA_SUFFIXES)
-    adapter = write_safetensors(tmp_path / "ink.safetensors", first | second)
-    flux.check(adapter, {f"{PROJECTION}.weight": product + seed * other})
-    assert flux.warns(words)
+    second, _ = lora_pair("lora_unet_double_blocks_0_img_attn_proj", 8, 16, suffixes=KOHYA_SUFFIXES)
+    flux.check(write_safetensors(tmp_path / "ink.safetensors", first | second), {f"{PROJECTION}.weight": product})
+    assert flux.warns("merged once")
+
+
+@pytest.mark.parametrize(
+    "module", ["lora_unet_double_blocks_0_img_attn_proj", "transformer.transformer_blocks.0.attn.to_out.0"]
+)
+def test_two_different_changes_to_one_layer_are_refused(tmp_path, flux, module):
+    tensors = lora_pair(f"diffusion_model.{PROJECTION}", 8, 16)[0] | lora_pair(module, 8, 16, seed=1)[0]
+    flux.refuses(write_safetensors(tmp_path / "ink.safetensors", tensors), "unsupported", "might double it")
 
 
 def test_kohya_s_split_qkv_is_a_warning(tmp_path, flux):

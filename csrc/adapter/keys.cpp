@@ -88,6 +88,10 @@ std::optional<Key> by_xlabs_spelling(std::string_view stem) {
 }  // namespace
 
 Key parse_key(std::string_view key) {
+  for (const std::string_view ending : {".scale_weight", ".weight_scale", ".weight_scale_inv"}) {
+    const Key factor = key.ends_with(ending) ? parse_key(without(key, ending)) : Key{};
+    if (!factor.role.empty()) return {factor.module, "factor_scale"};
+  }
   if (key.ends_with(".bias")) {
     const std::optional<Key> owner = by_spelling(without_adapter_name(without(key, ".bias")));
     return owner && owner->role == "lora_up.weight" ? Key{owner->module, "lora_up.bias"} : Key{std::string(key), {}};

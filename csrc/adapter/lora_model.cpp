@@ -132,6 +132,7 @@ Binding LoraModel::add(const AdapterData& adapter, const AdapterUse& use) {
   }
   ++adapter_count_;
   Binding binding;
+  Claims claims;
   for (Module& module : group_into_modules(adapter)) {
     if (is_bundled_embedding(module)) {
       binding.warnings.insert(
@@ -139,7 +140,7 @@ Binding LoraModel::add(const AdapterData& adapter, const AdapterUse& use) {
       continue;
     }
     try {
-      bind_module(module, use, binding);
+      bind_module(module, use, claims, binding);
     } catch (const Error& error) {
       if (!is_skippable(error)) throw;
       for (std::string& key : module.keys()) binding.unmatched.push_back({std::move(key), error.code(), error.what()});
@@ -163,11 +164,18 @@ LoraModel::Match LoraModel::find(const std::string& module, Parameter parameter,
   return {};
 }
 
-void LoraModel::bind_module(Module& module, const AdapterUse& use, Binding& binding) {
+void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claims, Binding& binding) {
   std::vector<BoundPatch> placed;
+  Claims own;
   for (Patch& patch : recognise(module)) {
     const Match match = find(module.name(), patch.parameter, use, true);
     if (match.target != nullptr) {
+      // Two spellings of one layer may be meant for different loaders, or to be added up.
+      if (const auto rival = claims.find({match.target, patch.algorithm}); rival != claims.end()) {
+        throw Error(code::kUnsupported, "the adapter also changes this layer as ", rival->second,
+                    ", and merging both might double it");
+      }
+      if (!patch.replaces) own[{match.target, patch.algorithm}] = module.name();
       placed.push_back(place(std::move(patch), match));
     } else if (placed.empty() && set_aside(module, patch.parameter, use, binding)) {
       return;
@@ -175,6 +183,7 @@ void LoraModel::bind_module(Module& module, const AdapterUse& use, Binding& bind
       throw not_found(module, patch.parameter);
     }
   }
+  claims.merge(own);
   for (BoundPatch& bound : placed) apply(std::move(bound), use, binding);
   binding.applied_keys += module.keys().size();
 }

@@ -97,8 +97,11 @@ class LoraModel {
     const Target* target = nullptr;
   };
 
+  // The module of one adapter that has changed a target by an algorithm.
+  using Claims = std::map<std::pair<const Target*, std::string>, std::string>;
+
   Match find(const std::string& module, Parameter parameter, const AdapterUse& use, bool among_allowed) const;
-  void bind_module(Module& module, const AdapterUse& use, Binding& binding);
+  void bind_module(Module& module, const AdapterUse& use, Claims& claims, Binding& binding);
   bool set_aside(const Module& module, Parameter parameter, const AdapterUse& use, Binding& binding) const;
   BoundPatch place(Patch patch, const Match& match) const;
   void apply(BoundPatch patch, const AdapterUse& use, Binding& binding);

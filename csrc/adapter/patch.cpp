@@ -15,6 +15,7 @@ struct Unmergeable {
 constexpr Unmergeable kUnmergeable[] = {
     {"q_layer", "T-LoRA cannot be merged, as its initial factors are not in the file"},
     {"bias_indices", "LyCORIS's sparse residual is not supported; extract the adapter again without it"},
+    {"factor_scale", "its factors are scaled fp8, which is not supported; use the 16-bit version of the adapter"},
     {"boft_R", "PEFT's BOFT is not supported; merge it with PEFT"},
     {"lora_diag", "KaSA rewrites the base by SVD and cannot be merged from this file; merge it with PEFT"},
 };

@@ -65,17 +65,12 @@ class SingleFileAdapter(OpenedAdapter):
         """A file that is meant for several loaders may hold each layer under the prefix of each."""
         firsts: dict[str, Module] = {}
         copies: dict[str, Module] = {}
-        rivals: dict[str, Module] = {}
         for module in (module for module in modules if module.algorithm):
             first = firsts.setdefault(diffusion.bare_path(module.name), module)
-            if first is not module:
-                (copies if _are_alike(first, module) else rivals)[module.name] = module
+            if first is not module and _are_alike(first, module):
+                copies[module.name] = module
         if copies:
             self.warnings.append(f"{self.path} repeats {first_of(copies)} under another prefix. Each is merged once.")
-        if rivals:
-            self.warnings.append(
-                f"{self.path} changes {first_of(rivals)} under another prefix too, with other values. Both are merged."
-            )
         return [module for module in modules if module.name not in copies]
 
     def _warn_of_split_qkv(self) -> None:
