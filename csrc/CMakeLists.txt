@@ -11,9 +11,11 @@ target_compile_definitions(lorabake-settings INTERFACE LORABAKE_VERSION="${PROJE
 target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     adapter/*.cpp base/*.cpp delta/*.cpp formats/*.cpp layout/*.cpp pipeline/*.cpp)
+     adapter/*.cpp backends/*.cpp base/*.cpp delta/*.cpp formats/*.cpp layout/*.cpp pipeline/*.cpp)
 add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources} kernels/dispatch.cpp)
 target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
+
+add_subdirectory(cuda)
 
 # One source, compiled once for each instruction set. kernels/dispatch.cpp picks among them at run time.
 function(lorabake_add_kernels name)
@@ -56,4 +58,8 @@ if(LORABAKE_PYTHON)
   if(SKBUILD AND LORABAKE_GGML_LICENSE)
     install(FILES "${LORABAKE_GGML_LICENSE}" DESTINATION "${SKBUILD_METADATA_DIR}/licenses/ggml" COMPONENT python)
   endif()
+endif()
+
+if(LORABAKE_LIBRARY)
+  add_subdirectory(c_api)
 endif()

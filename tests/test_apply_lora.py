@@ -277,7 +277,8 @@ def test_model_and_adapter_swapped(tmp_path, base, adapter, name):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"backend": "cuda"}, "cuda"),
+        ({"backend": "gpu"}, "cuda"),
+        ({"backend": None}, "auto"),
         ({"rounding": "up"}, "stochastic"),
         ({"threads": -1}, "threads"),
         ({"strength": float("nan")}, "finite"),

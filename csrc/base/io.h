@@ -25,6 +25,7 @@ class Source {
   void read(int64_t offset, int64_t size, void* out) const;
 
   virtual int descriptor() const { return -1; }
+  // For telling whether two are the same memory. It may be a GPU's, so never follow it.
   virtual const uint8_t* address() const { return nullptr; }
 
  protected:

@@ -1,4 +1,4 @@
-// The private Python module, in three parts. python/lorabake/_core.pyi documents it.
+// The private Python module, in four parts. python/lorabake/_core.pyi documents it.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -15,9 +15,14 @@ namespace py = pybind11;
 void bind_files(py::module_& module);
 void bind_adapters(py::module_& module);
 void bind_merging(py::module_& module);
+void bind_timing(py::module_& module);
+void bind_devices(py::module_& module);
 
 // Text from a file or a path need not be UTF-8.
 py::str lenient_text(std::string_view bytes);
+
+// A name for messages. One that was made from such a path holds lone surrogates, which become question marks.
+std::string label_from(const py::str& name);
 
 // A contiguous buffer, held until the last owner lets go, on whichever thread that is.
 std::shared_ptr<Py_buffer> hold_buffer(const py::buffer& buffer, bool writable);

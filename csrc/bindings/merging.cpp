@@ -66,7 +66,7 @@ std::vector<PlacedPiece> low_rank(const LoraModel& model, const std::string& rol
 }
 
 RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named, const std::string& rounding,
-                    int threads, const std::string& mode, const py::object& progress) {
+                    int threads, const std::string& backend, const std::string& mode, const py::object& progress) {
   std::vector<Task> tasks;
   for (const NamedTask& each : named) tasks.emplace_back(each.task).tensor = model.index_of(each.role, each.name);
   RunOptions options;
@@ -74,6 +74,7 @@ RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named,
       rounding, {{"auto", Rounding::kAuto}, {"nearest", Rounding::kNearest}, {"stochastic", Rounding::kStochastic}});
   options.mode = choose<Mode>(mode, {{"merge", Mode::kMerge}, {"sample", Mode::kSample}, {"peaks", Mode::kPeaks}});
   options.threads = threads;
+  options.backend = backend;
   options.progress = [&progress](const std::string& tensor, int64_t done, int64_t total) {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -86,10 +87,7 @@ RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named,
 void bind_tasks(py::module_& module) {
   py::class_<Sink, std::shared_ptr<Sink>>(module, "Sink")
       .def_static(
-          "file",
-          [](int descriptor, const py::str& label) {
-            return Sink::file(descriptor, label.attr("encode")("utf-8", "replace").cast<std::string>());
-          },
+          "file", [](int descriptor, const py::str& label) { return Sink::file(descriptor, label_from(label)); },
           "descriptor"_a, "label"_a)
       .def_static(
           "memory",
@@ -123,7 +121,9 @@ void bind_results(py::module_& module) {
       .def_readonly("peaks", &TensorResult::peaks);
   py::class_<RunResult>(module, "RunResult")
       .def_readonly("tensors", &RunResult::tensors)
-      .def_readonly("adapters", &RunResult::adapters);
+      .def_readonly("adapters", &RunResult::adapters)
+      .def_readonly("backend", &RunResult::backend)
+      .def_readonly("warnings", &RunResult::warnings);
   py::class_<Touched>(module, "Touched")
       .def_readonly("role", &Touched::role)
       .def_readonly("name", &Touched::name)
@@ -158,8 +158,8 @@ void bind_model(py::module_& module) {
           "adapter"_a, "strength"_a = 1.0, "role"_a = py::none(), "factor"_a = py::none())
       .def("touched", touched)
       .def("low_rank", low_rank, "role"_a, "name"_a)
-      .def("run", run_tasks, "tasks"_a, py::kw_only(), "rounding"_a = "auto", "threads"_a = 0, "mode"_a = "merge",
-           "progress"_a = py::none());
+      .def("run", run_tasks, "tasks"_a, py::kw_only(), "rounding"_a = "auto", "threads"_a = 0, "backend"_a = "cpu",
+           "mode"_a = "merge", "progress"_a = py::none());
 }
 
 }  // namespace

@@ -31,8 +31,11 @@ std::vector<std::string> kernel_sets() {
 }  // namespace
 
 py::str lenient_text(std::string_view bytes) {
-  return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
 }
+
+std::string label_from(const py::str& name) { return name.attr("encode")("utf-8", "replace").cast<std::string>(); }
 
 std::shared_ptr<Py_buffer> hold_buffer(const py::buffer& buffer, bool writable) {
   auto view = std::make_unique<Py_buffer>();
@@ -69,4 +72,6 @@ PYBIND11_MODULE(_core, module) {
   bind_files(module);
   bind_adapters(module);
   bind_merging(module);
+  bind_timing(module);
+  bind_devices(module);
 }

@@ -1,5 +1,7 @@
 #include "delta/placed_graph.h"
 
+#include "backends/device.h"
+
 namespace lorabake {
 namespace {
 
@@ -34,6 +36,39 @@ Matrix gather(const PlacedGraph& placed, Range module_rows) {
   return result;
 }
 
+Graph::Node build(const PlacedGraph& placed, Graph& graph, Range chunk, float strength) {
+  Graph::Node weights = placed.reads_weights ? graph.input(gather(placed, chunk)) : nullptr;
+  return placed.loaded.delta(graph, chunk, weights, strength);
+}
+
+// What does not fit the device is cut in half, and left to the CPU when it cannot be.
+Matrix compute(const PlacedGraph& placed, Range chunk, float strength) {
+  if (Device* device = placed.device) {
+    const int64_t weights = chunk.size() * placed.bound.shape.columns;
+    const int64_t group = placed.bound.patch.footprint.row_group;
+    const int64_t middle = chunk.begin + chunk.size() / group / 2 * group;
+    const auto should_split = [&] { return middle > chunk.begin && device->should_split(weights); };
+    if (!should_split()) {
+      Graph graph(device);
+      if (std::optional<Matrix> delta = graph.compute_on_device(build(placed, graph, chunk, strength))) {
+        device->count(weights, true);
+        return std::move(*delta);
+      }
+      device->note_misfit(weights);
+    }
+    if (should_split()) {
+      Matrix delta = compute(placed, {chunk.begin, middle}, strength);
+      const Matrix rest = compute(placed, {middle, chunk.end}, strength);
+      delta.values.insert(delta.values.end(), rest.values.begin(), rest.values.end());
+      delta.rows += rest.rows;
+      return delta;
+    }
+    device->count(weights, false);
+  }
+  Graph graph;
+  return graph.compute(build(placed, graph, chunk, strength));
+}
+
 }  // namespace
 
 std::unique_ptr<Term> PlacedGraph::evaluate(const Placement& placement, float strength) const {
@@ -47,9 +82,7 @@ std::unique_ptr<Term> PlacedGraph::evaluate(const Placement& placement, float st
   for (int64_t begin = needed.begin; begin < needed.end; begin += chunk_rows) {
     const Range chunk = needed.intersect({begin, begin + chunk_rows});
     if (stored_runs(placement, chunk).empty()) continue;
-    Graph graph;
-    Graph::Node weights = reads_weights ? graph.input(gather(*this, chunk)) : nullptr;
-    const Matrix delta = graph.compute(loaded.delta(graph, chunk, weights, strength));
+    const Matrix delta = compute(*this, chunk, strength);
     placement.for_each_weight(chunk, [&](int64_t row, int64_t column, int64_t out, int64_t in) {
       result.row(row - rows.begin)[column - columns.begin] = delta.row(out - chunk.begin)[in];
     });

@@ -16,6 +16,7 @@ struct PlacedGraph {
   const Operator& loaded;
   bool reads_weights;
   RowReader read;
+  Device* device = nullptr;  // null: the CPU
 
   std::unique_ptr<Term> evaluate(const Placement& placement, float strength) const;
 };

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <map>
+#include <utility>
 
 #include "adapter/algorithms/algorithms.h"
 #include "delta/norms.h"
@@ -46,21 +47,24 @@ bool BandDelta::reads_weights() const {
 
 void BandDelta::add_to(const Tile& delta, const float* weights, Matrix* by_adapter, size_t before) const {
   const auto add_scaled = kernels().add_scaled;
-  std::vector<float> current;
+  std::vector<float> patched;
+  bool is_first = true;
   for (const Part& part : parts_) {
     if (part.bound->order >= before || !part.rows.overlaps(delta.rows)) continue;
-    if (part.term->reads_weights()) {
-      current.assign(weights, weights + delta.size());
-      add_scaled(current.data(), delta.values, 1, delta.size());
+    const float* current = weights;
+    if (!std::exchange(is_first, false) && part.term->reads_weights()) {
+      patched.assign(weights, weights + delta.size());
+      add_scaled(patched.data(), delta.values, 1, delta.size());
+      current = patched.data();
     }
     if (by_adapter != nullptr)
-      part.term->add(delta.over(by_adapter->row(static_cast<int64_t>(part.bound->adapter))), current.data());
-    part.term->add(delta, current.data());
+      part.term->add(delta.over(by_adapter->row(static_cast<int64_t>(part.bound->adapter))), current);
+    part.term->add(delta, current);
   }
 }
 
-TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, size_t before)
-    : weights_(std::move(weights)) {
+TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device, size_t before)
+    : weights_(std::move(weights)), device_(device) {
   for_each_patch(weights_.stored->applications, [&](std::span<const Application> applications) {
     if (applications.front().bound->order < before) add_patch(model, applications);
   });
@@ -72,7 +76,8 @@ void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const A
   const RowReader read = [&](size_t tensor, Range rows) {
     if (model[tensor].stored == weights_.stored) return current(rows, bound.order);
     if (!bound.spans_tensors) return Matrix();
-    return others.try_emplace(tensor, model, model[tensor], bound.order).first->second.current(rows, bound.order);
+    return others.try_emplace(tensor, model, model[tensor], device_, bound.order)
+        .first->second.current(rows, bound.order);
   };
 
   Loader loader(hash_);
@@ -83,11 +88,12 @@ void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const A
   }
   for (const Application& application : applications) {
     hash_.add_float(application.strength * (bound.patch.scale ? bound.patch.scale->value : 1));
+    const bool takes_graph = device_ != nullptr || is_graph_forced();
     Step step = {application, nullptr,
-                 is_graph_forced() ? nullptr : loaded->tuned(application.placement(), application.strength)};
+                 takes_graph ? nullptr : loaded->tuned(application.placement(), application.strength)};
     if (!step.term && is_computed_whole(application)) {
-      step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read}.evaluate(application.placement(),
-                                                                                   application.strength);
+      step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, device_}.evaluate(application.placement(),
+                                                                                            application.strength);
     }
     if (!step.term) step.loaded = loaded;
     steps_.push_back(std::move(step));
@@ -112,8 +118,8 @@ BandDelta TensorDelta::band(Range rows, size_t before) const {
         if (tensor != bound.sites[step.application.site].tensor) return Matrix();
         return rows.contains(wanted) ? current(wanted, result, bound.order) : current(wanted, bound.order);
       };
-      term = PlacedGraph{bound, *step.loaded, reads_weights(bound), read}.evaluate(placement.clipped(rows),
-                                                                                   step.application.strength);
+      term = PlacedGraph{bound, *step.loaded, reads_weights(bound), read, device_}.evaluate(placement.clipped(rows),
+                                                                                            step.application.strength);
     }
     result.parts_.push_back({&bound, placement.rows.stored, std::move(term)});
   }

@@ -44,7 +44,9 @@ struct RowSample {
 class TensorDelta {
  public:
   // `model` has the weights of every tensor, since a module may span several. Patches from `before` on are left out.
-  TensorDelta(const std::vector<Weights>& model, Weights weights, size_t before = kAllPatches);
+  // With a device, every change comes from its graph there.
+  TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device = nullptr,
+              size_t before = kAllPatches);
 
   const Weights& weights() const { return weights_; }
   // Of the patches' factors and strengths, whatever their names.
@@ -66,6 +68,7 @@ class TensorDelta {
   Matrix current(Range rows, const BandDelta& band, size_t before) const;
 
   Weights weights_;
+  Device* device_;
   std::vector<Step> steps_;
   Hash hash_;
 };

@@ -1,8 +1,13 @@
 // One vector register, as wide as the instruction set that this file is compiled for.
 //
 // The rules in rounding/ use nothing but operators and the functions here, and never look across lanes (except to
-// ask `any`). So they read as scalar code for one block, and would be just that with F, I and U as plain numbers.
+// ask `any`). So they read as scalar code for one block, and are just that in cuda/lane.h, where only a
+// comparison of floats gives a mask.
 #pragma once
+
+#ifdef LORABAKE_ONE_LANE
+#include "cuda/lane.h"
+#else
 
 #include <cstdint>
 #include <cstring>
@@ -13,7 +18,11 @@
 #include <arm_neon.h>
 #endif
 
+// Every function of the rules begins with one of these two, which CUDA needs.
 #define LORABAKE_INLINE [[gnu::always_inline]] inline
+#define LORABAKE_RULE
+#define LORABAKE_PRAGMA(words) _Pragma(#words)
+#define LORABAKE_UNROLL(most) LORABAKE_PRAGMA(GCC unroll most)  // NOLINT(bugprone-macro-parentheses)
 
 namespace lorabake::LORABAKE_ISA {
 
@@ -85,6 +94,12 @@ LORABAKE_INLINE F floor(F value) {
 }
 #endif
 #endif
+
+}  // namespace lorabake::LORABAKE_ISA
+
+#endif
+
+namespace lorabake::LORABAKE_ISA {
 
 LORABAKE_INLINE F ceil(F value) { return -floor(-value); }
 // NaN becomes `low`.

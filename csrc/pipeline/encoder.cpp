@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 namespace lorabake {
 namespace {
@@ -40,6 +41,15 @@ void check_importance(const Task& task, const ModelTensor& stored, int64_t row_l
     throw Error(code::kNotFinite, "the importance matrix has a negative or non-finite value for ",
                 stored.tensor.name());
   }
+}
+
+// Each expert's columns, scaled to a mean of 1. One that the calibration text never reached has equal columns.
+std::vector<float> relative_to_mean(std::vector<float> importance, int64_t row_length) {
+  for (auto row = importance.begin(); row != importance.end(); row += row_length) {
+    const double mean = std::accumulate(row, row + row_length, 0.0) / row_length;
+    std::transform(row, row + row_length, row, [mean](float value) { return mean > 0 ? value / mean : 1; });
+  }
+  return importance;
 }
 
 }  // namespace
@@ -81,7 +91,8 @@ Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
       is_fresh_(starts_afresh(task, stored_)),
       rounding_(choose_rounding(delta, rounding)),
       codec_(type_.is_blocked() && rounding_ == Rounding::kNearest ? nullptr : type_.codec()),
-      seed_(rounding_ == Rounding::kNearest ? 0 : seed_of(delta)) {}
+      seed_(rounding_ == Rounding::kNearest ? 0 : seed_of(delta)),
+      relative_importance_(relative_to_mean(task.importance, row_length_)) {}
 
 Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) const {
   if (stored_.applications.empty() || type_.codec() == nullptr) return Rounding::kNearest;
@@ -122,11 +133,11 @@ Tiling Encoder::tiling() const {
   return {stored_.rows(), stored_.width, std::max(input.block_weights, type_.block_weights), false, bits};
 }
 
-const float* Encoder::importance(const Slab& slab) const {
-  if (task_.importance.empty() || !type_.is_blocked()) return nullptr;
-  const int64_t experts = std::ssize(task_.importance) / row_length_;
+const float* Encoder::importance(const std::vector<float>& columns, const Slab& slab) const {
+  if (columns.empty() || !type_.is_blocked()) return nullptr;
+  const int64_t experts = std::ssize(columns) / row_length_;
   const int64_t expert = slab.first_index / (element_count(stored_.shape) / experts);
-  return &task_.importance[expert * row_length_ + slab.first_index % row_length_];
+  return &columns[expert * row_length_ + slab.first_index % row_length_];
 }
 
 bool Encoder::encode(const Slab& slab, uint8_t* data, const float* weights, const float* delta) const {
@@ -147,7 +158,7 @@ bool Encoder::encode(const Slab& slab, uint8_t* data, const float* weights, cons
   for (int64_t row = 0; row < slab.rows && is_fresh_; ++row)
     std::memset(data + row * row_bytes, 0, type_.bytes(slab.columns));
   return codec_->encode({data, row_bytes, given, slab.rows, slab.columns, seed_, slab.first_index, slab.row_indices,
-                         importance(slab), rounding_});
+                         importance(relative_importance_, slab), rounding_});
 }
 
 bool Encoder::encode_with_ggml(const Slab& slab, uint8_t* data, const float* values, const float* delta) const {
@@ -156,7 +167,8 @@ bool Encoder::encode_with_ggml(const Slab& slab, uint8_t* data, const float* val
   };
   if (is_kept(0, slab.size())) return true;
   std::vector<uint8_t> blocks(type_.bytes(slab.size()));
-  if (!quantize(type_, values, blocks.data(), slab.rows, slab.columns, importance(slab))) return false;
+  if (!quantize(type_, values, blocks.data(), slab.rows, slab.columns, importance(task_.importance, slab)))
+    return false;
   for (int64_t first = 0; first < slab.size(); first += type_.block_weights) {
     if (is_kept(first, type_.block_weights)) continue;
     std::memcpy(data + type_.bytes(first / slab.columns * slab.row_indices + first % slab.columns),

@@ -19,6 +19,8 @@ class Encoder {
   Encoder(const Task& task, const TensorDelta& delta, Rounding rounding);
 
   Tiling tiling() const;
+  Rounding rounding() const { return rounding_; }
+  uint64_t seed() const { return seed_; }
   bool reads_weights() const { return is_fresh_ || codec_ == nullptr; }
   // `data` holds the slab's old blocks, unless the output starts afresh. False if a result does not fit the type.
   [[nodiscard]] bool encode(const Slab& slab, uint8_t* data, const float* weights, const float* delta) const;
@@ -27,7 +29,7 @@ class Encoder {
   Rounding choose_rounding(const TensorDelta& delta, Rounding asked) const;
   double kept_by_nearest(const RowSample& sample) const;
   bool encode_with_ggml(const Slab& slab, uint8_t* data, const float* values, const float* delta) const;
-  const float* importance(const Slab& slab) const;
+  const float* importance(const std::vector<float>& columns, const Slab& slab) const;
 
   const Task& task_;
   const ModelTensor& stored_;
@@ -37,6 +39,7 @@ class Encoder {
   Rounding rounding_;
   const Codec* codec_;  // null: ggml's quantizer
   uint64_t seed_;
+  std::vector<float> relative_importance_;
 };
 
 }  // namespace lorabake

@@ -39,6 +39,7 @@ struct RunContext {
   const RunOptions& options;
   size_t adapter_count;
   std::vector<Weights> weights;  // of every tensor of the model
+  Device* device;                // where the changes are computed; null: the CPU
 };
 
 bool is_plain_copy(const Task& task, const ModelTensor& stored);

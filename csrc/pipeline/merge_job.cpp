@@ -40,7 +40,7 @@ class MergeJob final : public Job {
   MergeJob(const Task& task, const RunContext& context)
       : task_(task),
         context_(context),
-        delta_(context.weights, stable_weights(task, context.weights[task.tensor])),
+        delta_(context.weights, stable_weights(task, context.weights[task.tensor]), context.device),
         stored_(*delta_.weights().stored),
         input_type_(stored_.tensor.type()),
         output_type_(output_type(task, stored_)),

@@ -1,7 +1,11 @@
 #include "pipeline/run.h"
 
+#include <atomic>
 #include <set>
 
+#include "backends/choice.h"
+#include "backends/device.h"
+#include "cuda/fused_job.h"
 #include "pipeline/encoder.h"
 #include "pipeline/job.h"
 #include "pipeline/scheduler.h"
@@ -61,11 +65,26 @@ std::vector<Weights> base_weights(const LoraModel& model, const std::vector<Task
   return weights;
 }
 
-std::unique_ptr<Job> prepare(const Task& task, const RunContext& context) {
+// The kinds of job that have computed a change.
+struct Routes {
+  std::atomic<bool> is_fused = false;
+  std::atomic<bool> is_banded = false;
+
+  std::string describe(const Device* device) const {
+    std::string banded = device != nullptr && device->has_computed() ? device->name() : "cpu";
+    if (!is_fused) return banded;
+    return is_banded ? "fused+" + banded : "fused";
+  }
+};
+
+std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, Routes& routes) {
   const ModelTensor& stored = *context.weights[task.tensor].stored;
   if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
     return peaks_job(task, context);
-  return is_plain_copy(task, stored) ? copy_job(task, context) : merge_job(task, context);
+  if (is_plain_copy(task, stored)) return copy_job(task, context);
+  std::unique_ptr<Job> fused = context.options.backend == "cpu" ? nullptr : cuda::fused_job(task, context);
+  (fused ? routes.is_fused : routes.is_banded) = true;
+  return fused ? std::move(fused) : merge_job(task, context);
 }
 
 RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std::vector<JobOutcome>& outcomes) {
@@ -95,12 +114,15 @@ RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunO
     if (task.sink && task.sink->address() == nullptr) files.insert(task.sink.get());
   }
 
-  const RunContext context = {options, model.adapter_count(), base_weights(model, tasks)};
+  const std::optional<DeviceInfo> chosen = choose_device(options.backend, model, options.threads);
+  const auto device = chosen ? std::make_unique<Device>(chosen->handle, chosen->name) : nullptr;
+  const RunContext context = {options, model.adapter_count(), base_weights(model, tasks), device.get()};
+  Routes routes;
   std::vector<JobOutcome> outcomes(tasks.size(), {Statistics(model.adapter_count()), {}});
   Schedule schedule;
   schedule.job_count = tasks.size();
   schedule.threads = options.threads;
-  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context); };
+  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context, routes); };
   schedule.finish = [&](size_t job, const Job& done) { done.finish(outcomes[job]); };
   schedule.report = [&](size_t job, int64_t bytes) {
     if (options.progress)
@@ -108,7 +130,10 @@ RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunO
   };
   if (!files.empty()) schedule.background = [&] { return std::ranges::count_if(files, &Sink::write_back) != 0; };
   run_schedule(schedule);
-  return summarise(model, tasks, outcomes);
+  RunResult result = summarise(model, tasks, outcomes);
+  result.backend = routes.describe(device.get());
+  if (device) result.warnings = device->warnings();
+  return result;
 }
 
 }  // namespace lorabake

@@ -33,7 +33,8 @@ enum class Mode : uint8_t {
 struct RunOptions {
   Rounding rounding = Rounding::kAuto;
   Mode mode = Mode::kMerge;
-  int threads = 0;  // 0: all cores
+  int threads = 0;              // 0: all cores
+  std::string backend = "cpu";  // or "auto", a backend or a device; "cpu" also rules out the fused CUDA kernel
   // Tensor, bytes done, bytes in all. Called on the caller's thread about ten times a second; an exception cancels.
   std::function<void(const std::string&, int64_t, int64_t)> progress;
 };
@@ -54,6 +55,8 @@ struct TensorResult {
 struct RunResult {
   std::vector<TensorResult> tensors;  // one for each task
   std::vector<Share> adapters;        // over all tasks
+  std::string backend;                // what computed the changes: "cpu", a device, "fused", or several joined by +
+  std::vector<std::string> warnings;
 };
 
 }  // namespace lorabake

@@ -11,7 +11,8 @@ namespace lorabake::LORABAKE_ISA {
 inline constexpr float kLargeGaps = 0.5F;
 
 template <class Grid, class Columns>
-void round_by_size(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws, const Columns& columns) {
+LORABAKE_RULE void round_by_size(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws,
+                                 const Columns& columns) {
   const Block<Grid> original = block;
   revive_groups(block);
   Nudge<Grid, Columns> nudge(block, delta, columns);
@@ -30,8 +31,8 @@ void round_by_size(Block<Grid>& block, const F (&delta)[Grid::kWeights], const D
 }
 
 template <class Grid>
-void round_automatically(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws,
-                         const float* importance) {
+LORABAKE_RULE void round_automatically(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws,
+                                       const float* importance) {
   if (importance == nullptr) {
     round_by_size(block, delta, draws, EqualColumns{});
   } else {

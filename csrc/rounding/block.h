@@ -46,7 +46,7 @@ struct Block {
   LORABAKE_INLINE F step(int group) const { return scale * sub_scale[group]; }
   LORABAKE_INLINE F offset(int group) const { return kHasMinimum ? minimum * sub_minimum[group] : F{}; }
 
-  void values(F (&out)[Grid::kWeights]) const {
+  LORABAKE_RULE void values(F (&out)[Grid::kWeights]) const {
     for (int group = 0, i = 0; group < Grid::kGroups; ++group) {
       const F group_step = step(group);
       const F group_offset = offset(group);
@@ -64,20 +64,20 @@ struct Block {
     return (abs(scale) <= largest) & (abs(minimum) <= largest);
   }
 
-  void unpack(const U* __restrict words) {
+  LORABAKE_RULE void unpack(const U* __restrict words) {
     unpack_scales(words);
-#pragma GCC unroll 256
+    LORABAKE_UNROLL(256)
     for (int i = 0; i < Grid::kWeights; ++i) level[i] = Levels::level_of(get(words, Grid::code(i)));
   }
 
-  void pack(U* __restrict words) const {
+  LORABAKE_RULE void pack(U* __restrict words) const {
     pack_scales(words);
-#pragma GCC unroll 256
+    LORABAKE_UNROLL(256)
     for (int i = 0; i < Grid::kWeights; ++i) put(words, Grid::code(i), Levels::code_of(level[i]));
   }
 
   // Takes the lanes of `other` that are chosen.
-  void take(I chosen, const Block& other) {
+  LORABAKE_RULE void take(I chosen, const Block& other) {
     scale = chosen ? other.scale : scale;
     minimum = chosen ? other.minimum : minimum;
     for (int group = 0; group < Grid::kGroups; ++group) {
@@ -98,7 +98,7 @@ struct Block {
     if constexpr (Grid::kScaleFormat == ScaleFormat::kPowerOfTwo)
       scale = 0.5F * from_bits(get(words, kScaleField) << 23U);
     if constexpr (kHasMinimum) minimum = Half::value_of(get(words, kMinimumField));
-#pragma GCC unroll 16
+    LORABAKE_UNROLL(16)
     for (int group = 0; group < Grid::kGroups; ++group) {
       sub_scale[group] = splat(1);
       sub_minimum[group] = splat(-1);
@@ -117,7 +117,7 @@ struct Block {
     if constexpr (Grid::kScaleFormat == ScaleFormat::kPowerOfTwo)
       put(words, kScaleField, bits_of(abs(2.0F * scale)) >> 23U);
     if constexpr (kHasMinimum) put(words, kMinimumField, Half::nearest_bits(minimum));
-#pragma GCC unroll 16
+    LORABAKE_UNROLL(16)
     for (int group = 0; group < Grid::kGroups; ++group) {
       if constexpr (kHasSubScales) put(words, Grid::sub_scale(group), SubLevels::code_of(sub_scale[group]));
       if constexpr (kHasSubScales && kHasMinimum)

@@ -13,6 +13,8 @@ LORABAKE_INLINE constexpr Word scramble(Word word) {
   return word ^ word >> 16U;
 }
 
+LORABAKE_INLINE constexpr uint32_t multiplier(uint32_t draw) { return scramble(draw + 1) | 1U; }
+
 // A block's weights take the first draws, and its scales the ones from here on.
 inline constexpr int kScaleDraws = 256;
 
@@ -24,7 +26,13 @@ class Draws {
       : word_(scramble((position + static_cast<uint32_t>(seed)) ^ static_cast<uint32_t>(seed >> 32U))) {}
 
   LORABAKE_INLINE F first() const { return uniform(word_); }
-  LORABAKE_INLINE F operator[](int draw) const { return uniform(word_ * kMultipliers.values[draw]); }
+  LORABAKE_INLINE F operator[](int draw) const {
+#ifdef LORABAKE_ONE_LANE  // a GPU cannot read the host's table
+    return uniform(word_ * multiplier(draw));
+#else
+    return uniform(word_ * kMultipliers.values[draw]);
+#endif
+  }
 
  private:
   // One of 2^22 values, centred in (0, 1): eight bits would leave a bias of a fifth of a trained change.
@@ -35,7 +43,7 @@ class Draws {
   } kMultipliers = [] {
     Multipliers table{};
     uint32_t count = 0;
-    for (uint32_t& value : table.values) value = scramble(++count) | 1U;
+    for (uint32_t& value : table.values) value = multiplier(count++);
     return table;
   }();
 

@@ -57,7 +57,7 @@ using E4M3 = SmallFloat<uint8_t, 3, 0x7E>;  // the variant without infinity, up 
 using E5M2 = SmallFloat<uint8_t, 2, 0x7B>;
 
 struct Half : SmallFloat<uint16_t, 10, 0x7BFF> {
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && !defined(LORABAKE_ONE_LANE)
   LORABAKE_INLINE static F value_of(U bits) {
     return _mm512_maskz_cvtph_ps(kEveryLane,
                                  _mm512_maskz_cvtepi32_epi16(kEveryLane, __builtin_bit_cast(__m512i, bits)));
@@ -66,7 +66,7 @@ struct Half : SmallFloat<uint16_t, 10, 0x7BFF> {
     const __m256i halves = _mm512_maskz_cvtps_ph(kEveryLane, value, _MM_FROUND_NINT);
     return __builtin_bit_cast(U, _mm512_maskz_cvtepu16_epi32(kEveryLane, halves));
   }
-#elif defined(__F16C__)
+#elif defined(__F16C__) && !defined(LORABAKE_ONE_LANE)
   LORABAKE_INLINE static F value_of(U bits) {
     const auto words = __builtin_bit_cast(__m256i, bits);
     return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));

@@ -43,21 +43,21 @@ struct NonLinearLevels {
 
   LORABAKE_INLINE static F level_of(U code) {
     F level = splat(kLowest);
-#pragma GCC unroll 16
+    LORABAKE_UNROLL(16)
     for (uint32_t i = 1; i < 16; ++i) level = code == i ? splat(kTable[i]) : level;
     return level;
   }
 
   LORABAKE_INLINE static U code_of(F level) {
     I code = {};
-#pragma GCC unroll 16
+    LORABAKE_UNROLL(16)
     for (int i = 1; i < 16; ++i) code -= level >= kTable[i];
     return as_unsigned(code);
   }
 
   LORABAKE_INLINE static Bracket around(F position) {
     Bracket bracket = {splat(kTable[0]), splat(kTable[1])};
-#pragma GCC unroll 16
+    LORABAKE_UNROLL(16)
     for (int i = 1; i < 15; ++i) {
       const I is_past = position >= kTable[i];
       bracket = {is_past ? splat(kTable[i]) : bracket.below, is_past ? splat(kTable[i + 1]) : bracket.above};

@@ -148,7 +148,7 @@ LORABAKE_INLINE F choose_coarse_step(F outermost, const Fitter& fitter) {
 }
 
 template <class Grid, class Columns>
-void choose_scales(Block<Grid>& block, const F (&targets)[Grid::kWeights], const Columns& columns) {
+LORABAKE_RULE void choose_scales(Block<Grid>& block, const F (&targets)[Grid::kWeights], const Columns& columns) {
   const Extremes<Grid> extremes(targets);
   const auto fitter = [&](int group) { return GroupFitter<Grid, Columns>(targets, columns, group); };
   if constexpr (Grid::kScaleFormat != ScaleFormat::kHalf) {
@@ -172,7 +172,7 @@ void choose_scales(Block<Grid>& block, const F (&targets)[Grid::kWeights], const
 }
 
 template <class Grid, class Columns>
-void refit(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Columns& columns) {
+LORABAKE_RULE void refit(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Columns& columns) {
   F targets[Grid::kWeights];
   block.values(targets);
   for (int i = 0; i < Grid::kWeights; ++i) targets[i] += delta[i];

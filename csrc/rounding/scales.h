@@ -98,7 +98,7 @@ LORABAKE_INLINE F covering_step(F least, F greatest) {
 
 // Gives the block the tightest storable scales under which none of `targets` lies beyond the end levels.
 template <class Grid>
-void cover(Block<Grid>& block, const F (&targets)[Grid::kWeights]) {
+LORABAKE_RULE void cover(Block<Grid>& block, const F (&targets)[Grid::kWeights]) {
   const Extremes<Grid> extremes(targets);
   if constexpr (Block<Grid>::kHasMinimum) cover_from_below(block, extremes);
   F steps[Grid::kGroups];

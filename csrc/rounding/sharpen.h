@@ -28,7 +28,8 @@ LORABAKE_INLINE F kept_by(const Block<Grid>& block, const F (&delta)[Grid::kWeig
 
 // Takes `moves`, in steps, the share `sharpness` of the way to whole moves.
 template <class Grid>
-void sharpen(const Block<Grid>& block, const F (&delta)[Grid::kWeights], F sharpness, F (&moves)[Grid::kWeights]) {
+LORABAKE_RULE void sharpen(const Block<Grid>& block, const F (&delta)[Grid::kWeights], F sharpness,
+                           F (&moves)[Grid::kWeights]) {
   using Levels = typename Grid::Levels;
   constexpr int kHalvings = 6;
   const F wanted = kept_by(block, delta, [&](int i) { return moves[i]; });

@@ -43,7 +43,7 @@ LORABAKE_INLINE I stretch(Block<Grid>& block, const F (&targets)[Grid::kWeights]
 }
 
 template <class Grid>
-void round_stochastically(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws) {
+LORABAKE_RULE void round_stochastically(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws) {
   F targets[Grid::kWeights];
   block.values(targets);
   for (int i = 0; i < Grid::kWeights; ++i) targets[i] += delta[i];

@@ -8,14 +8,12 @@ from lorabake import _core, files
 from lorabake._adapter import Adapters, PathLike, adapter_list
 from lorabake._binding import NameMap, bind
 from lorabake._findings import ProgressCallback, adapter_reports, loss_warnings
-from lorabake._inputs import check_choice, open_bases, thread_count
+from lorabake._inputs import backend_name, check_choice, open_bases, thread_count
 from lorabake._model import MAIN_ROLE
 from lorabake._plan.merge import Merge, Rounding, Settings
 from lorabake._plan.outputs import Outputs
 from lorabake._plan.types import TypeRequest, check_format
 from lorabake._report import Report, TensorReport
-
-_BACKENDS = ("auto", "cpu")
 
 
 def apply_lora(
@@ -50,7 +48,7 @@ def apply_lora(
         tensor_type_rules: "REGEX=TYPE,...", or such pairs. The first match overrides the two above.
         imatrix: An importance matrix of llama.cpp's, which keeps rounding noise out of the columns that matter.
         rounding: "auto" keeps the adapter best; "nearest" is the classic route; "stochastic" is always unbiased.
-        backend: "auto" or "cpu".
+        backend: "auto", "cpu", or one that `lorabake --list-backends` shows, such as "cuda" or "cuda1".
         threads: By default, all cores. The output does not depend on it.
         name_map: A file or dict that describes a model that lorabake does not know.
         tokenizer_from: A folder whose chat template and end-of-text token the output takes.
@@ -64,15 +62,16 @@ def apply_lora(
     """
     started = time.perf_counter()
     check_choice(rounding, get_args(Rounding), "rounding")
-    check_choice(backend, _BACKENDS, "backend")
+    backend = backend_name(backend)
     types = TypeRequest.parse(type, merged_type, tensor_type_rules)
     progress = files.shielded(progress) if progress else None
     workers = thread_count(threads)
-    settings = Settings(types, imatrix, name_map, tokenizer_from, rounding, workers, overwrite, progress)
+    settings = Settings(types, imatrix, name_map, tokenizer_from, rounding, workers, backend, overwrite, progress)
     adapters = adapter_list(adapter, strength)
     models = open_bases(model, adapters)
     with files.os_errors("plan the merge"):
         bound = bind([opened.view for opened in models.values()], adapters, name_map, skip_unmatched)
+        chosen = _core.choose_backend(backend, bound.model, workers)
         label = "-".join(adapter.opened.name for adapter in bound.adapters)
         by_role = isinstance(model, Mapping) and set(model) != {MAIN_ROLE}
         destination = files.choose_destination(models, output, label, needs_gguf=types.needs_gguf, by_role=by_role)
@@ -83,19 +82,20 @@ def apply_lora(
     with files.os_errors(f"write {destination.path}"):
         measured, result = ({}, None) if dry_run else merge.run()
     tensors = _tensor_reports(merge.outputs, measured)
-    losses = loss_warnings(bound, measured, result, tensors, rounding) if result else []
+    findings = [*result.warnings, *loss_warnings(bound, measured, result, tensors, rounding)] if result else []
     return Report(
         output=destination.path,
         model_name=next(iter(models.values())).title,
         family=bound.layout.family,
         rounding=rounding,
+        backend=result.backend if result else chosen,
         dry_run=dry_run,
         bytes_in=sum(opened.size for opened in models.values()),
         bytes_out=size,
         adapters=adapter_reports(bound, result),
         tensors=tensors,
         unmatched=bound.unmatched,
-        warnings=list(dict.fromkeys([*bound.warnings, *merge.warnings, *losses])),
+        warnings=list(dict.fromkeys([*bound.warnings, *merge.warnings, *findings])),
         seconds=time.perf_counter() - started,
     )
 

@@ -231,6 +231,8 @@ class TensorResult:
 class RunResult:
     tensors: list[TensorResult]  # one for each task
     adapters: list[Share]  # over all tasks
+    backend: str  # what computed the changes: "cpu", a device, "fused", or several joined by +
+    warnings: list[str]
 
 @final
 class LoraModel:
@@ -255,11 +257,50 @@ class LoraModel:
         *,
         rounding: Literal["auto", "nearest", "stochastic"] = "auto",
         threads: int = 0,  # 0: all cores
+        backend: str = "cpu",  # or "auto", a backend or a device; "cpu" also rules out the fused CUDA kernel
         # "sample" computes only the rows that the statistics use, and writes nothing.
         mode: Literal["merge", "sample", "peaks"] = "merge",
         # Tensor, bytes done, bytes in all. Called on this thread; an exception cancels, as Ctrl-C does.
         progress: Callable[[str, int, int], object] | None = None,
     ) -> RunResult: ...
+
+def repeat_encoder(type: str, blocks: Buffer, change: Buffer, columns: int, repeats: int) -> None:
+    """For benchmarks: rounds an f32 change into a copy of one tile's blocks, again and again, without the GIL."""
+
+@final
+class DeviceInfo:
+    name: str
+    description: str
+
+@final
+class BackendInfo:
+    name: str
+    flag: str  # the CMake option that builds it
+    is_built: bool
+    devices: list[DeviceInfo]
+
+@final
+class CudaStream:
+    """The caller's stream, which may change between runs."""
+
+    handle: int
+    def __init__(self) -> None: ...
+
+@final
+class CudaMemory:
+    """Some of a device's memory, which `owner` keeps alive. Raises `unsupported` in a build without CUDA."""
+
+    def __init__(self, address: int, size: int, stream: CudaStream, owner: object) -> None: ...
+    def source(self, label: str) -> Source: ...
+    def sink(self) -> Sink: ...
+
+has_fused_kernel: bool
+
+def backends() -> list[BackendInfo]:
+    """All but the CPU. This starts the drivers of those that were built."""
+
+def choose_backend(asked: str, model: LoraModel, threads: int) -> str:
+    """The device that a run would use, or "cpu". Raises if what is asked for is not there."""
 
 def kernel_sets() -> list[str]:
     """The vector code that this processor can run, best first. For tests, the environment variable

@@ -51,6 +51,13 @@ def check_base(view: ModelView, adapters: Sequence[Adapter]) -> None:
         )
 
 
+def backend_name(backend: object) -> str:
+    """The core knows which there are."""
+    if not isinstance(backend, str):
+        raise LorabakeError("invalid_argument", f'The backend must be a name, such as "auto", not {backend!r:.60}.')
+    return backend.lower()
+
+
 def thread_count(threads: int | None) -> int:
     """For the core, to which 0 means all cores."""
     if threads is not None and not (isinstance(threads, int) and 0 <= threads <= _MOST_THREADS):

@@ -59,6 +59,7 @@ class Report:
     model_name: str
     family: str
     rounding: str
+    backend: str  # what computed the changes, such as "cpu", "cuda0" or "fused"
     dry_run: bool
     bytes_in: int
     bytes_out: int

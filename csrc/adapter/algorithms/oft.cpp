@@ -57,18 +57,19 @@ class Oft final : public Operator {
   }
 
  private:
+  // W + m · (R − I) · W. A device that rounds a product's operands then rounds the change, and not the weights.
   Graph::Node rotate(Graph& graph, Graph::Node weights, int64_t stage, Range rows, float strength) const {
     const int64_t count = rows.size() / size_;
     const Matrix* first = &rotations_[stage * blocks_per_stage_ + rows.begin / size_];
     Matrix stacked(rows.size(), size_);
     for (int64_t i = 0; i < rows.size(); ++i) {
-      for (int64_t j = 0; j < size_; ++j) stacked.row(i)[j] = strength * first[i / size_].row(i % size_)[j];
-      stacked.row(i)[i % size_] += 1 - strength;
+      const float* rotation = first[i / size_].row(i % size_);
+      for (int64_t j = 0; j < size_; ++j) stacked.row(i)[j] = strength * (rotation[j] - (j == i % size_ ? 1.0F : 0.0F));
     }
     ggml_context* context = graph.context();
-    Graph::Node rotated = graph.product(ggml_reshape_3d(context, graph.input(std::move(stacked)), size_, size_, count),
-                                        ggml_reshape_3d(context, weights, weights->ne[0], size_, count));
-    return ggml_reshape_2d(context, rotated, weights->ne[0], rows.size());
+    Graph::Node change = graph.product(ggml_reshape_3d(context, graph.input(std::move(stacked)), size_, size_, count),
+                                       ggml_reshape_3d(context, weights, weights->ne[0], size_, count));
+    return ggml_add(context, weights, ggml_reshape_2d(context, change, weights->ne[0], rows.size()));
   }
 
   // Within each run of 2h rows, h = 2^stage · b / 2, takes the rows in the order 0, h, 1, h + 1, ...

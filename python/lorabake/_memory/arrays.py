@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lorabake import _core
 from lorabake._errors import LorabakeError
+from lorabake._memory.cuda import DeviceBytes
 from lorabake._tensor_types import byte_count, type_table
 
 # NumPy, ml_dtypes and PyTorch agree on these names.
@@ -53,12 +54,15 @@ class Array(NamedTuple):
     problem: str | None = None  # why it can be neither read nor written, and the remedy
     is_read_only: bool = False
     owner: object = None  # keeps the memory alive
+    on_device: DeviceBytes | None = None  # if the address is a GPU's
 
     def is_same(self, other: "Array") -> bool:
         """Whether both are the same view of the same bytes."""
         return (self.address, self.size, self.type, self.shape) == (other.address, other.size, other.type, other.shape)
 
     def tensor(self, name: str, label: str) -> _core.Tensor:
+        if self.problem is None and self.on_device:
+            return _core.Tensor(name, self.type, self.shape, self.on_device.memory.source(label))
         if self.problem is None:
             source = _core.Source.address(self.address, self.size, self.owner, label)
             return _core.Tensor(name, self.type, self.shape, source)
@@ -67,6 +71,8 @@ class Array(NamedTuple):
         return _core.Tensor(name, stand_in, self.shape, _NAN, 0, [0] * len(self.shape))
 
     def sink(self) -> _core.Sink:
+        if self.on_device:
+            return self.on_device.memory.sink()
         return _core.Sink.address(self.address, self.size, self.owner)
 
 
@@ -99,7 +105,7 @@ def _dtype_name(dtype: Any) -> str:
 
 def _torch_tensor(tensor: Any) -> Array:
     dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
-    if not tensor.is_cpu:
+    if not tensor.is_cpu and not tensor.is_cuda:
         return _typed(dtype, shape, 0, 0, f"is on the device {tensor.device}. Move it to the CPU first", None)
     address = _dense_address(tensor)
     if not address and 0 not in shape:
@@ -108,9 +114,17 @@ def _torch_tensor(tensor: Any) -> Array:
     # A parameter can be given other memory at any time, which would free this.
     owner = tensor.detach()
     if tensor.is_contiguous():
-        return _typed(dtype, shape, address, tensor.nbytes, None, owner)
+        array = _typed(dtype, shape, address, tensor.nbytes, None, owner)
+        return _on_device(array, owner) if tensor.is_cuda and array.size else array
     reach = sum((length - 1) * stride for length, stride in zip(shape, tensor.stride(), strict=True))
     return _typed(dtype, shape, address, (reach + 1) * tensor.element_size(), _STRIDED, owner)
+
+
+def _on_device(array: Array, tensor: Any) -> Array:
+    try:
+        return array._replace(on_device=DeviceBytes(tensor))
+    except LorabakeError as error:
+        return array._replace(problem=f"is on the device {tensor.device}, but {error.message}")
 
 
 def _dense_address(tensor: Any) -> int:

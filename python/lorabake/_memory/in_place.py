@@ -8,7 +8,7 @@ from lorabake._adapter import Adapters, PathLike, adapter_list
 from lorabake._binding import NameMap
 from lorabake._errors import LorabakeError
 from lorabake._findings import ProgressCallback
-from lorabake._inputs import thread_count
+from lorabake._inputs import backend_name, thread_count
 from lorabake._memory.merge import MemoryMerge, Settings, bind_resident
 from lorabake._memory.models import Weights, open_resident
 from lorabake._memory.preparation import read_importance
@@ -26,6 +26,7 @@ def apply_in_place(
     config: Any = None,
     imatrix: PathLike | None = None,
     rounding: Rounding = "auto",
+    backend: str = "auto",
     threads: int | None = None,
     name_map: NameMap = None,
     skip_unmatched: bool = False,
@@ -37,7 +38,7 @@ def apply_in_place(
     The merge is computed twice: once to find every fault, and once to write. Other arguments are `apply_lora`'s.
 
     Args:
-        weights: A dict from name to NumPy array, PyTorch CPU tensor or `Blocks`; or from role to such a dict.
+        weights: A dict from name to NumPy array, PyTorch tensor or `Blocks`; or from role to such a dict.
         metadata: The GGUF's key-values, if the weights come from one.
         config: The model's config.json as a dict, or a transformers config.
         dry_run: Stop after the first pass, and report what it measured.
@@ -47,7 +48,9 @@ def apply_in_place(
         LorabakeError: For every refusal and failure. No weight has changed then, unless the message says so.
     """
     started = time.perf_counter()
-    settings = Settings(rounding, read_importance(imatrix), thread_count(threads), name_map, skip_unmatched)
+    settings = Settings(
+        rounding, read_importance(imatrix), backend_name(backend), thread_count(threads), name_map, skip_unmatched
+    )
     adapters = adapter_list(adapter, strength)
     resident = open_resident(weights, metadata, config)
     merge = MemoryMerge(resident, bind_resident(resident, adapters, settings), settings, progress)

@@ -32,6 +32,7 @@ _NO_METADATA = "These weights have llama.cpp's names: to reach them by Hugging F
 class Settings:
     rounding: Rounding
     imatrix: importance.ImportanceMatrix | None
+    backend: str
     threads: int
     name_map: NameMap
     skip_unmatched: bool
@@ -59,6 +60,7 @@ class MemoryMerge:
     def __init__(self, resident: Resident, bound: Bound, settings: Settings, progress: ProgressCallback | None) -> None:
         self._resident, self._bound, self._settings, self._progress = resident, bound, settings, progress
         self._plans = {view.role: _empty_plan(view) for view in resident.views}
+        _core.choose_backend(settings.backend, bound.model, settings.threads)
         self._check_fits_in_place()
         self._merged = {key: self._add(key, is_touched=True) for key in resident.sharing.written_once(bound)}
         scaled = [entry for plan in self._plans.values() for entry in self._attach_scales(plan)]
@@ -80,7 +82,11 @@ class MemoryMerge:
         arrays, settings = self._resident.arrays, self._settings
         tasks = [tensor.task(arrays[key].sink()) for key, tensor in self._merged.items()]
         result = self._bound.model.run(
-            tasks, rounding=settings.rounding, threads=settings.threads, progress=stage_callback(progress, "merging")
+            tasks,
+            rounding=settings.rounding,
+            threads=settings.threads,
+            backend=settings.backend,
+            progress=stage_callback(progress, "merging"),
         )
         copy_into(self._resident, self._raised_scales, settings.threads)
         return result
@@ -97,11 +103,12 @@ class MemoryMerge:
         return replace(
             empty_report(self._resident, self._settings, started),
             family=bound.layout.family,
+            backend=result.backend,
             dry_run=dry_run,
             adapters=adapter_reports(bound, result),
             tensors=tensors,
             unmatched=bound.unmatched,
-            warnings=list(dict.fromkeys([*bound.warnings, *planning, *losses])),
+            warnings=list(dict.fromkeys([*bound.warnings, *planning, *result.warnings, *losses])),
         )
 
     def _check_fits_in_place(self) -> None:
@@ -162,8 +169,9 @@ class MemoryMerge:
     ) -> _core.RunResult:
         settings, tasks = self._settings, [tensor.task() for tensor in tensors]
         progress = stage_callback(self._progress, "checking")
+        backend = settings.backend if mode == "merge" else "cpu"
         return self._bound.model.run(
-            tasks, mode=mode, rounding=settings.rounding, threads=settings.threads, progress=progress
+            tasks, mode=mode, rounding=settings.rounding, threads=settings.threads, backend=backend, progress=progress
         )
 
 
@@ -184,6 +192,7 @@ def empty_report(resident: Resident, settings: Settings, started: float) -> Repo
         model_name=next((title for title in titles if title and isinstance(title, str)), view.label),
         family="",
         rounding=settings.rounding,
+        backend="cpu",
         dry_run=False,
         bytes_in=resident.size,
         bytes_out=resident.size,

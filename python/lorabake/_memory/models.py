@@ -41,6 +41,11 @@ class Resident:
         for role, name in self.sharing.aliases(key):
             self.bases[role][name] = _core.Tensor(name, array.type, array.shape, source, offset)
 
+    def follow_current_streams(self) -> None:
+        for array in self.arrays.values():
+            if array.on_device:
+                array.on_device.follow_current_stream()
+
     def check_unmoved(self) -> None:
         for (role, name), array in self.arrays.items():
             value = self.given[role].get(name)

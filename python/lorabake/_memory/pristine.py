@@ -60,6 +60,10 @@ class Pristine:
 
         role, name = key
         live = self._resident.bases[role][name]
+        # A GPU that has no room for the copy gets the base from the host instead, on every switch.
+        on_device = self._resident.arrays[key].on_device
+        if beside := on_device and on_device.copy():
+            return beside.memory.source(live.source.label), 0
         try:
             copy = np.empty(live.nbytes, np.uint8)
         except MemoryError:

@@ -12,7 +12,7 @@ from lorabake._adapter import Adapter, Adapters, PathLike, adapter_list
 from lorabake._binding import BoundAdapter, NameMap
 from lorabake._errors import LorabakeError
 from lorabake._findings import ProgressCallback
-from lorabake._inputs import open_bases, thread_count
+from lorabake._inputs import backend_name, open_bases, thread_count
 from lorabake._memory.merge import MemoryMerge, Settings, bind_resident, empty_report
 from lorabake._memory.models import Resident, Weights, open_resident
 from lorabake._memory.preparation import Remembering, read_importance
@@ -40,11 +40,14 @@ class Switcher:
         config: Any = None,
         imatrix: PathLike | None = None,
         rounding: Rounding = "auto",
+        backend: str = "auto",
         threads: int | None = None,
         name_map: NameMap = None,
         skip_unmatched: bool = False,
     ) -> None:
-        settings = Settings(rounding, read_importance(imatrix), thread_count(threads), name_map, skip_unmatched)
+        settings = Settings(
+            rounding, read_importance(imatrix), backend_name(backend), thread_count(threads), name_map, skip_unmatched
+        )
         stored = {} if base is None else open_bases(base, ())
         resident = open_resident(weights, metadata, config, stored)
         self._state: _State | None = _State(resident, Pristine(resident, stored, settings.threads), settings)
@@ -102,6 +105,7 @@ class _State:
     def switch(self, requests: Sequence[Adapter], progress: ProgressCallback | None) -> Report:
         started = time.perf_counter()
         self._resident.check_unmoved()
+        self._resident.follow_current_streams()
         self.pristine.check_files()
         if not requests:
             self.current = ()

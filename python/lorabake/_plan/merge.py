@@ -33,6 +33,7 @@ class Settings:
     tokenizer_from: PathLike | None
     rounding: Rounding
     threads: int
+    backend: str
     overwrite: bool
     progress: ProgressCallback | None
 
@@ -128,7 +129,11 @@ class Merge:
                 tasks |= _prepare(opened[weights.name], weights, str(self._destination.root / weights.name))
             with self._provenance.hashing():
                 result = self._bound.model.run(
-                    list(tasks.values()), rounding=settings.rounding, threads=settings.threads, progress=progress
+                    list(tasks.values()),
+                    rounding=settings.rounding,
+                    threads=settings.threads,
+                    backend=settings.backend,
+                    progress=progress,
                 )
             # Headers come last: they hold the hashes, and without one a leftover cannot pass for a model.
             for plan in self._plans:

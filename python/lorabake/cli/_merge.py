@@ -43,6 +43,8 @@ def _show(report: lorabake.Report, out: Terminal, verbose: bool) -> None:
     for adapter in report.adapters:
         rows += adapter_rows(adapter)
     rows.append([Styled("changed", "dim"), _changes(report)])
+    if report.backend != "cpu":
+        rows.append([Styled("backend", "dim"), report.backend])
     out.table(rows)
     show_unmatched(report.unmatched, out, verbose)
     sizes = size(report.bytes_out)

@@ -52,6 +52,14 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _ListBackends(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None) -> None:
+        from lorabake.cli._backends import backend_lines
+
+        print(*backend_lines(), sep="\n")
+        parser.exit()
+
+
 def _add_models(parser: argparse.ArgumentParser, roles: Sequence[str] = tuple(MODEL_FLAGS)) -> None:
     add = parser.add_argument_group("models").add_argument
     for role in roles:
@@ -116,6 +124,7 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer-from", action=_Once, metavar="DIR", help="take the chat template and end-of-text token from here")
     add = _add_computing(parser)
     add("--backend", default="auto", metavar="NAME", help="where to compute (default: auto)")
+    add("--list-backends", action=_ListBackends, nargs=0, help="show the backends and their devices")
 
 
 def _add_verify(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,81 @@
+"""Devices for the tests. Stand-ins always run, and a build without them fails; real ones run where there are any."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from lorabake import _core
+from support.devices import AMPLE, EmulatedCuda, RealCuda, built
+
+GPUS = [backend.name for backend in _core.backends() if backend.devices and backend.name != "rpc"]
+
+
+@contextlib.contextmanager
+def _server(free_bytes, largest_buffer, precision):
+    program = built("tests/backends/lorabake-test-server")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [program, str(port), str(free_bytes), str(largest_buffer), precision]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _is_listening(port):
+                assert process.poll() is None
+                time.sleep(0.01)
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def _is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="session")
+def _servers():
+    with contextlib.ExitStack() as stack:
+        yield {}, stack
+
+
+@pytest.fixture
+def serve(_servers, monkeypatch):
+    """Gives the backend "rpc" a device with these limits."""
+    endpoints, stack = _servers
+
+    def use(free_bytes=AMPLE, largest_buffer=AMPLE, precision="f32"):
+        limits = (free_bytes, largest_buffer, precision)
+        if limits not in endpoints:
+            endpoints[limits] = stack.enter_context(_server(*limits))
+        monkeypatch.setenv("LORABAKE_RPC_SERVER", endpoints[limits])
+
+    return use
+
+
+@pytest.fixture(params=["half", *(f"gpu-{name}" for name in GPUS)])
+def backend(request, serve):
+    """The name of a backend whose products may round their operands to ten bits."""
+    if request.param != "half":
+        return request.param.removeprefix("gpu-")
+    serve(precision="f16")
+    return "rpc"
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    cuda = EmulatedCuda()
+    monkeypatch.setenv("LORABAKE_EMULATE_CUDA", str(AMPLE))
+    monkeypatch.setitem(sys.modules, "torch", cuda.torch)
+    return cuda
+
+
+@pytest.fixture(params=["emulated", "gpu"])
+def cuda(request):
+    if request.param == "emulated":
+        return request.getfixturevalue("emulated")
+    if "cuda" not in GPUS:
+        pytest.skip("there is no CUDA device")
+    return RealCuda()
