@@ -87,6 +87,7 @@ def main() -> int:
         return 0
     results = earlier or Results(session.describe_machine(options.tiny))
     measure_all(bench, chosen, results, options)
+    results.rows = {name: results.rows[name] for name in workloads if name in results.rows}
     print(report.markdown(results))
     if options.chart:
         chart.draw(results, options.chart)

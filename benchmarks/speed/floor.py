@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -52,14 +52,14 @@ def encoder_rate(type_name: str, is_fresh: bool) -> float:
     """Weights a second, with every core encoding one tile over and over."""
     rows, columns = TILE
     repeats = 100 if is_fresh else 10_000
-    blocks = workloads.encoded(rows, columns, type_name)
-    values = workloads.normal(1, rows, columns, deviation=0.02 if is_fresh else 1e-4)
-
-    def encode(_core_index: int) -> None:
-        _core.repeat_encoder(type_name, None if is_fresh else blocks, values, columns, repeats)
-
+    if is_fresh:  # so slow that it waits for no cache
+        encode = partial(_core.quantize, workloads.normal(1, repeats * rows, columns), type_name, columns)
+    else:
+        blocks, change = workloads.encoded(rows, columns, type_name), workloads.normal(1, rows, columns, deviation=1e-4)
+        encode = partial(_core.repeat_encoder, type_name, blocks, change, columns, repeats)
     with ThreadPoolExecutor(CORES) as pool:
-        return CORES * repeats * values.size / _best_seconds(lambda: list(pool.map(encode, range(CORES))), 5)
+        seconds = _best_seconds(lambda: list(pool.map(lambda _: encode(), range(CORES))), 5)
+    return CORES * repeats * rows * columns / seconds
 
 
 def encoder_seconds(workload: Workload) -> float:
