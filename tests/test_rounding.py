@@ -113,10 +113,19 @@ def test_a_widening_keeps_a_small_change(narrow, wide):
     assert kept(values_of(stored), merged.values, change) == pytest.approx(1, abs=0.1)
 
 
-def test_narrowing_is_ggmls_quantization_of_the_sum():
+@pytest.mark.parametrize(("type_name", "rounding"), [("Q4_K", "nearest"), ("Q4_0", "auto"), ("Q8_0", "auto")])
+def test_narrowing_is_ggmls_quantization_of_the_sum(type_name, rounding):
     weights, change = normal(0, 24, 512), normal(1, 24, 512, deviation=0.002)
-    merged = merge_one(tensor("x.weight", weights), {"x.diff": change}, type_name="Q4_K")
-    assert merged.data == tensor("", weights + change, "Q4_K").read()
+    merged = merge_one(tensor("x.weight", weights), {"x.diff": change}, type_name=type_name, rounding=rounding)
+    assert merged.data == tensor("", weights + change, type_name).read()
+
+
+@pytest.mark.parametrize("type_name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+def test_our_own_narrowing_has_at_most_a_hundredth_more_error_than_ggmls(type_name):
+    weights = normal(0, 256, 1024)
+    ours = merge([tensor("x.weight", weights)], [], type_name=type_name)["x.weight"].values
+    theirs = values_of(tensor("", weights, type_name))
+    assert np.linalg.norm(ours - weights) < 1.01 * np.linalg.norm(theirs - weights)
 
 
 def test_a_heavy_adapter_does_not_hide_a_lost_light_one():

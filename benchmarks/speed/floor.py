@@ -51,12 +51,11 @@ def product_rates(tiny: bool) -> dict[str, float]:
 def encoder_rate(type_name: str, is_fresh: bool) -> float:
     """Weights a second, with every core encoding one tile over and over."""
     rows, columns = TILE
-    repeats = 100 if is_fresh else 10_000
-    if is_fresh:  # so slow that it waits for no cache
-        encode = partial(_core.quantize, workloads.normal(1, repeats * rows, columns), type_name, columns)
-    else:
-        blocks, change = workloads.encoded(rows, columns, type_name), workloads.normal(1, rows, columns, deviation=1e-4)
-        encode = partial(_core.repeat_encoder, type_name, blocks, change, columns, repeats)
+    blocks, change = workloads.encoded(rows, columns, type_name), workloads.normal(1, rows, columns, deviation=1e-4)
+    if is_fresh:  # the whole weights are the change, to blocks of zeros
+        blocks, change = np.zeros_like(blocks), workloads.normal(1, rows, columns)
+    repeats = 2_000 if is_fresh else 10_000
+    encode = partial(_core.repeat_encoder, type_name, blocks, change, columns, repeats)
     with ThreadPoolExecutor(CORES) as pool:
         seconds = _best_seconds(lambda: list(pool.map(lambda _: encode(), range(CORES))), 5)
     return CORES * repeats * rows * columns / seconds

@@ -14,7 +14,11 @@ auto as_list(std::set<std::string> Binding::* member) {
 
 void bind_adapter_data(py::module_& module) {
   py::class_<AdapterData>(module, "AdapterData")
-      .def(py::init<std::string, std::vector<Tensor>, std::map<std::string, double>, std::string, std::string>(),
+      .def(py::init([](const py::str& name, std::vector<Tensor> tensors, std::map<std::string, double> scales,
+                       const py::str& scale_source, std::string architecture) {
+             return AdapterData{label_from(name), std::move(tensors), std::move(scales), label_from(scale_source),
+                                std::move(architecture)};
+           }),
            "name"_a, "tensors"_a, "scales"_a = py::dict(), "scale_source"_a = "", "architecture"_a = "")
       .def_readonly("name", &AdapterData::name)
       .def_property_readonly("tensors", [](const AdapterData& adapter) { return adapter.tensors; })
@@ -22,7 +26,9 @@ void bind_adapter_data(py::module_& module) {
       .def_readonly("scale_source", &AdapterData::scale_source)
       .def_property_readonly("architecture",
                              [](const AdapterData& adapter) { return lenient_text(adapter.architecture); });
-  module.def("gguf_adapter", gguf_adapter, "name"_a, "header"_a);
+  module.def(
+      "gguf_adapter", [](const py::str& name, const Header& header) { return gguf_adapter(label_from(name), header); },
+      "name"_a, "header"_a);
   module.def(
       "parse_key",
       [](const std::string& name) {

@@ -72,15 +72,15 @@ void bind_source(py::module_& module) {
           "file", [](const std::filesystem::path& path) { return Source::file(path.string()); }, "path"_a)
       .def_static(
           "memory",
-          [](const py::buffer& buffer, const std::string& label) {
+          [](const py::buffer& buffer, const py::str& label) {
             const std::shared_ptr<Py_buffer> view = hold_buffer(buffer, false);
-            return Source::memory(view->buf, view->len, view, label);
+            return Source::memory(view->buf, view->len, view, label_from(label));
           },
           "buffer"_a, "label"_a = "memory")
       .def_static(
           "address",
-          [](const py::int_& address, int64_t size, const py::object& owner, const std::string& label) {
-            return Source::memory(PyLong_AsVoidPtr(address.ptr()), size, hold_object(owner), label);
+          [](const py::int_& address, int64_t size, const py::object& owner, const py::str& label) {
+            return Source::memory(PyLong_AsVoidPtr(address.ptr()), size, hold_object(owner), label_from(label));
           },
           "address"_a, "size"_a, "owner"_a, "label"_a = "memory")
       .def_property_readonly("label", [](const Source& source) { return lenient_text(source.label()); })

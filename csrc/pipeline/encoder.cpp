@@ -10,6 +10,7 @@ namespace {
 // Floats are rounded to nearest, as in PEFT, unless that would keep less of the change than this.
 constexpr double kLeastKeptByNearest = 0.9;
 constexpr int64_t kProbeRuns = 48;
+constexpr int64_t kSuperBlock = 256;
 
 // The patches, and some of the weights that they land on: merging the same adapter a second time then draws anew,
 // instead of moving the same codes again.
@@ -95,10 +96,16 @@ Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
       relative_importance_(relative_to_mean(task.importance, row_length_)) {}
 
 Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) const {
-  if (stored_.applications.empty() || type_.codec() == nullptr) return Rounding::kNearest;
+  if (type_.codec() == nullptr) return Rounding::kNearest;
+  // Given blocks of zeros, the codec searches for a fresh grid. For the types with sub-scales its search is as good as
+  // ggml's and many times faster; with an importance matrix, ggml's is the one that was tuned on models.
+  const bool narrows = type_.bits() < stored_.tensor.type().bits();
+  if (asked == Rounding::kAuto && narrows && type_.block_weights == kSuperBlock && task_.importance.empty())
+    return asked;
+  if (stored_.applications.empty()) return Rounding::kNearest;
   if (asked != Rounding::kAuto) return asked;
   // A replacement's values, and those of a finer type, lie anywhere between the new levels: nearest has no bias then.
-  if (stored_.is_replaced() || type_.bits() < stored_.tensor.type().bits()) return Rounding::kNearest;
+  if (stored_.is_replaced() || narrows) return Rounding::kNearest;
   if (type_.is_blocked()) return is_fresh_ ? Rounding::kStochastic : Rounding::kAuto;
   if (type_.block_bytes == sizeof(float)) return Rounding::kNearest;
   return kept_by_nearest(delta.sample(kProbeRuns)) < kLeastKeptByNearest ? Rounding::kStochastic : Rounding::kNearest;
