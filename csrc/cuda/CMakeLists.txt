@@ -23,8 +23,12 @@ if(LORABAKE_CUDA)
   # The tables of block layouts are constexpr functions.
   target_compile_options(lorabake-device PRIVATE --expt-relaxed-constexpr --threads=0)
   find_package(CUDAToolkit REQUIRED GLOBAL)
-  # A runtime of our own, which shares the driver's memory and streams with any other version in the process.
-  target_link_libraries(lorabake-core PRIVATE CUDA::cudart_static)
+  # ggml's runtime if it has one; otherwise our own, which shares memory and streams with any other in the process.
+  if(GGML_CUDA AND NOT GGML_STATIC)
+    target_link_libraries(lorabake-core PRIVATE $<LINK_ONLY:CUDA::cudart>)
+  else()
+    target_link_libraries(lorabake-core PRIVATE $<LINK_ONLY:CUDA::cudart_static>)
+  endif()
 endif()
 
 if(LORABAKE_CUDA_EMULATOR)

@@ -163,7 +163,7 @@ class Touched:
 
 @final
 class LowRankPiece:
-    """`up @ down`, scale and strength included, lies at `[row:row+rows, column:column+columns]` of the stored matrix."""
+    """`up @ down`, with scale and strength, lies at `[row:row+rows, column:column+columns]` of the stored matrix."""
 
     row: int
     rows: int
