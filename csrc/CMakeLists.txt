@@ -15,6 +15,10 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
 add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources} kernels/dispatch.cpp)
 target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
 
+# Most of a small file's compile time is these.
+set(standard_headers <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <sstream> <variant> <vector>)
+target_precompile_headers(lorabake-core PRIVATE ${standard_headers})
+
 add_subdirectory(cuda)
 
 # One source, compiled once for each instruction set. kernels/dispatch.cpp picks among them at run time.
@@ -51,7 +55,8 @@ endfunction()
 if(LORABAKE_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
-  pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+  pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${binding_sources})
+  target_precompile_headers(_core PRIVATE ${standard_headers} <pybind11/pybind11.h> <pybind11/stl.h>)
   target_link_libraries(_core PRIVATE lorabake-core)
   lorabake_export_only(_core PyInit__core)
   install(TARGETS _core LIBRARY DESTINATION lorabake COMPONENT python)
