@@ -2,7 +2,20 @@ cmake_minimum_required(VERSION 3.24)
 
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+
+# Making a source distribution compiles nothing. It only fetches ggml, for the archive to carry.
+if(SKBUILD_STATE STREQUAL "sdist")
+  project(lorabake LANGUAGES NONE)
+  include(third_party/ggml/bundle.cmake)
+  return()
+endif()
+
 project(lorabake VERSION ${version} LANGUAGES C CXX)
+
+if(MSVC)
+  message(FATAL_ERROR "lorabake needs the vector extensions and the options of GCC or Clang. On Windows, put "
+                      "MinGW-w64's gcc and g++ on the PATH, and use the Ninja generator.")
+endif()
 
 option(LORABAKE_PYTHON "Build the Python module" ${SKBUILD})
 if(NOT SKBUILD)
@@ -20,6 +33,11 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_OBJC_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+# On 64-bit Windows, GCC aligns the stack to 16 bytes and yet spills AVX registers with moves that need 32.
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  add_compile_options(-Wa,-muse-unaligned-vector-move)
+endif()
 
 if(LORABAKE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,7 +1,3 @@
-if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
-  message(FATAL_ERROR "lorabake's kernels use the vector extensions of GCC and Clang: build with one of those.")
-endif()
-
 find_package(Threads REQUIRED)
 
 add_library(lorabake-settings INTERFACE)
@@ -45,6 +41,9 @@ endif()
 function(lorabake_export_only target pattern)
   if(APPLE)
     target_link_options(${target} PRIVATE "LINKER:-exported_symbol,_${pattern}")
+  elseif(MINGW)
+    # Only what is marked is exported. The compiler's own libraries go inside, since Windows has none of them.
+    target_link_options(${target} PRIVATE -static)
   elseif(NOT WIN32)
     set(script "${CMAKE_CURRENT_BINARY_DIR}/${target}.map")
     file(CONFIGURE OUTPUT "${script}" CONTENT "{ global: ${pattern}; local: *; };\n")
@@ -58,6 +57,9 @@ if(LORABAKE_PYTHON)
   pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${binding_sources})
   target_precompile_headers(_core PRIVATE ${standard_headers} <pybind11/pybind11.h> <pybind11/stl.h>)
   target_link_libraries(_core PRIVATE lorabake-core)
+  if(MINGW AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+    target_compile_definitions(_core PRIVATE MS_WIN64=) # older Pythons' headers define it for MSVC alone
+  endif()
   lorabake_export_only(_core PyInit__core)
   install(TARGETS _core LIBRARY DESTINATION lorabake COMPONENT python)
   if(SKBUILD AND LORABAKE_GGML_LICENSE)

@@ -1,26 +1,16 @@
 #include "base/io.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <system_error>
 #include <vector>
 
 #include "base/error.h"
+#include "base/os.h"
 #include "base/range.h"
 
 namespace lorabake {
 namespace {
-
-Error system_failure(const char* action, const std::string& label, int number) {
-  return Error(number == ENOENT ? code::kNotFound : code::kIoError, "cannot ", action, " ", label, ": ",
-               std::generic_category().message(number));
-}
 
 bool lies_within(int64_t offset, int64_t size, int64_t limit) {
   return offset >= 0 && size >= 0 && offset <= limit && size <= limit - offset;
@@ -29,17 +19,17 @@ bool lies_within(int64_t offset, int64_t size, int64_t limit) {
 class FileSource final : public Source {
  public:
   FileSource(const std::string& path, int descriptor, int64_t size) : Source(path, size), descriptor_(descriptor) {}
-  ~FileSource() override { ::close(descriptor_); }
+  ~FileSource() override { os::close(descriptor_); }
 
   int descriptor() const override { return descriptor_; }
 
  protected:
   void read_within(int64_t offset, int64_t size, uint8_t* out) const override {
     for (int64_t done = 0; done < size;) {
-      const ssize_t count = ::pread(descriptor_, out + done, std::min<int64_t>(size - done, 1 << 30), offset + done);
+      const int64_t count = os::read_at(descriptor_, offset + done, size - done, out + done);
       if (count == 0) throw Error(code::kTruncated, label(), " became shorter while it was being read");
-      if (count < 0 && errno != EINTR) throw system_failure("read", label(), errno);
-      done += std::max<ssize_t>(count, 0);
+      if (count < 0) throw os::failure("read", label(), os::last_error());
+      done += count;
     }
   }
 
@@ -70,26 +60,17 @@ class FileSink final : public Sink {
 
   void write(int64_t offset, int64_t size, const uint8_t* data) override {
     for (int64_t done = 0; done < size;) {
-      const ssize_t count = ::pwrite(descriptor_, data + done, std::min<int64_t>(size - done, 1 << 30), offset + done);
-      if (count < 0 && errno != EINTR) throw system_failure("write", label_, errno);
-      done += std::max<ssize_t>(count, 0);
+      const int64_t count = os::write_at(descriptor_, offset + done, size - done, data + done);
+      if (count < 0) throw os::failure("write", label_, os::last_error());
+      done += count;
     }
     note_written({offset, offset + size});
   }
 
   void copy(int64_t offset, int64_t size, const Source& source, int64_t source_offset) override {
-    int64_t done = 0;
-#ifdef __linux__
-    // On any failure the plain copy takes over, and reports it if it is a real one.
-    while (done < size && source.descriptor() >= 0) {
-      off_t from = source_offset + done;
-      off_t to = offset + done;
-      const ssize_t count = ::copy_file_range(source.descriptor(), &from, descriptor_, &to, size - done, 0);
-      if (count <= 0) break;
-      done += count;
-    }
+    const bool is_file = source.descriptor() >= 0;
+    const int64_t done = is_file ? os::copy_directly(source.descriptor(), source_offset, descriptor_, offset, size) : 0;
     note_written({offset, offset + done});
-#endif
     Sink::copy(offset + done, size - done, source, source_offset + done);
   }
 
@@ -99,10 +80,8 @@ class FileSink final : public Sink {
 
   bool write_back() override {
     const Range range = take_written();
-#ifdef __linux__
-    // Only a hint: the caller's final flush is what reports a failure.
-    if (!range.empty()) ::sync_file_range(descriptor_, range.begin, range.size(), SYNC_FILE_RANGE_WRITE);
-#endif
+    // The caller's final flush is what reports a failure.
+    if (!range.empty()) os::start_write_back(descriptor_, range);
     return !range.empty();
   }
 
@@ -166,15 +145,14 @@ class MemorySink final : public Sink {
 }  // namespace
 
 std::shared_ptr<Source> Source::file(const std::string& path) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) throw system_failure("open", path, errno);
-  struct stat status{};
-  if (::fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
-    ::close(descriptor);
+  const int descriptor = os::open_for_reading(os::path_named(path));
+  if (descriptor < 0) throw os::failure("open", path, os::last_error());
+  const std::optional<int64_t> size = os::size_of_regular_file(descriptor);
+  if (!size) {
+    os::close(descriptor);
     throw Error(code::kInvalidFile, path, " is not a regular file");
   }
-  return std::make_shared<FileSource>(path, descriptor, status.st_size);
+  return std::make_shared<FileSource>(path, descriptor, *size);
 }
 
 std::shared_ptr<Source> Source::memory(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label) {
@@ -202,7 +180,7 @@ std::shared_ptr<Sink> Sink::memory(void* data, int64_t size, std::shared_ptr<voi
 void Sink::copy(int64_t offset, int64_t size, const Source& source, int64_t source_offset) {
   std::vector<uint8_t> buffer(std::min<int64_t>(size, 1 << 20));
   for (int64_t done = 0; done < size; done += std::ssize(buffer)) {
-    const int64_t count = std::min(std::ssize(buffer), size - done);
+    const int64_t count = std::min<int64_t>(std::ssize(buffer), size - done);
     source.read(source_offset + done, count, buffer.data());
     write(offset + done, count, buffer.data());
   }

@@ -38,7 +38,7 @@ class Source {
 
 class Sink {
  public:
-  // The caller keeps the descriptor open, and flushes it afterwards.
+  // The caller keeps the descriptor (the system's own: see os.h) open, and flushes it afterwards.
   static std::shared_ptr<Sink> file(int descriptor, std::string label);
   static std::shared_ptr<Sink> memory(void* data, int64_t size, std::shared_ptr<void> owner);
 

@@ -24,6 +24,9 @@ py::str lenient_text(std::string_view bytes);
 // A name for messages. One that was made from such a path holds lone surrogates, which become question marks.
 std::string label_from(const py::str& name);
 
+// What `fileno()` gives is, on Windows, only known to Python's own C runtime.
+int system_descriptor(int python_descriptor);
+
 // A contiguous buffer, held until the last owner lets go, on whichever thread that is.
 std::shared_ptr<Py_buffer> hold_buffer(const py::buffer& buffer, bool writable);
 std::shared_ptr<void> hold_object(py::object object);

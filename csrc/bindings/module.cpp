@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "backends/processor.h"
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "kernels/kernels.h"
@@ -37,6 +38,14 @@ py::str lenient_text(std::string_view bytes) {
 
 std::string label_from(const py::str& name) { return name.attr("encode")("utf-8", "replace").cast<std::string>(); }
 
+int system_descriptor(int python_descriptor) {
+#ifdef _WIN32
+  return py::module_::import("msvcrt").attr("get_osfhandle")(python_descriptor).cast<int>();
+#else
+  return python_descriptor;
+#endif
+}
+
 std::shared_ptr<Py_buffer> hold_buffer(const py::buffer& buffer, bool writable) {
   auto view = std::make_unique<Py_buffer>();
   if (PyObject_GetBuffer(buffer.ptr(), view.get(), writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0)
@@ -66,6 +75,7 @@ std::vector<float> floats_from(const py::buffer& buffer) {
 
 PYBIND11_MODULE(_core, module) {
   using namespace lorabake::bindings;
+  lorabake::check_processor();  // pybind11 makes an ImportError of it
   py::register_local_exception_translator(translate);
   module.attr("__version__") = LORABAKE_VERSION;
   module.def("kernel_sets", kernel_sets);

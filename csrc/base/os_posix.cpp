@@ -1,0 +1,80 @@
+#include "base/os.h"
+
+#ifndef _WIN32
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+namespace lorabake::os {
+namespace {
+
+static_assert(sizeof(off_t) == sizeof(int64_t), "models are larger than 2 GB: compile with -D_FILE_OFFSET_BITS=64");
+
+template <class Call>
+auto uninterrupted(Call call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+}  // namespace
+
+std::filesystem::path path_named(const std::string& name) { return name; }
+
+std::string name_of(const std::filesystem::path& path) { return path.native(); }
+
+std::error_code last_error() { return {errno, std::generic_category()}; }
+
+int open_for_reading(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  return uninterrupted([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
+}
+
+int64_t read_at(int descriptor, int64_t offset, int64_t size, uint8_t* out) {
+  return uninterrupted([&] { return ::pread(descriptor, out, std::min(size, kLargestTransfer), offset); });
+}
+
+int64_t write_at(int descriptor, int64_t offset, int64_t size, const uint8_t* data) {
+  return uninterrupted([&] { return ::pwrite(descriptor, data, std::min(size, kLargestTransfer), offset); });
+}
+
+std::optional<int64_t> size_of_regular_file(int descriptor) {
+  struct stat status{};
+  if (::fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  return status.st_size;
+}
+
+void close(int descriptor) { ::close(descriptor); }
+
+#ifdef __linux__
+
+int64_t copy_directly(int from, int64_t from_offset, int to, int64_t to_offset, int64_t size) {
+  int64_t done = 0;
+  while (done < size) {
+    off_t next_from = from_offset + done;
+    off_t next_to = to_offset + done;
+    const ssize_t count = ::copy_file_range(from, &next_from, to, &next_to, size - done, 0);
+    if (count <= 0) break;
+    done += count;
+  }
+  return done;
+}
+
+void start_write_back(int descriptor, Range bytes) {
+  ::sync_file_range(descriptor, bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
+}
+
+#else
+
+int64_t copy_directly(int, int64_t, int, int64_t, int64_t) { return 0; }
+
+void start_write_back(int, Range) {}
+
+#endif
+
+}  // namespace lorabake::os
+
+#endif
