@@ -1,11 +1,15 @@
+OPTIONAL_SETS = ("oracles", "native", "backends", "faults")
+
+
 def pytest_addoption(parser):
     parser.addoption("--oracles", action="store_true", help="also compare with PyTorch, PEFT, diffusers and llama.cpp")
     parser.addoption("--native", action="store_true", help="also test the C library, built in $LORABAKE_NATIVE_BUILD")
     parser.addoption("--backends", action="store_true", help="also test on devices, real or stood in for")
+    parser.addoption("--faults", action="store_true", help="also fail every call to the file system in turn")
 
 
 def pytest_ignore_collect(collection_path, config):
     """These sets run when asked for, and then a missing package or build is a failure, never a skip."""
-    if collection_path.name in ("oracles", "native", "backends") and not config.getoption(f"--{collection_path.name}"):
+    if collection_path.name in OPTIONAL_SETS and not config.getoption(f"--{collection_path.name}"):
         return True
     return None

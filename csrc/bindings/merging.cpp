@@ -1,6 +1,8 @@
 #include <pybind11/functional.h>
 
+#include "base/drain.h"
 #include "bindings/bindings.h"
+#include "bindings/interruptible.h"
 #include "delta/tensor_delta.h"
 #include "pipeline/run.h"
 
@@ -75,9 +77,10 @@ RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named,
   options.mode = choose<Mode>(mode, {{"merge", Mode::kMerge}, {"sample", Mode::kSample}, {"peaks", Mode::kPeaks}});
   options.threads = threads;
   options.backend = backend;
+  options.may_abandon_threads = true;  // Python never unloads a module
   options.progress = [&progress](const std::string& tensor, int64_t done, int64_t total) {
     const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    check_signals();
     if (!progress.is_none()) progress(tensor, done, total);
   };
   const py::gil_scoped_release unlocked;
@@ -102,6 +105,14 @@ void bind_tasks(py::module_& module) {
             return Sink::memory(PyLong_AsVoidPtr(address.ptr()), size, hold_object(owner));
           },
           "address"_a, "size"_a, "owner"_a);
+  module.def(
+      "drain",
+      [](int descriptor, int64_t size, const py::str& label) {
+        const std::string name = label_from(label);
+        const Interruptible interruptible;
+        drain(descriptor, size, name);
+      },
+      "descriptor"_a, "size"_a, "label"_a);
   py::class_<ValueScale>(module, "ValueScale")
       .def(py::init<std::vector<float>, int64_t, int64_t>(), "values"_a, "block_rows"_a, "block_columns"_a);
   py::class_<NamedTask>(module, "Task")

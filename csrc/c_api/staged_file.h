@@ -10,28 +10,32 @@
 namespace lorabake::c_api {
 
 // It is written as ".NAME.lorabake-part" in the same folder, under a lock. So a second run aimed at the same output is
-// refused, and what a killed run left is cleared by the next.
+// refused, and what a killed run left is cleared by the next one in that folder.
 class StagedFile {
  public:
-  // The `inputs` are never replaced, under any name.
-  StagedFile(std::filesystem::path path, bool overwrite, const std::vector<std::shared_ptr<const Source>>& inputs);
+  using Inputs = std::vector<std::shared_ptr<const Source>>;
+
+  // The `inputs` are never replaced, under any name. The disk must have room for `size` bytes.
+  StagedFile(std::filesystem::path path, bool overwrite, const Inputs& inputs, int64_t size = 0);
   StagedFile(const StagedFile&) = delete;
   StagedFile& operator=(const StagedFile&) = delete;
   // Removes the file, unless it was committed.
   ~StagedFile();
 
   int descriptor() const { return descriptor_; }
+  // Has cancellation points.
   void commit();
 
  private:
   void check_is_free() const;
-  int open_locked(int flags) const;
+  void claim();
+  void take_final_name() const;
 
   std::filesystem::path path_;
   std::filesystem::path staging_;
   bool overwrite_;
+  int64_t size_;
   int descriptor_ = -1;
-  bool is_committed_ = false;
 };
 
 }  // namespace lorabake::c_api

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "backends/device.h"
+#include "base/cancellation.h"
 #include "base/error.h"
 
 namespace lorabake {
@@ -21,6 +22,17 @@ float largest_magnitude(const std::vector<float>& values) {
   uint32_t largest = 0;
   for (const float value : values) largest = std::max(largest, std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU);
   return std::bit_cast<float>(largest);
+}
+
+// ggml calls this between nodes. An exception must not pass through its code, and is kept for afterwards.
+bool is_cancelled(void* reason) {
+  try {
+    cancellation_point();
+    return false;
+  } catch (...) {
+    *static_cast<std::exception_ptr*>(reason) = std::current_exception();
+    return true;
+  }
 }
 
 Matrix download(Graph::Node node) {
@@ -127,9 +139,11 @@ Matrix Graph::compute(Node result) {
   const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_get_default_buffer_type(backend.get())));
   if (!ggml_gallocr_alloc_graph(allocator.get(), graph)) throw Error(code::kOutOfMemory, "no memory for a ggml graph");
   upload();
-  if (ggml_backend_graph_compute(backend.get(), graph) != GGML_STATUS_SUCCESS) {
-    throw Error(code::kOutOfMemory, "ggml could not run a graph");
-  }
+  std::exception_ptr cancellation;
+  ggml_backend_cpu_set_abort_callback(backend.get(), is_cancelled, &cancellation);
+  const ggml_status status = ggml_backend_graph_compute(backend.get(), graph);
+  if (cancellation) std::rethrow_exception(cancellation);
+  if (status != GGML_STATUS_SUCCESS) throw Error(code::kOutOfMemory, "ggml could not run a graph");
   return download(result);
 }
 

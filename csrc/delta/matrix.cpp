@@ -1,5 +1,6 @@
 #include "delta/matrix.h"
 
+#include "base/cancellation.h"
 #include "kernels/kernels.h"
 
 namespace lorabake {
@@ -32,6 +33,7 @@ Matrix multiply(const Matrix& left, const Matrix& right) {
   Matrix result(left.rows, right.columns);
   const auto add_scaled = kernels().add_scaled;
   for (int64_t i = 0; i < left.rows; ++i) {
+    cancellation_point();
     for (int64_t k = 0; k < left.columns; ++k) add_scaled(result.row(i), right.row(k), left.row(i)[k], right.columns);
   }
   return result;

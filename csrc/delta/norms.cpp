@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/cancellation.h"
 #include "kernels/kernels.h"
 
 namespace lorabake {
@@ -32,6 +33,7 @@ void add_site(const PlacedGraph& inner, const Site& site, Axis axis, std::vector
   const int64_t chunk_rows = divide_up(kChunkWeights, kChunkRows * placement.width) * kChunkRows;
   std::unique_ptr<Term> term;
   for (int64_t begin = placement.rows.stored.begin; begin < placement.rows.stored.end; begin += chunk_rows) {
+    cancellation_point();
     const Range rows = placement.rows.stored.intersect({begin, begin + chunk_rows});
     Matrix values = inner.read(site.tensor, rows);
     if (values.rows == 0) return;
@@ -57,7 +59,9 @@ std::vector<float> dora_factors(const PlacedGraph& inner, const Magnitude& magni
     double squares = 0;
     for (size_t k = 0; k < shared; ++k) squares += sums[i * shared + k];
     const double norm = std::sqrt(squares) + magnitude.epsilon;
-    std::fill_n(&factors[i * shared], shared, norm == 0 ? 1.0F : static_cast<float>(lengths.values[i] / norm));
+    // Squares that overflow would give a factor of zero, and so weights of zero. The encoder refuses what NaN gives.
+    const double factor = std::isinf(norm) ? NAN : lengths.values[i] / norm;
+    std::fill_n(&factors[i * shared], shared, norm == 0 ? 1.0F : static_cast<float>(factor));
   }
   return factors;
 }

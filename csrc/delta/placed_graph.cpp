@@ -1,6 +1,7 @@
 #include "delta/placed_graph.h"
 
 #include "backends/device.h"
+#include "base/cancellation.h"
 
 namespace lorabake {
 namespace {
@@ -82,6 +83,7 @@ std::unique_ptr<Term> PlacedGraph::evaluate(const Placement& placement, float st
   for (int64_t begin = needed.begin; begin < needed.end; begin += chunk_rows) {
     const Range chunk = needed.intersect({begin, begin + chunk_rows});
     if (stored_runs(placement, chunk).empty()) continue;
+    cancellation_point();
     const Matrix delta = compute(*this, chunk, strength);
     placement.for_each_weight(chunk, [&](int64_t row, int64_t column, int64_t out, int64_t in) {
       result.row(row - rows.begin)[column - columns.begin] = delta.row(out - chunk.begin)[in];

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/cancellation.h"
 #include "pipeline/encoder.h"
 #include "pipeline/job.h"
 
@@ -106,7 +107,10 @@ class MergeJob final : public Job {
     const int64_t all = std::ssize(rows);
     const int64_t wanted = divide_up(kSampleWeights, tiling_.rows({0, 1}).size() * stored_.width);
     const int64_t count = task_.compare ? all : std::min(all, std::max({wanted, all / kSparsestSample, int64_t{4}}));
-    for (int64_t i = 0; i < count; ++i) visit(rows[(2 * i + 1) * all / (2 * count)]);
+    for (int64_t i = 0; i < count; ++i) {
+      cancellation_point();
+      visit(rows[(2 * i + 1) * all / (2 * count)]);
+    }
     return count == 0 ? 0 : static_cast<double>(all) / static_cast<double>(count);
   }
 
@@ -134,6 +138,7 @@ class MergeJob final : public Job {
 
   // With room for the `merged` values, the tile is measured too.
   void merge_tile(const Band& band, const Tile& delta, float* weights, float* merged) const {
+    cancellation_point();
     const Slab slab = tiling_.slab(delta);
     const uint8_t* input = band.input + input_type_.bytes(slab.first_index - band.first_index);
     uint8_t* output = band.output + output_type_.bytes(slab.first_index - band.first_index);

@@ -6,6 +6,7 @@
 #include "backends/choice.h"
 #include "backends/device.h"
 #include "cuda/fused_job.h"
+#include "pipeline/codebooks.h"
 #include "pipeline/encoder.h"
 #include "pipeline/job.h"
 #include "pipeline/scheduler.h"
@@ -87,6 +88,17 @@ std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, Routes
   return fused ? std::move(fused) : merge_job(task, context);
 }
 
+void build_codebooks(const LoraModel& model, const std::vector<Task>& tasks, const RunOptions& options,
+                     const Schedule& schedule) {
+  std::set<const Type*> built;
+  for (size_t job = 0; job < tasks.size() && options.mode != Mode::kPeaks; ++job) {
+    const ModelTensor& stored = model.tensors()[tasks[job].tensor];
+    const Type& type = output_type(tasks[job], stored);
+    if (tasks[job].compare || is_plain_copy(tasks[job], stored) || !built.insert(&type).second) continue;
+    build_codebook(type, [&] { schedule.report(job, 0); }, options.may_abandon_threads);
+  }
+}
+
 RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std::vector<JobOutcome>& outcomes) {
   RunResult result;
   Statistics overall(model.adapter_count());
@@ -129,6 +141,7 @@ RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunO
       options.progress(model.tensors()[tasks[job].tensor].tensor.name(), std::min(bytes, total_bytes), total_bytes);
   };
   if (!files.empty()) schedule.background = [&] { return std::ranges::count_if(files, &Sink::write_back) != 0; };
+  build_codebooks(model, tasks, options, schedule);
   run_schedule(schedule);
   RunResult result = summarise(model, tasks, outcomes);
   result.backend = routes.describe(device.get());

@@ -1,11 +1,14 @@
 #include "pipeline/scheduler.h"
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#include "base/cancellation.h"
 
 namespace lorabake {
 namespace {
@@ -55,6 +58,7 @@ class Scheduler {
     } catch (...) {
       const Lock lock(mutex_);
       if (!failure_) failure_ = std::current_exception();
+      has_failed_ = true;
       announce_the_end();
     }
   }
@@ -75,6 +79,9 @@ class Scheduler {
   }
 
   void work() {
+    const CancellationScope scope([this] {
+      if (has_failed_) throw std::exception();  // only the first failure is reported
+    });
     Workspace workspace;
     Lock lock(mutex_);
     while (!is_over()) {
@@ -149,6 +156,7 @@ class Scheduler {
   size_t jobs_finished_ = 0;
   int64_t bytes_done_ = 0;
   std::exception_ptr failure_;
+  std::atomic<bool> has_failed_ = false;  // the same, for threads that do not hold the lock
 };
 
 }  // namespace

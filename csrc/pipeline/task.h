@@ -37,6 +37,8 @@ struct RunOptions {
   std::string backend = "cpu";  // or "auto", a backend or a device; "cpu" also rules out the fused CUDA kernel
   // Tensor, bytes done, bytes in all. Called on the caller's thread about ten times a second; an exception cancels.
   std::function<void(const std::string&, int64_t, int64_t)> progress;
+  // Whether a thread may outlive a cancelled run, which is safe only if this code is never unloaded.
+  bool may_abandon_threads = false;
 };
 
 // How much of a change D is in the result M: kept = <M − W, D> / <D, D>. Nothing where D is zero.
