@@ -215,10 +215,21 @@ def test_high_noise_model_takes_only_the_adapters_meant_for_it(tmp_path):
     first, second = (write_safetensors(tmp_path / f"{i}.safetensors", pair) for i, (pair, _) in enumerate(pairs))
     inputs = {"diffusion_model": base, "high_noise_diffusion_model": base}
 
-    _, merged = merge_several(tmp_path, inputs, [first, Adapter(second, role="high_noise_diffusion_model")])
+    report, merged = merge_several(tmp_path, inputs, [first, Adapter(second, role="high_noise_diffusion_model")])
 
+    assert report.warnings == []
     for role, (_, change) in zip(inputs, pairs, strict=True):
         assert_changed_by(merged[role], base, {"blocks.0.self_attn.q.weight": change})
+
+
+def test_high_noise_model_that_nothing_reaches_is_a_warning(tmp_path):
+    base = random_weights(layer("blocks.0.self_attn.q", H, H))
+    inputs = {"diffusion_model": base, "high_noise_diffusion_model": base}
+
+    report, _ = merge_several(tmp_path, inputs, lora_pair("transformer.blocks.0.attn1.to_q", H, H)[0])
+
+    (warning,) = report.warnings
+    assert "--role high_noise_diffusion_model" in warning
 
 
 def test_high_noise_model_alone_says_how_to_reach_it(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import lorabake
 from lorabake import families
-from support.files import in_rows, lora_pair, normal, write_gguf, write_safetensors
+from support.files import in_rows, lora_pair, normal, write_gguf, write_peft, write_safetensors
 from support.language_models import (
     assert_changes,
     assert_refused,
@@ -152,6 +152,59 @@ def test_a_tied_folder_is_untied(tmp_path, stores_a_copy):
     assert json.loads((merged / "config.json").read_text())["tie_word_embeddings"] is False
     np.testing.assert_array_equal(stored(merged)["model.embed_tokens.weight"], table)
     np.testing.assert_allclose(stored(merged)["lm_head.weight"], table + change, atol=1e-6)
+
+
+def test_a_stored_copy_is_tied_where_the_config_leaves_the_flag_out(tmp_path):
+    base = checkpoint(tmp_path, {"model.embed_tokens.weight": (40, 24)}, model_type="gemma")
+    table = normal(0, 40, 24)
+    write_safetensors(base / "model.safetensors", dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], table))
+    merged = stored(merge(base, trained_token(tmp_path, "model.embed_tokens")))
+    assert list(merged) == ["model.embed_tokens.weight"], "the copy would lack the token"
+    adapter, _ = peft_adapter(tmp_path, {"lm_head": (40, 24)})
+    assert json.loads((merge(base, adapter) / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def trained_token(folder, module):
+    tensors = {f"{module}.token_adapter.trainable_tokens_delta": normal(7, 1, 24)}
+    return write_peft(folder / "token", tensors, trainable_token_indices=[3])
+
+
+def embedding_pair(folder, module):
+    down, up = normal(1, 4, 40, deviation=0.2), normal(2, 24, 4, deviation=0.2)
+    tensors = {f"{module}.lora_embedding_A": down, f"{module}.lora_embedding_B": up}
+    return write_peft(folder / "pair", tensors, r=4, lora_alpha=6), 1.5 * (up.astype(np.float64) @ down).T
+
+
+@pytest.mark.parametrize(
+    ("module", "kind"),
+    [
+        ("biogpt.embed_tokens", "BioGptForCausalLM"),
+        ("transformer.token_embeddings", "OpenELMForCausalLM"),
+        ("model.embeddings.tok_embeddings", "ModernBertForMaskedLM"),
+        ("language_model.model.decoder.embed_tokens", "Blip2ForConditionalGeneration"),
+    ],
+)
+def test_a_tied_table_of_any_name_takes_only_a_change_that_is_meant_for_the_head_too(tmp_path, module, kind):
+    shapes = {"qformer.word_embeddings.weight": (8, 16), f"{module}.weight": (40, 24)}
+    base = checkpoint(tmp_path, shapes, architectures=[kind])
+    assert_refused(base, embedding_pair(tmp_path, module)[0], "unsupported", "separate head")
+    merged = stored(merge(base, trained_token(tmp_path, module)))
+    assert merged.keys() == shapes.keys()
+    np.testing.assert_allclose(merged[f"{module}.weight"][3:4], normal(7, 1, 24), atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("head", "config"),
+    [
+        ({"output.weight": (40, 24)}, {"architectures": ["InternLM2ForCausalLM"]}),
+        ({}, {"architectures": ["ModernBertModel"], "tie_word_embeddings": True}),
+        ({}, {"architectures": ["ModernBertForMaskedLM"], "tie_word_embeddings": False}),
+    ],
+)
+def test_a_table_that_is_no_head_changes_alone(tmp_path, head, config):
+    base = checkpoint(tmp_path, {"model.tok_embeddings.weight": (40, 24), **head}, **config)
+    adapter, change = embedding_pair(tmp_path, "model.tok_embeddings")
+    assert_changes(base, merge(base, adapter), {"model.tok_embeddings.weight": change})
 
 
 def test_a_stored_head_that_differs_is_not_tied(tmp_path):

@@ -1,12 +1,14 @@
 """Faults that people met in other tools, each as its smallest input: bare files, with no more metadata than it needs.
 
-Every merge runs through both `apply_lora` and the command, which must write the same bytes.
+Every merge runs through both `apply_lora` and the command, which must write the same bytes and leave the base intact.
+The cases of switching adapters on resident weights are in test_switcher.py.
 """
 
 import json
 import subprocess
 import sys
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -20,6 +22,10 @@ from support.merging import gguf_metadata, safetensors_metadata
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 FOUR_HEADS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 4}
+
+
+def shapes_of(tensors):
+    return {name: tensor.values.shape for name, tensor in tensors.items()}
 
 
 class Bench:
@@ -42,11 +48,14 @@ class Bench:
 
     def merge(self, *adapters, suffix=None, **options):
         self.output = self.folder / f"out{suffix or self.model.suffix}"
-        succeed(*self._command(adapters, options), "--force")
+        base = self.model.read_bytes()
+        self.summary = succeed(*self._command(adapters, options), "--force").out
         by_command = self.output.read_bytes()
         self.report = lorabake.apply_lora(self.model, adapters, self.output, overwrite=True, **options)
         assert self.output.read_bytes() == by_command
+        assert self.model.read_bytes() == base
         self.merged = read_tensors(self.output)
+        assert shapes_of(self.merged) == shapes_of(self.base)
 
     def refusal(self, adapter):
         self.output = self.folder / f"refused{self.model.suffix}"
@@ -96,7 +105,10 @@ def test_a_lost_change_is_reported_with_a_wider_type(bench):
     bench.gguf({"x.weight": quantized("Q4_0")})
     tensors, change = pair("x", rms=5e-4)
     bench.merge(bench.adapter(tensors), rounding="nearest")
-    assert bench.report.tensors[0].kept == pytest.approx(bench.kept("x.weight", change), abs=0.05)
+    (reported,), base = bench.report.tensors, bench.base["x.weight"].values
+    error = np.linalg.norm(bench.merged["x.weight"].values - base - change) / np.linalg.norm(base)
+    assert reported.kept == pytest.approx(bench.kept("x.weight", change), abs=0.05)
+    assert reported.noise == pytest.approx(error, rel=0.1)
     assert "--merged-type" in bench.report.warnings[0]
 
 
@@ -105,14 +117,20 @@ def test_a_light_peft_adapter_survives_four_bits(bench):
     tensors, change = pair(Q_PROJ, rms=1e-4)
     bench.merge(bench.peft(tensors, r=4, lora_alpha=8))
     assert bench.kept("blk.0.attn_q.weight", rope(2 * change, 4)) == pytest.approx(1, abs=0.1)
+    base, inputs = bench.base["blk.0.attn_q.weight"].values, normal(5, 256, 1000)
+    outputs = bench.merged["blk.0.attn_q.weight"].values @ inputs
+    assert np.linalg.norm(outputs - (base + rope(2 * change, 4)) @ inputs) < np.linalg.norm(outputs - base @ inputs)
 
 
-def test_fp8_takes_a_twelfth_of_a_step(bench):
+@pytest.mark.parametrize(("rounding", "mean"), [("auto", 1.01), ("stochastic", 1.01), ("nearest", 1)])
+def test_fp8_takes_a_twelfth_of_a_step_unless_told_to_round_to_nearest(bench, rounding, mean):
     module = "double_blocks.0.img_attn.proj"
     bench.safetensors({f"{module}.weight": np.ones((256, 256), ml_dtypes.float8_e4m3fn)})
     factor = np.full((1, 256), 0.1, np.float32)
-    bench.merge(bench.adapter({f"{module}.lora_A.weight": factor, f"{module}.lora_B.weight": factor.T}))
-    assert bench.merged[f"{module}.weight"].values.mean() == pytest.approx(1.01, abs=1e-3)
+    adapter = bench.adapter({f"{module}.lora_A.weight": factor, f"{module}.lora_B.weight": factor.T})
+    bench.merge(adapter, rounding=rounding)
+    assert bench.merged[f"{module}.weight"].values.mean() == pytest.approx(mean, abs=1e-3)
+    assert f"{rounding} rounding" in bench.summary
 
 
 @pytest.mark.parametrize("block", ["middle_block_1", "mid_block_attentions_0"])
@@ -123,6 +141,9 @@ def test_a_float_checkpoint_becomes_a_quantized_gguf(bench, block):
     bench.merge(bench.adapter(tensors), suffix=".gguf", type="q4_0")
     assert bench.merged[name].type == "Q4_0"
     assert kept(bench.base[name].values, bench.merged[name].values, change) == pytest.approx(1, abs=0.05)
+    wanted, q4_0 = bench.base[name].values + change, gguf.GGMLQuantizationType.Q4_0
+    rounded_once = gguf.dequantize(gguf.quantize(wanted.astype(np.float32), q4_0), q4_0)
+    assert np.linalg.norm(bench.merged[name].values - wanted) < 1.01 * np.linalg.norm(rounded_once - wanted)
 
 
 def test_a_flux_gguf_keeps_all_else(bench):
@@ -150,10 +171,32 @@ def test_a_mix_of_types_needs_no_head_counts_or_config(bench):
     types = {"up": "Q4_K", "down": "Q6_K"}
     bench.gguf({f"blk.0.ffn_{x}.weight": quantized(types[x]) for x in types}, "llama", {"general.file_type": 15})
     pairs = {x: pair(f"model.layers.0.mlp.{x}_proj", seed=seed) for seed, x in enumerate(types)}
-    bench.merge(bench.peft(pairs["up"][0] | pairs["down"][0], r=4, lora_alpha=8))
+    adapter = bench.peft(pairs["up"][0] | pairs["down"][0], r=4, lora_alpha=8)
+    bench.merge(adapter)
     for x, (_, change) in pairs.items():
         assert bench.kept(f"blk.0.ffn_{x}.weight", 2 * change) == pytest.approx(1, abs=0.1)
-    assert gguf_metadata(bench.output)["general.file_type"] == 15
+    assert gguf_metadata(bench.output)["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_M
+    bench.merge(adapter, merged_type="f16")
+    assert gguf_metadata(bench.output)["general.file_type"] == gguf.LlamaFileType.MOSTLY_F16
+
+
+def test_a_quantized_base_needs_no_download_and_disk_only_for_the_output(bench, monkeypatch):
+    bench.gguf({"blk.0.ffn_up.weight": quantized("Q4_K")}, "llama")
+    tensors, change = pair("model.layers.0.mlp.up_proj")
+    adapter = bench.peft(tensors, r=4, lora_alpha=8, base_model_name_or_path="example/large-model")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    monkeypatch.setenv("TMPDIR", str(bench.folder))
+    monkeypatch.setattr("tempfile.tempdir", None)
+
+    def disk():
+        return sum(path.stat().st_size for path in bench.folder.rglob("*") if path.is_file())
+
+    before, meanwhile = disk(), []
+    output = bench.folder / "out.gguf"
+    lorabake.apply_lora(bench.model, adapter, output, progress=lambda _: meanwhile.append(disk()))
+    assert max(meanwhile) - before <= output.stat().st_size == disk() - before
+    base, merged = (read_tensors(path)["blk.0.ffn_up.weight"].values for path in (bench.model, output))
+    assert kept(base, merged, 2 * change) == pytest.approx(1, abs=0.1)
 
 
 def test_an_all_in_one_checkpoint_stays_whole(bench):
@@ -174,7 +217,9 @@ def test_a_gguf_adapter_leaves_a_model_that_stands_alone(bench):
     keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 6.0}
     bench.merge(write_gguf(bench.folder / "adapter.gguf", tensors, "llama", keys))
     bench.assert_change("blk.0.attn_q.weight", 1.5 * change)
-    assert gguf_metadata(bench.output).items() >= metadata.items()
+    written = gguf_metadata(bench.output)
+    assert written.items() >= metadata.items()
+    assert not written.keys() & keys.keys()
 
 
 def test_four_adapters_are_rounded_once(bench):
@@ -184,13 +229,13 @@ def test_four_adapters_are_rounded_once(bench):
     error = bench.merged["x.weight"].values - bench.base["x.weight"].values - sum(change for _, change in pairs)
     step = np.abs(bench.base["x.weight"].values).reshape(-1, 32).max(1).mean() / 127
     assert error.std() < 0.45 * step  # four roundings would leave 0.58 at the least
+    assert bench.merged["x.weight"].type == "Q8_0"
 
 
 def test_rank_one_leaves_the_size(bench):
     bench.gguf({"single_blocks.0.linear2.weight": quantized("Q4_0", 64, 320)})
     tensors, change = pair("transformer.single_transformer_blocks.0.proj_out", 64, 320, rank=1)
     bench.merge(bench.adapter(tensors))
-    assert bench.merged.keys() == bench.base.keys()
     assert bench.kept("single_blocks.0.linear2.weight", change) == pytest.approx(1, abs=0.1)
 
 
@@ -252,6 +297,17 @@ def test_two_voices_make_two_models(bench):
         bench.assert_change(f"{modules[0]}.weight", 0.5 * change)
 
 
+@pytest.mark.parametrize(
+    ("groups", "cause"),
+    [({}, "targets no layer"), ({"enable_lm": True, "target_modules_lm": ["q_proj"]}, "under residual_lm")],
+)
+def test_a_voice_that_its_own_config_does_not_describe_is_refused(bench, groups, cause):
+    """VoxCPM wraps only the groups that are switched on, and has both language models in one of them."""
+    module = "base_lm.layers.0.self_attn.q_proj"
+    bench.safetensors({f"{module}.weight": normal(0, 96, 128)})
+    assert cause in bench.refusal(voice(bench.folder / "voice", [module], **groups)[0])
+
+
 HEADER_CONFIG = {"transformer.lora_alpha": 64, "transformer.r": 16}
 
 
@@ -265,14 +321,18 @@ def test_alpha_is_found_in_the_header(bench, metadata):
     bench.merge(bench.adapter(tensors, metadata))
     bench.assert_change("transformer_blocks.0.attn.to_q.weight", 4 * change)
     assert "header" in bench.report.adapters[0].scale_source
+    assert bench.report.adapters[0].scale_source in bench.summary
 
 
 def test_a_whole_lokr_names_both_readings(bench):
     bench.safetensors({"x.weight": normal(0, 32, 32)})
     tensors = {"lora_unet_x.lokr_w1": normal(1, 4, 4), "lora_unet_x.lokr_w2": normal(2, 8, 8)}
-    bench.merge(bench.adapter(tensors | {"lora_unet_x.alpha": np.float32(1)}, {"ss_network_dim": "32"}))
+    adapter = bench.adapter(tensors | {"lora_unet_x.alpha": np.float32(1)}, {"ss_network_dim": "32"})
+    bench.merge(adapter)
     bench.assert_change("x.weight", np.kron(*tensors.values()))
     assert "1/32" in bench.report.warnings[0]
+    bench.merge(adapter, strength=1 / 32)
+    bench.assert_change("x.weight", np.kron(*tensors.values()) / 32)
 
 
 def test_linear_attention_value_heads_are_tiled(bench):
@@ -321,12 +381,15 @@ def test_one_misfit_names_both_shapes_and_can_be_skipped(bench):
 
 
 def test_flux_1_on_flux_2_is_one_short_error(bench):
-    bench.gguf({"single_blocks.0.linear2.weight": normal(0, 64, 256)})
-    message = bench.refusal(
-        bench.adapter(pair("lora_unet_single_blocks_0_linear2", 32, 160, suffixes=KOHYA_SUFFIXES)[0])
-    )
+    """From the headers alone: whatever read these values would complain of them instead."""
+    blocks = range(20)
+    bench.gguf({f"single_blocks.{block}.linear2.weight": np.full((64, 256), np.nan, np.float16) for block in blocks})
+    pairs = (pair(f"lora_unet_single_blocks_{block}_linear2", 32, 160, suffixes=KOHYA_SUFFIXES) for block in blocks)
+    message = bench.refusal(bench.adapter({key: np.nan * factor for one, _ in pairs for key, factor in one.items()}))
     assert "Flux.1" in message
     assert "Flux.2" in message
+    assert "40 of its 40 keys" in message
+    assert len(message.replace(str(bench.folder), "")) < 400
 
 
 def test_dora_rescales_the_rows_of_a_gguf(bench):

@@ -9,7 +9,7 @@ from lorabake import _core, families, files
 from lorabake._adapter import Adapter, PathLike, rule_factor
 from lorabake._errors import LorabakeError
 from lorabake._layout import Layout, Tie
-from lorabake._misfit import absent_warnings, check_fit
+from lorabake._misfit import check_fit, left_out_warnings
 from lorabake._model import ModelView
 from lorabake._report import UnmatchedKey
 from lorabake._wording import sentence
@@ -42,12 +42,15 @@ class Bound:
         touched = self.touched.get((role, name))
         return [self.adapters[index] for index in touched.adapters] if touched else []
 
+    def adapters_of_tie(self, tie: Tie) -> list[BoundAdapter]:
+        return self.adapters_of(tie.role, tie.embedding) + self.adapters_of(tie.role, tie.head)
+
     def broken_ties(self) -> list[Tie]:
         """The tied embeddings that the adapters make differ from their heads."""
         return [tie for tie in self.layout.ties if self._is_broken(tie)]
 
     def _is_broken(self, tie: Tie) -> bool:
-        changers = self.adapters_of(tie.role, tie.embedding) + self.adapters_of(tie.role, tie.head)
+        changers = self.adapters_of_tie(tie)
         tied = [adapter.opened.name for adapter in changers if adapter.opened.keeps_tied]
         parting = [adapter.opened.name for adapter in changers if not adapter.opened.keeps_tied]
         if tied and parting:
@@ -107,6 +110,7 @@ def bind(
             raise LorabakeError("unmatched_keys", f"The rules for {adapter.name} leave out every tensor it changes.")
         warnings += _adapter_warnings(bound[index], roles, layout, views)
     warnings += mixups.model_noise_warnings(layout, views)
+    warnings += mixups.idle_high_noise_warnings({role for role, _ in touched}, views)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
     return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(warnings)))
 
@@ -118,7 +122,7 @@ def _adapter_warnings(
     return [
         *adapter.warnings,
         *(sentence(f"{adapter.name}: {warning}") for warning in binding.warnings),
-        *absent_warnings(adapter, binding),
+        *left_out_warnings(adapter, binding),
         *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
         *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
         *_idle_rule_warnings(request, views, layout),

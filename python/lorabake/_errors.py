@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from lorabake._wording import displayable
+
 # The same words as csrc/base/error.h, which raises most of them.
 ErrorCode = Literal[
     "invalid_argument",  # the call or the command line is wrong
@@ -28,6 +30,7 @@ class LorabakeError(Exception):
     """A refusal or a failure. The message names the cause and the remedy; `code` is stable, for programs."""
 
     def __init__(self, code: ErrorCode, message: str) -> None:
+        message = displayable(message)  # it quotes strangers' files, and a traceback would print it as it is
         super().__init__(code, message)
         self.code = code
         self.message = message

@@ -58,7 +58,8 @@ def check_fit(
     raise LorabakeError("wrong_model", f"{adapter.path}{kind} does not fit {model} ({layout.family}): {advice}")
 
 
-def absent_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]:
+def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]:
+    """Of keys for a component that no model holds, and of those that --skip-unmatched skips."""
     warnings = [
         f"{adapter.name}: left out {counted(count, 'key')} for {component}, which no given file holds. "
         f"To merge that part too, give its model with {flag}."

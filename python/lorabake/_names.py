@@ -13,6 +13,9 @@ ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
 ROTATION_KEY = "prism.hadamard."
 DIFFUSERS_CONFIG_KEY = "lora_adapter_metadata"
 
+# The fields of config.json under which a multimodal model nests its language model's own.
+TEXT_CONFIGS = ("text_config", "llm_config", "lm_config", "decoder")
+
 # The files that show what a folder holds.
 ADAPTER_CONFIGS = ("adapter_config.json", "lora_config.json")
 MODEL_CONFIGS = ("config.json", "model_index.json")

@@ -7,6 +7,7 @@ SWAPPED_ADVICE = "If model and adapter were swapped, give this as the model (-m)
 
 _LONGEST_QUOTATION = 120
 _LONGEST_LIST = 5
+_LONGEST_MESSAGE = 4000
 
 
 def counted(count: int, noun: str) -> str:
@@ -34,6 +35,23 @@ def quoted(value: object) -> str:
 
 def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Spells out control codes, direction overrides and the like, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
+
+
+def displayable(message: str) -> str:
+    """One harmless line, whatever a file put into it. A long one loses its middle, since the remedy comes last."""
+    return _without_middle(printable(_without_middle(message)))
+
+
+def _without_middle(text: str) -> str:
+    kept = (_LONGEST_MESSAGE - 3) // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:kept]}...{text[-kept:]}"
 
 
 def sentence(text: str) -> str:

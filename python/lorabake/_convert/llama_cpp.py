@@ -19,6 +19,7 @@ from lorabake._errors import LorabakeError
 from lorabake._layout import Layout
 from lorabake._model import ModelView
 from lorabake._names import GGUF_EMBEDDING
+from lorabake.families.language.gguf_model import MMPROJ_ARCHITECTURE
 
 Factor = NDArray[np.float32]
 
@@ -33,7 +34,7 @@ _NEVER_ADAPTED_WITH_LATENT_ATTENTION = re.compile(r"(?:^output|\.attn_q)\.weight
 
 
 def metadata(bound: Bound, view: ModelView, model_name: str) -> dict[str, str]:
-    if not bound.layout.architecture or bound.layout.architecture == "clip":
+    if not bound.layout.architecture or bound.layout.architecture == MMPROJ_ARCHITECTURE:
         problem = f"{view.label} ({bound.layout.family}) is not a model to which llama.cpp applies adapters"
         raise LorabakeError("unsupported", f"{problem}. Merge the adapter, or write it with -o NAME.safetensors.")
     return {

@@ -6,7 +6,7 @@ from typing import Any
 
 from lorabake._errors import LorabakeError
 from lorabake._memory.arrays import Array
-from lorabake.families.language.architectures import ARCHITECTURES
+from lorabake.families.language.architectures import BY_MODEL_TYPE
 from lorabake.families.language.orders import SizeError, Sizes
 
 ARCHITECTURE = "general.architecture"
@@ -50,8 +50,7 @@ def check_head_counts(arrays: Mapping[str, Array], metadata: Mapping[str, Any], 
 
 
 def _architecture(config: Mapping[str, Any]) -> str | None:
-    kind = config.get("model_type")
-    return next((name for name, entry in ARCHITECTURES.items() if kind in entry.model_types.split()), None)
+    return BY_MODEL_TYPE.get(str(config.get("model_type")))
 
 
 def _has_fewer_keys(arrays: Mapping[str, Array], query: str, key: str) -> bool:

@@ -93,6 +93,6 @@ def _changes_alike(first: Key, second: Key, bound: Bound) -> bool:
 
 
 def _cannot_untie(tie: Tie, bound: Bound) -> LorabakeError:
-    changer = (bound.adapters_of(tie.role, tie.embedding) + bound.adapters_of(tie.role, tie.head))[0].opened.name
+    changer = bound.adapters_of_tie(tie)[0].opened.name
     problem = f"{changer} makes {tie.embedding} differ from {tie.head}, and the model ties the two together"
     return LorabakeError("unsupported", f"{problem}. If it can run with a separate head, {_UNTIE}.")

@@ -37,6 +37,16 @@ def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[str
     ]
 
 
+def idle_high_noise_warnings(roles: Collection[str], views: Sequence[ModelView]) -> list[str]:
+    """`roles` are those of the models that any adapter changes. diffusers would choose the other of the two."""
+    return [
+        f"No adapter changes {view.label}, which takes only those that are meant for it. To send one there, use "
+        f"--role {HIGH_NOISE_ROLE} or the tag <lora:|high_noise|NAME:1>."
+        for view in views
+        if view.role == HIGH_NOISE_ROLE and view.role not in roles and DENOISER_ROLE in roles
+    ]
+
+
 def adapter_noise_warnings(
     adapter: str, roles: Collection[str], layout: Layout, views: Sequence[ModelView]
 ) -> list[str]:

@@ -105,3 +105,5 @@ ARCHITECTURES = {
     ),
     "t5encoder": Architecture({"token_embd": "shared encoder.embed_tokens", **layers.T5_ENCODER}, "", has_head=False),
 }
+
+BY_MODEL_TYPE = {kind: name for name, entry in ARCHITECTURES.items() for kind in entry.model_types.split()}

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorabake._model import ModelView
+from lorabake._names import TEXT_CONFIGS
 from lorabake.families import direct
 from lorabake.families.hints import Hints
 from lorabake.families.language import experts
-from lorabake.families.language.architectures import ARCHITECTURES
+from lorabake.families.language.architectures import ARCHITECTURES, BY_MODEL_TYPE
 from lorabake.families.language.description import Description
 from lorabake.families.language.gguf_model import FUSIONS
 from lorabake.families.language.orders import Sizes
@@ -17,8 +18,6 @@ from lorabake.families.language.spellings import add_spellings
 from lorabake.families.language.ties import add_vocabulary
 from lorabake.families.packed import packed_targets
 from lorabake.families.placements import Parameters, add_aliases, transpose
-
-_BY_MODEL_TYPE = {kind: name for name, entry in ARCHITECTURES.items() for kind in entry.model_types.split()}
 
 # GPT-2's Conv1D layers are stored [in, out]. Other models have ordinary layers of the same names.
 _CONV1D = re.compile(r"(^|\.)h\.\d+\.(attn|crossattention|mlp)\.(c_attn|q_attn|c_proj|c_fc|c_fc2)\.weight$")
@@ -36,7 +35,7 @@ _NO_ARCHITECTURE = (
 def describe(view: ModelView, hints: Hints) -> Description:
     config = _text_config(view.config)
     model_type = str(config.get("model_type", ""))
-    name = _BY_MODEL_TYPE.get(model_type)
+    name = BY_MODEL_TYPE.get(model_type)
     parameters = direct.own_parameters(view)
     has_conv1d = _transpose_conv1d(parameters, model_type)
     is_alternating, is_transposed = _orient_experts(parameters, name, model_type)
@@ -63,7 +62,7 @@ def describe(view: ModelView, hints: Hints) -> Description:
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's own fields, which a multimodal model nests."""
-    for key in ("text_config", "llm_config", "lm_config", "decoder"):
+    for key in TEXT_CONFIGS:
         if isinstance(section := config.get(key), Mapping):
             return {"model_type": config.get("model_type", ""), **section}
     return config

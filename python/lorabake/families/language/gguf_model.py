@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lorabake._layout import Component, Placement, Span, Tie
 from lorabake._model import ModelView
-from lorabake._names import GGUF_EMBEDDING, GGUF_HEAD, ROTATION_KEY, TOKEN_TABLES
+from lorabake._names import GGUF_EMBEDDING, GGUF_HEAD, TOKEN_TABLES
 from lorabake.families import direct
 from lorabake.families.hints import Hints
 from lorabake.families.language import towers
@@ -15,7 +15,7 @@ from lorabake.families.language.rules import Table, trained_parameters
 from lorabake.families.language.spellings import add_spellings
 from lorabake.families.language.ties import add_shared_embedding
 from lorabake.families.packed import QKV, Packing, joined_modules, split_modules
-from lorabake.families.placements import Parameters, add_aliases, refused, whole
+from lorabake.families.placements import Parameters, add_aliases, whole
 
 MMPROJ_ARCHITECTURE = "clip"
 # Linear layers that may have one output. ggml's writer, and so llama-quantize, stores those as vectors.
@@ -30,10 +30,6 @@ _OTHER_FUSIONS = (
 )
 FUSIONS = (_FUSED_QKV, *_OTHER_FUSIONS)
 
-_ROTATED = (
-    "this file holds its weights in a rotated basis (prism.hadamard), where the adapter's change would be wrong. "
-    "Merge into the original model and quantize that"
-)
 _UNKNOWN = (
     "lorabake does not know how the converter arranges the weights of {}, and a wrong row order would spoil the model "
     "without an error. Use an adapter in llama.cpp's GGUF format, merge into the model's safetensors folder, or "
@@ -77,8 +73,6 @@ def _stored_parameters(view: ModelView, hints: Hints, architecture: Architecture
     for name, target in parameters.items():
         if len(target.shape) == 1 and name.endswith(_ONE_ROW_LAYERS):
             parameters[name] = target._replace(shape=(1, *target.shape))
-    if any(key.startswith(ROTATION_KEY) for key in view.metadata):
-        parameters = {name: refused(one, _ROTATED) if one.shape[1:] else one for name, one in parameters.items()}
     qkv = _FUSED_QKV._replace(rows_per_input=2) if architecture and architecture.has_gated_queries else _FUSED_QKV
     # `attn_qkv` of a linear-attention layer is not made of these parts.
     attention = {name: one for name, one in parameters.items() if not _is_linear_attention(parameters, name)}
@@ -139,8 +133,7 @@ def _ties(view: ModelView, name: str, parameters: Parameters, architecture: Arch
     has_head = architecture.has_head if architecture else view.metadata.get(f"{name}.attention.causal", True)
     if not has_head or GGUF_HEAD in parameters or GGUF_EMBEDDING not in parameters:
         return []
-    embedding = parameters[GGUF_EMBEDDING]
-    parameters[GGUF_HEAD] = whole(GGUF_HEAD, embedding.shape)._replace(refusal=embedding.refusal)
+    parameters[GGUF_HEAD] = whole(GGUF_HEAD, parameters[GGUF_EMBEDDING].shape)
     refusal = None
     if "cls.output.weight" in parameters:
         refusal = "this file has a classifier in place of the output head"

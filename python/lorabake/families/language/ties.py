@@ -1,5 +1,6 @@
 """Embeddings and output heads of checkpoints: which are one tensor, and which may grow with the vocabulary."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from lorabake import _core
 from lorabake._layout import Tie
 from lorabake._model import ModelView
+from lorabake._names import TEXT_CONFIGS
 from lorabake.families.hints import Hints
 from lorabake.families.placements import Parameters, add_aliases, refused, whole
 
@@ -21,6 +23,7 @@ class _Vocabulary(NamedTuple):
 _SCALED_HEAD = "T5 scales its output only while the head is tied, so a separate head would change every logit"
 _THREE_WAY = "its encoder, decoder and head share one table, and untying would separate all three"
 _TIED_BIAS = "the bias of its masked-LM head is tied as well, and transformers would lose it once untied"
+_UNKNOWN_HEAD = "lorabake does not know what this model calls a separate head. Apply the adapter at run time instead"
 
 _VOCABULARIES = (
     _Vocabulary("model.embed_tokens", "lm_head", "model.norm"),
@@ -45,6 +48,7 @@ _VOCABULARIES = (
 )
 # A checkpoint's parameters that have a row for each token.
 VOCABULARY_SIZED = re.compile(r"embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head|^shared\.|predictions\.")
+_TOKEN_TABLE = re.compile(r"(^|\.)((tok|token|word)_embed\w*|embed_tokens|embeddings?|wte)\.weight$")
 _VOCABULARY_KEY = r"emb|head|wte|shared|proj_out|predictions|^output\."
 # A masked-LM head holds its bias under two names, and a checkpoint stores the first.
 _HEAD_BIASES = {"cls.predictions.bias": "cls.predictions.decoder.bias", "lm_head.bias": "lm_head.decoder.bias"}
@@ -65,7 +69,7 @@ def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints) -> lis
     add_shared_embedding(parameters)
     found = next((entry for entry in _VOCABULARIES if f"{entry.embedding}.weight" in parameters), None)
     if found is None:
-        return []
+        return _tie_of_unknown_kind(view, parameters)
     module = _HEAD_BY_MODEL_TYPE.get(str(view.config.get("model_type")), found.head)
     embedding, head = f"{found.embedding}.weight", f"{module}.weight"
     is_tied = _is_tied(view.config, head in parameters, f"{found.trunk_end}.weight" in parameters)
@@ -99,12 +103,25 @@ def add_shared_embedding(parameters: Parameters) -> None:
             parameters.update(dict.fromkeys(sides, refused(shared, _ONE_SIDE)))
 
 
+def _tie_of_unknown_kind(view: ModelView, parameters: Parameters) -> list[Tie]:
+    """Outside `_VOCABULARIES`, a tie shows as a token table beside which no other tensor could be the head."""
+    tables = [name for name, target in parameters.items() if len(target.shape) == 2 and _TOKEN_TABLE.search(name)]
+    if not tables or not _is_tied(view.config, has_head=False, is_whole_model=False):
+        return []
+    embedding = max(tables, key=lambda name: math.prod(parameters[name].shape))  # a tower may have a small one
+    head, shape = "lm_head.weight", parameters[embedding].shape
+    if head in parameters or sum(target.shape == shape for target in parameters.values()) > 1:
+        return []
+    parameters[head] = whole(head, shape)
+    return [Tie(view.role, embedding, head, _UNKNOWN_HEAD)]
+
+
 def _is_tied(config: Mapping[str, Any], has_head: bool, is_whole_model: bool) -> bool:
-    sections = [config, config.get("text_config"), config.get("decoder")]
-    flags = [section.get("tie_word_embeddings") for section in sections if isinstance(section, Mapping)]
-    stated = [flag for flag in flags if flag is not None]
+    sections = [section for section in (config, *map(config.get, TEXT_CONFIGS)) if isinstance(section, Mapping)]
+    stated = [flag for section in sections if (flag := section.get("tie_word_embeddings")) is not None]
     if has_head:
-        return bool(stated) and all(stated)
+        # transformers 4 leaves the flag out of config.json where it is true.
+        return bool(config) and all(stated)
     if stated and not any(stated):
         return False
     classes = config.get("architectures")
