@@ -44,7 +44,7 @@ def test_the_message_names_the_file_and_the_cause(tmp_path, content, message):
 
 def test_size_is_checked_before_reading(tmp_path):
     (tmp_path / "c.json").write_text(TEXT, encoding="utf-8")
-    with pytest.raises(LorabakeError, match="at most 10"):
+    with pytest.raises(LorabakeError, match="limit of 10 bytes"):
         read_json(tmp_path / "c.json", max_bytes=10)
 
 

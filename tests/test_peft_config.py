@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from lorabake import _expressions
 from lorabake.adapters.peft import _patterns
 from support.adapter_cases import Base
 from support.files import lora_pair, write_peft
@@ -54,7 +55,7 @@ def test_patterns_choose_as_python_does():
     hits = 0
     for _ in range(150):
         patterns = [choices.choice(["", "", "^"]) + "".join(choices.choices(pieces, k=3)) for _ in range(4)]
-        matcher = _patterns.Patterns(dict.fromkeys(patterns), "test")
+        matcher = _patterns.Patterns(dict.fromkeys(patterns), "test", _expressions.Budget())
         for path in ("".join(choices.choices("ab._", k=choices.randrange(1, 7))) for _ in range(30)):
             expected = next((key for key in patterns if re.match(rf"(.*\.)?({key})$", path)), None)
             assert matcher.first_match(path) == expected, (patterns, path)
@@ -65,7 +66,7 @@ def test_patterns_choose_as_python_does():
 @pytest.mark.parametrize("spell", [str, "^{}".format, re.escape], ids=["plain", "pinned", "escaped"])
 def test_a_pattern_for_each_of_thousands_of_modules(spell):
     paths = [f"model.layers.{layer}.mlp.experts.{expert}.up_proj" for layer in range(24) for expert in range(128)]
-    matcher = _patterns.Patterns(map(spell, paths), "test")
+    matcher = _patterns.Patterns(list(map(spell, paths)), "test", _expressions.Budget())
     assert [matcher.first_match(path) for path in paths] == list(map(spell, paths))
 
 
@@ -83,7 +84,7 @@ def test_a_pattern_for_each_of_thousands_of_modules(spell):
     ids=lambda text: text[:20],
 )
 def test_a_pattern_cannot_hang_the_merge(base, peft, monkeypatch, pattern, message):
-    monkeypatch.setattr(_patterns, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(_expressions, "MAX_SECONDS", 0.1)
     base.refuses(peft(alpha_pattern={pattern: 1}), "invalid_config", message)
 
 

@@ -9,6 +9,7 @@ from lorabake._adapter import Adapter
 from lorabake._errors import LorabakeError
 from lorabake._model import ModelView
 from lorabake._names import ADAPTER_CONFIGS, ROTATION_KEY
+from lorabake.adapters import pytorch_keys
 
 _MOST_THREADS = 4096
 _FACTOR_MARKS = ("lora_down", "lora_up", "hada_", "lokr_", "oft_")
@@ -30,11 +31,17 @@ _PLAIN_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4"
 
 
 def open_bases(model: files.Models, adapters: Sequence[Adapter]) -> dict[str, files.OpenedModel]:
-    for source in model.values() if isinstance(model, Mapping) else [model]:
-        if isinstance(source, str | os.PathLike) and _is_adapter_folder(Path(source)):
-            raise _swapped(os.fspath(source), adapters)
+    sources = model.values() if isinstance(model, Mapping) else [model]
+    paths = [files.user_path(source) for source in sources if isinstance(source, str | os.PathLike)]
     with files.os_errors("read the model"):
-        models = files.open_models(model)
+        if folder := next(filter(_is_adapter_folder, paths), None):
+            raise _swapped(str(folder), adapters)
+        try:
+            models = files.open_models(model)
+        except LorabakeError:
+            if file := next(filter(_is_pytorch_adapter, paths), None):
+                raise _swapped(str(file), adapters) from None
+            raise
     for opened in models.values():
         check_base(opened.view, adapters)
     return models
@@ -72,10 +79,15 @@ def _is_adapter_folder(path: Path) -> bool:
     return not any(path.glob("*model*-of-*.safetensors")) and not (path / "model.safetensors").exists()
 
 
+def _is_pytorch_adapter(path: Path) -> bool:
+    return os.path.isfile(path) and _are_factors(pytorch_keys(path))  # noqa: PTH113 (never raises)
+
+
 def _is_adapter(view: ModelView) -> bool:
-    if view.metadata.get("general.type") == "adapter":
-        return True
-    names = list(view.tensors)
+    return view.metadata.get("general.type") == "adapter" or _are_factors(list(view.tensors))
+
+
+def _are_factors(names: Sequence[str]) -> bool:
     sample = names[:: max(1, len(names) // 64)]
     factors = sum(_core.parse_key(name)[1].startswith(_FACTOR_MARKS) for name in sample)
     return 3 * factors > len(sample)

@@ -28,6 +28,7 @@ def listed(names: Iterable[str]) -> str:
 def quoted(value: object) -> str:
     """A config's value as its JSON spells it."""
     try:
+        value = value[: _LONGEST_QUOTATION + 1] if isinstance(value, str | list) else value
         return shortened(json.dumps(value, default=str), _LONGEST_QUOTATION)
     except RecursionError:
         return "a deeply nested value"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lorabake import _core, files
 from lorabake._adapter import PathLike
+from lorabake._downloads import check_finished, impostor
 from lorabake._errors import LorabakeError
 from lorabake._names import DENOISER_PREFIX, TOKEN_TABLES
 from lorabake._plan.tensors import ModelPlan, PlannedTensor
@@ -16,20 +17,26 @@ from lorabake._plan.types import fitting_type
 from lorabake._tensor_types import is_quantized, type_table
 from lorabake._wording import first_of
 
+MAX_ENTRIES = 50_000  # of the old format; the core has a limit for GGUF
+
 _MAKE_ONE = "Make one with llama-imatrix, on this model"
 
 
 class Entry(NamedTuple):
     sums: _core.Tensor  # of squared activations: one row for each expert
-    counts: Sequence[float]  # of the tokens behind each row
+    counts: _core.Tensor | int  # of the tokens behind each row, or behind all
 
 
 class ImportanceMatrix:
     def __init__(self, source: PathLike) -> None:
         self.path = files.locate(source, "importance matrix")
+        check_finished(self.path)
         content = _core.Source.file(str(self.path))
-        is_gguf = content.size >= 4 and content.read(0, 4) == b"GGUF"
-        self.entries = _gguf_entries(_core.read_header(content)) if is_gguf else _dat_entries(content)
+        start = content.read(0, min(content.size, 64))
+        # The old format starts with a count, whose high bytes are zero, and whose low one may well be "<".
+        if (problem := impostor(start.decode("latin-1"))) and (b"\0" not in start or not any(start)):
+            raise LorabakeError("invalid_file", f"{self.path} {problem}.")
+        self.entries = _gguf_entries(_core.read_header(content)) if start[:4] == b"GGUF" else _dat_entries(content)
         if not self.entries:
             raise _not_a_matrix(self.path)
 
@@ -42,16 +49,20 @@ class ImportanceMatrix:
         entry = self.entry(tensor.name)
         if entry is None:
             return None
-        sums, width = array("f", entry.sums.read_f32()), tensor.shape[-1]
-        if len(sums) not in (width, width * math.prod(tensor.shape[:-2])):
-            problem = f"{self.path} has {len(sums):,} values for {tensor.name}, whose shape is {list(tensor.shape)}"
+        size, width = math.prod(entry.sums.shape), tensor.shape[-1]
+        if size not in (width, width * math.prod(tensor.shape[:-2])):
+            problem = f"{self.path} has {size:,} values for {tensor.name}, whose shape is {list(tensor.shape)}"
             raise LorabakeError("wrong_model", f"{problem}: it was made for another model. {_MAKE_ONE}.")
-        if not math.isfinite(sum(sums) + sum(entry.counts)) or min(sums) < 0:
+        if not isinstance(entry.counts, int) and math.prod(entry.counts.shape) not in (1, size // width):
+            raise _not_a_matrix(self.path)
+        sums = array("f", entry.sums.read_f32())
+        counts = [entry.counts] if isinstance(entry.counts, int) else array("f", entry.counts.read_f32())
+        if not math.isfinite(sum(sums) + sum(counts)) or min(sums) < 0:
             problem = f"{self.path} has values for {tensor.name} that are negative or not finite"
             raise LorabakeError("not_finite", f"{problem}. {_MAKE_ONE}.")
         means = array("f")
         for row, start in enumerate(range(0, len(sums), width)):
-            count, values = entry.counts[row % len(entry.counts)], sums[start : start + width]
+            count, values = counts[row % len(counts)], sums[start : start + width]
             # No token reached this expert, so nothing is known of its columns.
             means.extend([value / count for value in values] if count >= 1 and any(values) else [1.0] * width)
         return means.tobytes() * (width * math.prod(tensor.shape[:-2]) // len(sums))
@@ -95,9 +106,7 @@ def _gguf_entries(header: _core.Header) -> dict[str, Entry]:
     tensors = {tensor.name: tensor for tensor in header.tensors if tensor.type == "F32" and tensor.nbytes}
     names = (name.removesuffix(".in_sum2") for name in tensors if name.endswith(".in_sum2"))
     return {
-        name: Entry(tensors[f"{name}.in_sum2"], array("f", counts.read()))
-        for name in names
-        if (counts := tensors.get(f"{name}.counts"))
+        name: Entry(tensors[f"{name}.in_sum2"], counts) for name in names if (counts := tensors.get(f"{name}.counts"))
     }
 
 
@@ -116,11 +125,14 @@ def _dat_entries(source: _core.Source) -> dict[str, Entry]:
         return int(struct.unpack("<i", source.read(take(4), 4))[0])
 
     entries = {}
-    for _ in range(integer()):
+    if (entry_count := integer()) > MAX_ENTRIES:
+        problem = f"{source.label} is not an importance matrix, or is over the limit of {MAX_ENTRIES:,} entries"
+        raise LorabakeError("invalid_file", f"{problem}. {_MAKE_ONE}.")
+    for _ in range(entry_count):
         length = integer()
-        name = source.read(take(length), min(length, 1024)).decode(errors="replace")
+        name = source.read(take(length), min(length, 512)).decode(errors="replace")
         calls, count = integer(), integer()
-        entries[name] = Entry(_core.Tensor(name, "F32", (count,), source, take(4 * count)), [max(calls, 1)])
+        entries[name] = Entry(_core.Tensor("sums", "F32", (count,), source, take(4 * count)), max(calls, 1))
     return entries
 
 

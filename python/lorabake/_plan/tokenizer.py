@@ -1,7 +1,8 @@
 """A fine-tune often teaches a chat template or an end-of-text token. Without them the merged model rambles."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,19 @@ from typing import Any
 from lorabake import files
 from lorabake._adapter import PathLike
 from lorabake._binding import Bound
-from lorabake._config import read_json
+from lorabake._config import read_bytes, read_json, read_json_list
+from lorabake._downloads import impostor
 from lorabake._errors import LorabakeError
 from lorabake._plan.outputs import json_bytes
 from lorabake._plan.tensors import ModelPlan
+from lorabake._wording import quoted
+from lorabake.files._links import check_inside
 
+MAX_VOCABULARY_BYTES = 96 * 2**20  # of all of a tokenizer's files
+MAX_TEMPLATE_BYTES = 2**20
+MAX_TEMPLATES = 32
+
+_TEMPLATE_NAME = re.compile(r"\w[\w .+-]{0,49}")  # it becomes a file's
 _DEFAULT = "default"
 _TEMPLATE_FILE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -43,6 +52,8 @@ def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> No
     path = files.locate(source, "tokenizer", _WEIGHTS)
     is_template = path.suffix.lower() == ".jinja"
     folder = path if path.is_dir() else path.parent
+    if not is_template:
+        _check_files(folder)
     chat = ChatFormat({_DEFAULT: _read_text(path)}, None) if is_template else _read_folder(folder)
     if not chat.templates and not chat.end_token and not (folder / "tokenizer.json").is_file():
         message = (
@@ -56,6 +67,17 @@ def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> No
     else:
         message = "--tokenizer-from needs a GGUF or a model folder: a lone safetensors file has no tokenizer."
         raise LorabakeError("unsupported", message)
+
+
+def _check_files(folder: Path) -> None:
+    """Before any of them is taken into the output."""
+    names = (*_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE, "chat_template.json")
+    paths = [*(folder / name for name in names if (folder / name).is_file()), *_template_files(folder)]
+    for path in paths:
+        check_inside(path, folder)
+    if sum(path.stat().st_size for path in paths) > MAX_VOCABULARY_BYTES:
+        message = f"The tokenizer in {folder} is over the limit of {MAX_VOCABULARY_BYTES:,} bytes."
+        raise LorabakeError("invalid_config", message)
 
 
 def _warn_of_differences(plan: ModelPlan, bound: Bound) -> None:
@@ -101,10 +123,20 @@ def _read_folder(folder: Path) -> ChatFormat:
         templates |= {name: text for name, text in named if isinstance(name, str) and isinstance(text, str)}
     if (folder / _TEMPLATE_FILE).is_file():
         templates[_DEFAULT] = _read_text(folder / _TEMPLATE_FILE)
-    templates |= {path.stem: _read_text(path) for path in sorted((folder / _NAMED_TEMPLATES).glob("*.jinja"))}
+    template_files = _template_files(folder)
+    if len(templates) + len(template_files) > MAX_TEMPLATES:
+        raise LorabakeError("invalid_config", f"{folder} is over the limit of {MAX_TEMPLATES} chat templates.")
+    templates |= {path.stem: _read_text(path) for path in template_files}
+    for name in templates:
+        if not _TEMPLATE_NAME.fullmatch(name):
+            raise LorabakeError("invalid_config", f"{folder} has a chat template with the odd name {quoted(name)}.")
     end = config.get("eos_token") or _optional_json(folder / "special_tokens_map.json").get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
     return ChatFormat(templates, end if isinstance(end, str) else None)
+
+
+def _template_files(folder: Path) -> list[Path]:
+    return sorted(path for path in (folder / _NAMED_TEMPLATES).glob("*.jinja") if path.is_file())
 
 
 def _read_gguf(plan: ModelPlan) -> ChatFormat:
@@ -140,19 +172,19 @@ def _carry_into_gguf(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> 
 
 def _carry_into_folder(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> None:
     own = plan.model.path
+    added = _added_tokens(folder)
     if folder:
         # A tokenizer's files belong together: none of the old one may stay beside a whole new one.
         is_whole = any((folder / name).is_file() for name in _VOCABULARY_FILES)
         for name in (*_VOCABULARY_FILES, *_SETTINGS_FILES):
             if (folder / name).is_file() or is_whole:
                 plan.side_files[name] = (folder / name).read_bytes() if (folder / name).is_file() else None
-    plan.side_files |= {f"{_NAMED_TEMPLATES}/{path.name}": None for path in (own / _NAMED_TEMPLATES).glob("*.jinja")}
+    plan.side_files |= {f"{_NAMED_TEMPLATES}/{path.name}": None for path in _template_files(own)}
     for name, text in (chat.templates or _read_folder(own).templates).items():
-        file = _TEMPLATE_FILE if name == _DEFAULT else f"{_NAMED_TEMPLATES}/{Path(name).name}.jinja"
+        file = _TEMPLATE_FILE if name == _DEFAULT else f"{_NAMED_TEMPLATES}/{name}.jinja"
         plan.side_files[file] = text.encode(errors="replace")
     if _DEFAULT in chat.templates and (own / "chat_template.json").is_file():
         plan.side_files["chat_template.json"] = json_bytes({"chat_template": chat.templates[_DEFAULT]})
-    added = _added_tokens(folder)
     size = next((section["vocab_size"] for section in plan.config_sections() if "vocab_size" in section), None)
     if isinstance(size, int) and max(added.values(), default=0) >= size:
         plan.warnings.append(f"{folder} has tokens up to {max(added.values()):,}, and the model only {size:,} rows.")
@@ -175,13 +207,16 @@ def _stop_at(plan: ModelPlan, token: int) -> None:
 def _added_tokens(folder: Path | None) -> dict[str, int]:
     if folder is None:
         return {}
-    listed = _optional_json(folder / "tokenizer.json").get("added_tokens")
-    pairs = (
-        [(entry.get("id"), entry) for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
-    )
+    path = folder / "tokenizer.json"
+    tokens = _by_content(read_json_list(path, "added_tokens", MAX_VOCABULARY_BYTES) if path.is_file() else [])
     if isinstance(by_id := _optional_json(folder / _CONFIG_FILE).get("added_tokens_decoder"), dict):
-        pairs += [(index, entry) for index, entry in by_id.items() if isinstance(entry, dict)]
-    return {str(entry.get("content")): int(str(index)) for index, entry in pairs if str(index).isdecimal()}
+        tokens |= _by_content(entry | {"id": index} for index, entry in by_id.items() if isinstance(entry, dict))
+    return tokens
+
+
+def _by_content(entries: Iterable[Any]) -> dict[str, int]:
+    pairs = ((entry.get("content"), str(entry.get("id"))) for entry in entries if isinstance(entry, dict))
+    return {str(content): int(index) for content, index in pairs if index.isdecimal() and len(index) < 10}
 
 
 def _gguf_keys(plan: ModelPlan) -> list[str]:
@@ -198,5 +233,7 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 
 def _read_text(path: Path) -> str:
-    content = path.read_bytes()
+    content = read_bytes(path, MAX_TEMPLATE_BYTES)
+    if content.startswith(b"version ") and (problem := impostor(content.decode("latin-1"))):
+        raise LorabakeError("invalid_config", f"{path} {problem}.")
     return content.decode(json.detect_encoding(content), errors="replace").replace("\r\n", "\n")

@@ -7,6 +7,10 @@ from typing import Any
 from lorabake._errors import LorabakeError
 from lorabake._wording import quoted
 
+MAX_CONFIG_VALUES = 250_000  # room for two patterns on each module of a large mixture of experts
+MAX_TEXT_LENGTH = 4096
+MAX_NAMES = 1000  # each is compared with every module
+
 _LARGEST_F32 = 3.4028234e38
 _LARGEST_COUNT = 2**31 - 1
 
@@ -50,14 +54,14 @@ class Fields:
 
     def text(self, name: str) -> str | None:
         value = self.values.get(name)
-        if value is not None and not isinstance(value, str):
-            raise self.invalid(name, "a string")
+        if value is not None and not (isinstance(value, str) and len(value) <= MAX_TEXT_LENGTH):
+            raise self.invalid(name, f"a string of at most {MAX_TEXT_LENGTH:,} characters")
         return value or None
 
     def names(self, name: str) -> list[str]:
         value = self.values.get(name) or []
-        if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
-            raise self.invalid(name, "a list of names")
+        if not (isinstance(value, list) and len(value) <= MAX_NAMES and all(isinstance(item, str) for item in value)):
+            raise self.invalid(name, f"a list of names, at most {MAX_NAMES:,}")
         return value
 
     def section(self, name: str) -> "Fields":

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from lorabake._downloads import check_not_begun
 from lorabake._errors import LorabakeError
 from lorabake._names import ADAPTER_CONFIGS, MODEL_CONFIGS
 from lorabake._wording import SWAPPED_ADVICE, listed
@@ -36,6 +37,7 @@ def find_weights(folder: Path) -> Path:
     if candidates:
         names = listed(path.name for path in candidates)
         raise LorabakeError("invalid_file", f"{folder} holds several weights files. Give the one to merge: {names}.")
+    check_not_begun(folder)
     raise _no_weights(folder, entries)
 
 

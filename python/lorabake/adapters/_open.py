@@ -8,7 +8,9 @@ from typing import Any
 from lorabake._config import read_json
 from lorabake._core import parse_key
 from lorabake._errors import LorabakeError
-from lorabake._wording import SWAPPED_ADVICE, listed
+from lorabake._names import ADAPTER_VERSION, ADAPTER_VERSION_KEY
+from lorabake._wording import SWAPPED_ADVICE, listed, quoted
+from lorabake.adapters._fields import MAX_CONFIG_VALUES
 from lorabake.adapters._folders import display_name, find_weights, own_config, unclaimed_config
 from lorabake.adapters._mlx import MlxAdapter
 from lorabake.adapters._opened import OpenedAdapter
@@ -17,8 +19,7 @@ from lorabake.adapters._voxcpm import VoxCpmAdapter
 from lorabake.adapters._weights import Weights, read_weights
 from lorabake.adapters.peft import PeftAdapter
 
-# Patterns for every module of a large mixture of experts take a few megabytes.
-MAX_CONFIG_BYTES = 16 * 2**20
+MAX_NAME_PARTS = 32  # every ending of a key is looked up
 
 # Whole models have parameters of these names too.
 _WEAK_ROLES = ("", "alpha", "scale")
@@ -39,14 +40,9 @@ _BASE_FIELDS = (
 def open_adapter(source: str | os.PathLike[str]) -> OpenedAdapter:
     """Reads the headers and the config of a weights file, or of the adapter in a folder."""
     weights = read_weights(_weights_path(Path(source)))
-    if not weights.tensors:
-        raise LorabakeError(
-            "invalid_file",
-            f"{weights.path} holds no tensors. A sharded training run saves such a file unless it gathers the "
-            "weights first: save the adapter again, or use one of the run's checkpoints.",
-        )
+    _check_weights(weights)
     config_path = _config_path(weights)
-    config = read_json(config_path, MAX_CONFIG_BYTES) if config_path else {}
+    config = _read_config(config_path) if config_path else {}
     convention = _convention(weights, config_path, config)
     return convention(
         name=display_name(weights.path),
@@ -69,6 +65,27 @@ def _weights_path(source: Path) -> Path:
     except OSError as error:
         raise LorabakeError("io_error", f"Cannot read {source}: {error.strerror}.") from None
     return find_weights(source.parent) if source.name.lower().endswith("_config.json") else source
+
+
+def _check_weights(weights: Weights) -> None:
+    if not weights.tensors:
+        raise LorabakeError(
+            "invalid_file",
+            f"{weights.path} holds no tensors. A sharded training run saves such a file unless it gathers the "
+            "weights first: save the adapter again, or use one of the run's checkpoints.",
+        )
+    if (version := weights.metadata.get(ADAPTER_VERSION_KEY, ADAPTER_VERSION)) != ADAPTER_VERSION:
+        problem = f"{weights.path} was converted by a later lorabake, to version {quoted(version)} of its format"
+        raise LorabakeError("unsupported", f"{problem}. Upgrade lorabake, or merge the original adapter.")
+    if deep := next((tensor for tensor in weights.tensors if tensor.name.count(".") >= MAX_NAME_PARTS), None):
+        problem = f"the key {quoted(deep.name)} is over the limit of {MAX_NAME_PARTS} dotted parts"
+        raise LorabakeError("invalid_file", f"{weights.path}: {problem}.")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if path.exists() and not path.is_file():  # an archive can bring a named pipe, on which we would wait for ever
+        raise LorabakeError("invalid_config", f"{path} is not a regular file.")
+    return read_json(path, max_values=MAX_CONFIG_VALUES)
 
 
 def _config_path(weights: Weights) -> Path | None:

@@ -14,6 +14,7 @@ from typing import Any
 # A tensor takes about 30.
 MAX_OPCODES = 600_000
 MAX_NAMES = 10_000  # a pickler writes each once
+MAX_KEY_LENGTH = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +132,11 @@ class _Machine:
         if not isinstance(entries, dict):
             raise ValueError("it sets an entry of something that is no dictionary")
         # Only strings can name tensors, and only they are safe to hash.
-        entries.update((key, value) for key, value in zip(items[::2], items[1::2], strict=True) if type(key) is str)
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            if type(key) is str:
+                if len(key) > MAX_KEY_LENGTH:  # comparing two long keys again and again would take hours
+                    raise ValueError(f"it has a key of over {MAX_KEY_LENGTH} characters")
+                entries[key] = value
 
 
 def load_inert(content: bytes) -> tuple[object, set[str]]:

@@ -1,17 +1,17 @@
 """Adapters that are one file. Their scale is in their tensors or in their header."""
 
-import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lorabake._config import object_or_empty, parse_json
+from lorabake._config import count_values, json_or_none, object_or_empty, parse_json
 from lorabake._core import AdapterData, gguf_adapter
 from lorabake._errors import LorabakeError
+from lorabake._expressions import Budget
 from lorabake._names import DIFFUSERS_CONFIG_KEY, PEFT_PREFIX
 from lorabake._wording import first_of
-from lorabake.adapters._fields import Fields
+from lorabake.adapters._fields import MAX_CONFIG_VALUES, Fields
 from lorabake.adapters._folders import doubtful_config
 from lorabake.adapters._modules import Module, group_by_module, scales_of, tensors_of
 from lorabake.adapters._opened import OpenedAdapter
@@ -152,11 +152,15 @@ def _header_configs(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, 
     """diffusers' PEFT configs by the prefix of the keys that each is for, and where in the header they were."""
     if isinstance(text := metadata.get(DIFFUSERS_CONFIG_KEY), str):
         source = f"the header's {DIFFUSERS_CONFIG_KEY}"
-        entries = parse_json(text, f"{label}: {source}")
+        entries = parse_json(text, f"{label}: {source}", MAX_CONFIG_VALUES)
     else:
         source = "the header's lora_alpha"
         prefixes = {key.removesuffix("lora_alpha") for key in metadata if key.endswith(".lora_alpha")}
-        entries = {key: _flat_value(value) for key, value in metadata.items() if key[: key.find(".") + 1] in prefixes}
+        flat = {key: value for key, value in metadata.items() if key[: key.find(".") + 1] in prefixes}
+        if sum(count_values(value) for value in flat.values() if isinstance(value, str)) > MAX_CONFIG_VALUES:
+            message = f"{label}: the config in its header is over the limit of {MAX_CONFIG_VALUES:,} values."
+            raise LorabakeError("invalid_config", message)
+        entries = {key: _flat_value(value) for key, value in flat.items()}
     sections: dict[str, dict[str, Any]] = {}
     for key, value in entries.items():
         prefix = key[: key.find(".") + 1]
@@ -164,17 +168,17 @@ def _header_configs(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, 
     if len(sections) > _MAX_COMPONENTS:
         raise LorabakeError("invalid_config", f"{label}: {source} describes over {_MAX_COMPONENTS} components.")
     with_alpha = ((prefix, values) for prefix, values in sections.items() if values.keys() & {"lora_alpha", "alpha"})
-    return {prefix: PeftConfig(Fields(f"{label}, {source}", values)) for prefix, values in with_alpha}, source
+    where, budget = f"{label}, {source}", Budget()
+    return {prefix: PeftConfig(Fields(where, values), budget) for prefix, values in with_alpha}, source
 
 
 def _flat_value(text: object) -> object:
     """Header entries are strings, which writers make with `json.dumps` or with `str`."""
     if not isinstance(text, str):
         return text
-    try:
-        return json.loads(_PYTHON_CONSTANTS.get(text) or text.replace("'", '"'))
-    except (ValueError, RecursionError):
-        return text
+    spelled = _PYTHON_CONSTANTS.get(text) or text.replace("'", '"')
+    value = json_or_none(spelled)
+    return text if value is None and spelled.strip() != "null" else value
 
 
 def _recorded_number(metadata: Mapping[str, Any], entry: str) -> float:

@@ -12,13 +12,13 @@ from lorabake._errors import LorabakeError
 from lorabake._tensor_types import type_table
 from lorabake._wording import listed
 from lorabake.adapters._fields import is_finite_number
-from lorabake.adapters._pickle import Call, Name, Persistent, load_inert
+from lorabake.adapters._pickle import MAX_KEY_LENGTH, Call, Name, Persistent, load_inert
 from lorabake.adapters._tensors import scalar
 from lorabake.adapters._zip import Archive
 
-MAX_PICKLE_BYTES = 32 * 2**20
+MAX_PICKLE_BYTES = 16 * 2**20
 MAX_TENSORS = 20_000
-MAX_NAME_LENGTH = 1024
+MAX_ENTRIES = 2 * MAX_TENSORS
 MAX_NESTING = 4
 MAX_DIMENSIONS = 8
 
@@ -55,8 +55,8 @@ _WEIGHT_ENTRIES = ("state_dict", "model_state_dict", "lora_state_dict", "module"
 def read_torch_zip(path: Path, source: Source) -> tuple[list[Tensor], list[str]]:
     """The tensors, and a warning if the file names anything but tensors and containers."""
     with closing(Archive(path, source)) as archive:
-        archive.check_expansion(sum(entry.file_size for entry in archive.entries.values()))
         reader = _Reader(archive)
+        archive.check_sizes()
         document, names = reader.load()
         tensors = reader.tensors(_weights_of(document))
     strange = [ascii(name) for name in names - _ORDINARY_NAMES]
@@ -100,6 +100,7 @@ class _Reader:
         self._archive = archive
         self._folder = self._find_folder()
         self._visited: set[int] = set()
+        self._entry_count = 0
         self._expanded_bytes = 0
 
     def _find_folder(self) -> str:
@@ -134,10 +135,13 @@ class _Reader:
         if entries and (depth > MAX_NESTING or id(entries) in self._visited):
             raise self._archive.malformed(f"its dictionaries are shared, or nested more than {MAX_NESTING} deep")
         self._visited.add(id(entries))
+        self._entry_count += len(entries)
+        if self._entry_count > MAX_ENTRIES:
+            raise self._archive.malformed(f"its state dict has over {MAX_ENTRIES:,} entries")
         for key, value in entries.items():
             name = prefix + key
-            if len(name) > MAX_NAME_LENGTH or not name.isprintable():
-                raise self._archive.malformed(f"the name {name[:80]!a} is too long or not printable")
+            if not name.isprintable() or len(name.encode()) > MAX_KEY_LENGTH:
+                raise self._archive.malformed(f"the name {name[:80]!a} is unprintable or over {MAX_KEY_LENGTH} bytes")
             if (inner := _entries_of(value)) is not None:
                 yield from self._walk(inner, f"{name}.", depth + 1)
             elif tensor := self._entry(name, _unwrapped(value), is_nested=depth > 0):
@@ -158,14 +162,15 @@ class _Reader:
         return None
 
     def _tensor(self, name: str, call: Call) -> Tensor:
-        match call.arguments:
+        # Many calls may share one long tuple, of which `*rest` would copy all each time.
+        match call.arguments[:7] if isinstance(call.arguments, tuple) else None:
             case (Persistent(("storage", kind, str(key), *_)), int(offset), tuple(shape), tuple(strides), *rest) if len(
                 shape
             ) == len(strides) <= MAX_DIMENSIONS and _are_sizes((offset, *shape, *strides)):
                 kind = rest[2] if _function_of(call) == _REBUILD_UNTYPED and len(rest) > 2 else kind
                 if not (isinstance(kind, Name) and kind.path in _ELEMENT_TYPES):
                     raise self._archive.malformed(f"{name} has an element type that adapters do not use")
-                return self._view(name, _ELEMENT_TYPES[kind.path], key[:MAX_NAME_LENGTH], offset, shape, strides)
+                return self._view(name, _ELEMENT_TYPES[kind.path], key[:MAX_KEY_LENGTH], offset, shape, strides)
         raise self._archive.malformed(f"the storage, shape or strides of {name} are malformed")
 
     def _view(

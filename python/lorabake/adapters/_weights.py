@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lorabake._core import Header, Source, Tensor, read_header
+from lorabake._downloads import check_finished
 from lorabake._errors import LorabakeError
 
 _ZIP_SIGNATURE = b"PK\3\4"
@@ -23,7 +24,17 @@ class Weights:
     warnings: Sequence[str] = ()
 
 
+def pytorch_keys(path: Path) -> list[str]:
+    """Empty unless the file is PyTorch's, and can be read."""
+    try:
+        is_zip = Source.file(str(path)).read(0, len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
+        return [tensor.name for tensor in read_weights(path).tensors] if is_zip else []
+    except LorabakeError:
+        return []
+
+
 def read_weights(path: Path) -> Weights:
+    check_finished(path)
     source = Source.file(str(path))
     start = source.read(0, min(source.size, 32))
     if start.startswith(_ZIP_SIGNATURE):

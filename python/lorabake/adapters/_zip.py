@@ -1,5 +1,6 @@
 """The members of a zip archive, in place where they are stored and within a bound where they are compressed."""
 
+import io
 import struct
 import zipfile
 import zlib
@@ -9,6 +10,9 @@ from typing import NamedTuple
 from lorabake._core import Source
 from lorabake._errors import LorabakeError
 
+MAX_DIRECTORY_BYTES = 3 * 2**20  # a member takes about 100
+MAX_INFLATED_BYTES = 128 * 2**20  # held in memory; torch.save itself never compresses
+_PIECE_BYTES = 2**20
 # Weights barely compress, and each is listed about once, so real files come nowhere near this.
 _EXPANSION_FACTOR = 8
 _EXPANSION_ALLOWANCE = 16 * 2**20
@@ -26,21 +30,35 @@ class Member(NamedTuple):
         return self.source.read(self.offset, self.size)
 
 
+class _LongReadError(Exception):
+    pass
+
+
+class _ShortReads(io.FileIO):
+    """zipfile takes the whole directory in one read, and then makes an object of each entry."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > MAX_DIRECTORY_BYTES:
+            raise _LongReadError
+        return super().read(size)
+
+
 class Archive:
     def __init__(self, path: Path, source: Source) -> None:
         self.path = path
         self.max_expanded_bytes = _EXPANSION_FACTOR * source.size + _EXPANSION_ALLOWANCE
         self._source = source
         self._members: dict[str, Member] = {}
+        self._file = _ShortReads(path)
         try:
-            self._zip = zipfile.ZipFile(path)
-        except _ZIP_ERRORS:
-            message = f"{path} starts as a PyTorch file, but its directory is cut off or damaged. Download it again."
-            raise LorabakeError("truncated", message) from None
+            self._zip = self._read_directory()
+        except BaseException:
+            self.close()
+            raise
         self.entries = {entry.filename: entry for entry in self._zip.infolist()}
 
     def close(self) -> None:
-        self._zip.close()
+        self._file.close()
 
     def check_expansion(self, size: int) -> None:
         if size > self.max_expanded_bytes:
@@ -58,6 +76,24 @@ class Archive:
             self._members[name] = self._in_place(entry) if is_stored else self._inflated(entry)
         return self._members[name]
 
+    def _read_directory(self) -> zipfile.ZipFile:
+        try:
+            return zipfile.ZipFile(self._file)
+        except _LongReadError:
+            raise self.malformed(f"its directory is over the limit of {MAX_DIRECTORY_BYTES:,} bytes") from None
+        except _ZIP_ERRORS:
+            problem = "starts as a PyTorch file, but its directory is cut off or damaged"
+            raise LorabakeError("truncated", f"{self.path} {problem}. Download it again.") from None
+
+    def check_sizes(self) -> None:
+        self.check_expansion(sum(entry.file_size for entry in self.entries.values()))
+        compressed = [entry for entry in self.entries.values() if entry.compress_type != zipfile.ZIP_STORED]
+        if sum(entry.compress_size for entry in compressed) > self._source.size:
+            raise self.malformed("its members overlap")
+        if sum(max(entry.file_size, entry.compress_size) for entry in compressed) > MAX_INFLATED_BYTES:
+            problem = f"it is compressed, and over the limit of {MAX_INFLATED_BYTES:,} bytes for that"
+            raise self.malformed(f"{problem}. Save it again with torch.save, or as safetensors")
+
     def _in_place(self, entry: zipfile.ZipInfo) -> Member:
         if 0 <= entry.header_offset <= self._source.size - _LOCAL_HEADER.size:
             signature, *lengths = _LOCAL_HEADER.unpack(self._source.read(entry.header_offset, _LOCAL_HEADER.size))
@@ -72,7 +108,9 @@ class Archive:
             raise self.malformed("it is encrypted, or compressed in a way that PyTorch cannot read either")
         try:
             with self._zip.open(entry) as stream:
-                content = stream.read(entry.file_size)
+                content = bytearray()
+                while piece := stream.read(_PIECE_BYTES):  # it stops at the size that the directory gives
+                    content += piece
         except _ZIP_ERRORS:
             raise self.malformed(f"its member {entry.filename[:80]!a} is damaged") from None
         return Member(Source.memory(content, str(self.path)), 0, len(content))

@@ -2,12 +2,13 @@
 
 import io
 import math
+import warnings
 from collections.abc import Sequence
 
 from lorabake._errors import LorabakeError
 from lorabake._inspect.blocks import BlockChange, stacks
-from lorabake._wording import shortened
-from lorabake.cli._terminal import Styled, Terminal, printable
+from lorabake._wording import printable, shortened
+from lorabake.cli._terminal import Styled, Terminal
 
 _HEIGHT = 4  # lines
 _LEVELS = " ▁▂▃▄▅▆▇█"
@@ -63,10 +64,18 @@ def _show_stack(values: Sequence[float], peak: float, top_label: str, out: Termi
 
 def render_png(name: str, blocks: Sequence[BlockChange], is_relative: bool) -> bytes:
     try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
+        import matplotlib.figure
     except ImportError:
         raise LorabakeError("unsupported", "--plot needs matplotlib: pip install 'lorabake[plot]'") from None
+    # A name is no formula, and must not reach LaTeX, whatever the user's matplotlibrc says.
+    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        return _draw(name, blocks, is_relative)
+
+
+def _draw(name: str, blocks: Sequence[BlockChange], is_relative: bool) -> bytes:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
 
     series = list(stacks(blocks).items())[:_MOST_STACKS]
     others = sorted((block for block in blocks if block.index is None), key=lambda block: -block.change)[:_MOST_OTHERS]
@@ -74,12 +83,11 @@ def render_png(name: str, blocks: Sequence[BlockChange], is_relative: bool) -> b
     across = 1 if len(panels) < 4 else 2
     down = math.ceil(len(panels) / across)
     figure = Figure(figsize=(6 + 3 * across, 0.6 + 2.4 * down), dpi=130, layout="constrained")
-    # parse_math: a name may hold dollar signs, which matplotlib would read as a formula.
-    figure.suptitle(f"{_label(name)}\n{_title(is_relative)}", parse_math=False)
+    figure.suptitle(f"{_label(name)}\n{_title(is_relative)}")
     for position, (stack, values) in enumerate(panels):
         axes = figure.add_subplot(down, across, position + 1, sharey=figure.axes[0] if position else None)
         axes.bar(range(len(values)), values, color="#2a7f9e", zorder=2)
-        axes.set_title(_label(stack), loc="left", fontsize=10, parse_math=False)
+        axes.set_title(_label(stack), loc="left", fontsize=10)
         axes.yaxis.set_major_formatter(lambda value, _: f"{value * 100:.3g}%" if is_relative else f"{value:.3g}")
         axes.grid(axis="y", color="#e4e4e4")
         axes.spines[["top", "right"]].set_visible(False)
@@ -88,7 +96,7 @@ def render_png(name: str, blocks: Sequence[BlockChange], is_relative: bool) -> b
             axes.set_xlim(-0.6, len(values) - 0.4)
         else:
             labels = [_label(block.stack) for block in others]
-            axes.set_xticks(range(len(others)), labels, rotation=15, ha="right", fontsize=8, parse_math=False)
+            axes.set_xticks(range(len(others)), labels, rotation=15, ha="right", fontsize=8)
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     return picture.getvalue()

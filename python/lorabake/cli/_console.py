@@ -10,8 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from lorabake._errors import LorabakeError
+from lorabake._wording import displayable
 from lorabake.cli._progress_bar import ProgressBar
-from lorabake.cli._terminal import Styled, Terminal, printable
+from lorabake.cli._terminal import Styled, Terminal
 
 if TYPE_CHECKING:
     from lorabake import Progress
@@ -87,12 +88,11 @@ class Console:
                 self._message(Styled("warning: ", "yellow"), warning)
 
     def _message(self, label: Styled, message: str) -> None:
-        # Later lines are indented, so that a line break in a tensor's name cannot pose as a message of ours.
-        lines = message.split("\n")
+        lines = [displayable(message)]
         if self._err.is_interactive:
             width = max(self._err.width - len(label.text) - 1, 40)
             wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
-            lines = [piece for line in lines for piece in wrapper.wrap(printable(line)) or [""]]
+            lines = wrapper.wrap(lines[0]) or lines
         first, *rest = lines
         self._err.line(label, first)
         for line in rest:

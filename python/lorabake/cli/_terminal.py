@@ -5,9 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TextIO
 
+from lorabake._wording import printable
+
 Style = Literal["plain", "bold", "dim", "red", "green", "yellow", "cyan"]
 
 _STYLE_CODES: Mapping[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_WIDEST_COLUMN = 160  # one overlong cell must not pad every other row
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
 
 
@@ -17,13 +20,6 @@ class Styled(NamedTuple):
 
 
 Text = str | Styled
-
-
-def printable(text: str) -> str:
-    """Spells out control codes, direction overrides and the like, which a terminal would obey."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
 
 
 def _styled(text: Text) -> Styled:
@@ -68,7 +64,7 @@ class Terminal:
 
     def table(self, rows: Sequence[Sequence[Text]], align: str = "", indent: int = 2) -> None:
         """Rows of equal length in columns. `align` has ">" at the index of each column that is set to the right."""
-        widths = [max(map(_length, column)) for column in zip(*rows, strict=True)]
+        widths = [min(max(map(_length, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
         for row in rows:
             parts: list[Text] = [" " * indent]
             for index, cell in enumerate(row):

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from lorabake._config import read_json
 from lorabake._errors import LorabakeError
 from lorabake._layout import Component, Layout, Target
+from lorabake._wording import quoted
 from lorabake.families.direct import without_root
 from lorabake.families.hints import Hints
 from lorabake.families.language.orders import SizeError, rope
@@ -18,6 +19,12 @@ from lorabake.families.placements import Parameters, add_aliases, inverse, named
 NameMapSource = str | os.PathLike[str] | Mapping[str, Any]
 
 NAME_MAP_VERSION = 1
+
+MAX_BYTES = 2**20
+MAX_NAME_LENGTH = 512
+# Each entry is tried on every name of the model, and the parts of a packed module may be packed in turn.
+MAX_ENTRIES = {"substring": 1000, "prefix": 1000, "suffix": 1000, "packed": 64, "rope_heads": 256}
+MAX_PARTS = 128  # of all packed modules
 
 
 def _replace_suffix(name: str, old: str, new: str) -> str:
@@ -48,6 +55,8 @@ class NameMap:
                 if new is None:
                     return None
                 name = apply(name, old, new)
+                if len(name) > MAX_NAME_LENGTH:
+                    _fail(self.label, f"makes a name over the limit of {MAX_NAME_LENGTH} characters: {quoted(name)}")
         return name
 
 
@@ -55,7 +64,7 @@ def read_name_map(source: NameMapSource) -> NameMap:
     if isinstance(source, Mapping):
         label, document = "The name map", source
     elif isinstance(source, str | os.PathLike):
-        label, document = f"The name map {os.fspath(source)}", read_json(source)
+        label, document = f"The name map {os.fspath(source)}", read_json(source, MAX_BYTES)
     else:
         raise LorabakeError("invalid_argument", f"name_map must be a path or a dict, not {type(source).__name__}.")
     if unknown := [field for field in document if field not in _FIELDS]:
@@ -65,11 +74,13 @@ def read_name_map(source: NameMapSource) -> NameMap:
         found = f"has the version {version!r}" if "version" in document else "gives no version"
         _fail(label, f'{found}. This release reads "version": {NAME_MAP_VERSION}')
     renames = [
-        (kind, old, _checked(label, f"{kind} rule {old!r}", new, new is None or isinstance(new, str), "text or null"))
+        (kind, old, _checked(label, f"{kind} rule {old!r}", new, new is None or _is_name(new), "text or null"))
         for kind in _RENAMES
         for old, new in _section(label, document, kind).items()
     ]
     packings = [_packing(label, name, entry) for name, entry in _section(label, document, "packed").items()]
+    if sum(len(packing.parts) for packing in packings) > MAX_PARTS:
+        _fail(label, f"is over the limit of {MAX_PARTS} parts of packed modules")
     rope_heads = {
         name: int(_checked(label, f"rope_heads entry {name!r}", heads, _is_count(heads), "a whole number above 0"))
         for name, heads in _section(label, document, "rope_heads").items()
@@ -97,6 +108,10 @@ def _checked(label: str, what: str, value: Any, is_valid: bool, expected: str) -
     return value
 
 
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= MAX_NAME_LENGTH and value.isprintable()
+
+
 def _is_count(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value > 0 and value % 1 == 0
 
@@ -106,9 +121,11 @@ def _section(label: str, document: Mapping[str, Any], field: str) -> Mapping[str
     if section is None:
         return {}
     _checked(label, f"field {field!r}", section, isinstance(section, Mapping), 'an object, {"name": ...}')
+    if len(section) > MAX_ENTRIES[field]:
+        _fail(label, f"is over the limit of {MAX_ENTRIES[field]:,} entries in {field!r}")
     # An empty prefix is the way to put something before every name.
-    if any(not isinstance(key, str) or (not key and field != "prefix") for key in section):
-        _fail(label, f"has a name in {field!r} that is empty or not text")
+    if any(not _is_name(key) or (not key and field != "prefix") for key in section):
+        _fail(label, f"has a name in {field!r} that is empty, not text, or over {MAX_NAME_LENGTH} characters")
     return dict(section)
 
 
@@ -116,7 +133,7 @@ def _packing(label: str, name: str, entry: object) -> Packing:
     fields: Mapping[str, Any] = entry if isinstance(entry, Mapping) else {"parts": entry}
     _checked(label, f"packed module {name!r}", entry, set(fields) <= {"parts", "sizes"}, 'only "parts" and "sizes"')
     parts, sizes = fields.get("parts"), fields.get("sizes")
-    are_names = isinstance(parts, list | tuple) and all(isinstance(part, str) and part for part in parts)
+    are_names = isinstance(parts, list | tuple) and all(_is_name(part) and part for part in parts)
     is_list = are_names and 0 < len(set(parts or ())) == len(parts or ())
     parts = tuple(_checked(label, f"parts of {name!r}", parts, is_list, "a list of different names"))
     if sizes is not None:

@@ -1,14 +1,21 @@
 """A model's folder: which files are its weights, and which of the others belong in a copy of it."""
 
+import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 from lorabake._config import read_json
+from lorabake._downloads import check_not_begun
 from lorabake._errors import LorabakeError
-from lorabake._wording import listed
+from lorabake._wording import listed, quoted
+from lorabake.files._links import real_path
 from lorabake.files._series import Series
+
+MAX_INDEX_BYTES = 48 * 2**20
+MAX_SHARDS = 10_000
+MAX_DEPTH = 32  # of subfolders
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -36,7 +43,8 @@ class Index(NamedTuple):
 
     @property
     def weight_map(self) -> dict[str, str]:
-        return dict(self.document["weight_map"])
+        weight_map: dict[str, str] = self.document["weight_map"]
+        return weight_map
 
 
 def find_weights(folder: Path) -> Path:
@@ -54,22 +62,40 @@ def find_weights(folder: Path) -> Path:
     if any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
         remedy = "Load the model and save it again with `save_pretrained`, which writes safetensors"
         raise LorabakeError("unsupported", f"{folder} has its weights in PyTorch's format only. {remedy}.")
+    check_not_begun(folder)
+    if steps := [name for name in names if re.fullmatch(r"checkpoint-\d+", name)]:
+        last = folder / max(steps, key=lambda name: (len(name), name))
+        message = f"{folder} holds a trainer's checkpoints, and no model of its own. Give one, such as the last: {last}"
+        raise LorabakeError("invalid_file", message)
     remedy = "For a hub repository of GGUF files, name one: ORG/NAME/FILE.gguf"
     raise LorabakeError("not_found", f"{folder} holds no safetensors or GGUF model. {remedy}.")
 
 
 def read_index(path: Path) -> Index:
-    document = read_json(path)
+    document = read_json(path, MAX_INDEX_BYTES)
     weight_map = document.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
-        raise LorabakeError("invalid_config", f'{path} must have a "weight_map" from tensor names to file names.')
-    for name in set(weight_map.values()):
-        windows = PureWindowsPath(name)  # reads both separators, and drive letters
-        if not windows.parts or windows.anchor or ".." in windows.parts or "\0" in name:
-            message = f"{path} names the shard {name!r:.100}, which is not a file inside the model's folder."
-            raise LorabakeError("invalid_config", message)
-    document["weight_map"] = {tensor: PurePosixPath(name).as_posix() for tensor, name in weight_map.items()}
+        problem = f'{path} is no index of shards, which has a "weight_map" from tensor names to file names'
+        raise LorabakeError("invalid_config", f"{problem}. Give the model's folder, or its weights file.")
+    if len(given := set(weight_map.values())) > MAX_SHARDS:
+        raise LorabakeError("invalid_config", f"{path} is over the limit of {MAX_SHARDS:,} shards.")
+    shards = {name: _shard_name(path, name) for name in given}
+    for tensor, name in weight_map.items():
+        weight_map[tensor] = shards[name]
     return Index(path, document)
+
+
+def _shard_name(index: Path, name: str) -> str:
+    """The shard itself may be a link, as in the hub's cache, since only the tensors that the index lists are taken."""
+    if len(name) <= 255 and name.isprintable():
+        windows, shard = PureWindowsPath(name), PurePosixPath(name)  # the first reads both separators, and drives
+        # Windows drops dots and spaces from the end of a name.
+        is_relative = windows.parts and not windows.anchor and all(part.rstrip(". ") for part in windows.parts)
+        folder = index.parent
+        if is_relative and (not shard.parts[1:] or real_path(folder / shard.parent).is_relative_to(real_path(folder))):
+            return shard.as_posix()
+    message = f"{index} names the shard {quoted(name)}, which is not a file inside the model's folder."
+    raise LorabakeError("invalid_config", message)
 
 
 def side_files(folder: Path, own: set[Path], is_copy: Callable[[Path], bool]) -> tuple[list[str], list[str]]:
@@ -90,17 +116,17 @@ def _is_other_model(folder: Path, own: set[Path], is_copy: Callable[[Path], bool
     return (folder / "adapter_config.json").exists() or any(map(is_copy, folder.glob("*.safetensors")))
 
 
-def _walk(folder: Path, is_skipped: Callable[[Path], bool], skipped: list[str]) -> Iterator[Path]:
+def _walk(folder: Path, is_skipped: Callable[[Path], bool], skipped: list[str], depth: int = 0) -> Iterator[Path]:
     # Hidden entries are Git's and the hub client's records. Links to files are followed: the hub's cache is all links.
     for entry in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
         if entry.is_file():
             yield entry
-        elif not entry.is_dir() or entry.is_symlink() or is_skipped(entry):
+        elif not entry.is_dir() or entry.is_symlink() or depth == MAX_DEPTH or is_skipped(entry):
             skipped.append(entry.name)
         else:
-            yield from _walk(entry, is_skipped, skipped)
+            yield from _walk(entry, is_skipped, skipped, depth + 1)
 
 
 def _first_of_series(name: str) -> str:
     series = Series.parse(name)
-    return series.names()[0] if series else name
+    return series.name(1) if series else name

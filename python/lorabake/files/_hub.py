@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from lorabake._adapter import PathLike
+from lorabake._downloads import check_not_begun
 from lorabake._errors import LorabakeError
 from lorabake.files._folder import OTHER_COPIES
 from lorabake.files._series import MODEL_SUFFIXES, Series
@@ -22,6 +23,7 @@ def locate(source: PathLike, what: str, ignored: tuple[str, ...] = OTHER_COPIES)
         return path
     if path.is_symlink():
         raise LorabakeError("not_found", f"The {what} {path} is a link to {path.readlink()}, which does not exist.")
+    check_not_begun(path)
     hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     # A mistyped local path should not reach the network.
     if not hub_id or Path(path.parts[0]).exists() or hub_id["repository"].lower().endswith(_FILE_SUFFIXES):

@@ -1,7 +1,7 @@
 """Opening a model, whether it is one file, a numbered series or a folder."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 from lorabake import _core
 from lorabake._adapter import PathLike
 from lorabake._config import read_json
+from lorabake._downloads import check_finished, check_not_begun
 from lorabake._errors import LorabakeError
 from lorabake._model import MAIN_ROLE, ROLES, ModelView
 from lorabake.files import _folder
 from lorabake.files._descriptors import allow_open_files
 from lorabake.files._hub import cached_name, locate
+from lorabake.files._links import check_inside, real_path
 from lorabake.files._pipeline import pipeline_folders
 from lorabake.files._series import MODEL_SUFFIXES, Series
 
@@ -56,7 +58,12 @@ class OpenedModel:
     def side_files(self) -> tuple[list[str], list[str]]:
         """What else in the model's folder belongs with it, and what would be a stale copy of its weights."""
         own = {part.path for part in self.parts} | ({self.index.path} if self.index else set())
-        return _folder.side_files(self.path, own, self._is_copy)
+        carried, left = _folder.side_files(self.path, own, self._is_copy)
+        # A folder of links to another folder of the model is as good as that one.
+        homes = (self.path, self.pipeline or self.path, real_path(self.parts[0].path).parent)
+        for name in carried:
+            check_inside(self.path / name, *homes)
+        return carried, left
 
     def _is_copy(self, path: Path) -> bool:
         if path.suffix.lower() != ".safetensors":
@@ -90,6 +97,7 @@ def open_model(source: PathLike, role: str = MAIN_ROLE) -> OpenedModel:
 
 
 def read_part(path: Path) -> Part:
+    check_finished(path)
     source = _core.Source.file(str(path))
     return Part(path, source, _core.read_header(source))
 
@@ -104,35 +112,36 @@ def name_of(path: Path) -> str:
 def _open(path: Path, role: str, pipeline: Path | None = None) -> OpenedModel:
     weights = _folder.find_weights(path) if path.is_dir() else _index_of_shard(path) or path
     index = _folder.read_index(weights) if weights.name.lower().endswith(".json") else None
-    parts = _indexed_parts(index) if index else _numbered_parts(read_part(weights))
+    parts, tensors = _gathered(_indexed_parts(index) if index else _numbered_parts(read_part(weights)))
     header = parts[0].header
     is_folder = header.format == "safetensors" and (path.is_dir() or index is not None)
     path = weights.parent if is_folder else parts[0].path
     config_path = weights.parent / "config.json"
     # A config that merely lies beside a file of another name may be another model's.
-    has_config = (is_folder or weights.name in _folder.STANDARD_WEIGHTS) and config_path.is_file()
+    has_config = (is_folder or weights.name.lower() in _folder.STANDARD_WEIGHTS) and config_path.is_file()
     config: dict[str, Any] = read_json(config_path) if has_config else {}
-    view = ModelView(role, str(path), header.format, _all_tensors(parts), header.metadata, config, is_folder)
+    view = ModelView(role, str(path), header.format, tensors, header.metadata, config, is_folder)
     return OpenedModel(path, view, parts, index, pipeline)
 
 
 def _index_of_shard(path: Path) -> Path | None:
     series = Series.parse(path.name)
     index = path.with_name(series.prefix + _folder.INDEX_SUFFIX) if series else None
-    return index if index and path.suffix == ".safetensors" and index.is_file() else None
+    return index if index and path.suffix.lower() == ".safetensors" and index.is_file() else None
 
 
-def _indexed_parts(index: _folder.Index) -> list[Part]:
-    weight_map = index.weight_map
-    names = sorted(set(weight_map.values()))
-    allow_open_files(len(names))
-    parts = {name: _read_member(index.path.parent / name, index.path) for name in names}
-    stored = {(tensor.name, name) for name, part in parts.items() for tensor in part.header.tensors}
-    for tensor, name in weight_map.items():
-        if (tensor, name) not in stored or parts[name].header.format != "safetensors":
-            message = f"{index.path} puts {tensor} in {name}, which does not hold it. Download the model again."
+def _indexed_parts(index: _folder.Index) -> Iterator[Part]:
+    promised: dict[str, list[str]] = {}
+    for tensor, name in index.weight_map.items():
+        promised.setdefault(name, []).append(tensor)
+    allow_open_files(len(promised))
+    for name in sorted(promised):
+        part = _read_member(index.path.parent / name, index.path)
+        stored = {tensor.name for tensor in part.header.tensors} if part.header.format == "safetensors" else set()
+        if lacking := [tensor for tensor in promised[name] if tensor not in stored]:
+            message = f"{index.path} puts {lacking[0]} in {name}, which does not hold it. Download the model again."
             raise LorabakeError("invalid_file", message)
-    return list(parts.values())
+        yield part
 
 
 def _numbered_parts(given: Part) -> list[Part]:
@@ -144,6 +153,8 @@ def _numbered_parts(given: Part) -> list[Part]:
     if not series or (is_gguf and series.length != count):
         remedy = f"Give the parts their names again, from NAME-00001-of-{count!s:0>5}.gguf on"
         raise LorabakeError("invalid_file", f"{given.path} is one of {count} parts of a split GGUF. {remedy}.")
+    if series.length > _folder.MAX_SHARDS:
+        raise LorabakeError("invalid_file", f"{given.path} is over the limit of {_folder.MAX_SHARDS:,} parts.")
     allow_open_files(series.length)
     parts = [_read_member(given.path.with_name(name), given.path) for name in series.names()]
     total = sum(len(part.header.tensors) for part in parts)
@@ -158,14 +169,17 @@ def _numbered_parts(given: Part) -> list[Part]:
 
 def _read_member(path: Path, named_by: Path) -> Part:
     if not path.is_file():
+        check_not_begun(path)
         raise LorabakeError("not_found", f"{path} is missing, and {named_by.name} needs it. Download it too.")
     return read_part(path)
 
 
-def _all_tensors(parts: Sequence[Part]) -> dict[str, _core.Tensor]:
+def _gathered(found: Iterable[Part]) -> tuple[list[Part], dict[str, _core.Tensor]]:
+    parts: list[Part] = []
     tensors: dict[str, _core.Tensor] = {}
-    for part in parts:
+    for part in found:
+        parts.append(part)
         for tensor in part.header.tensors:
             if (earlier := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise LorabakeError("invalid_file", f"{tensor.name} is in both {earlier.source.label} and {part.path}.")
-    return tensors
+    return parts, tensors

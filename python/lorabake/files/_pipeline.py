@@ -6,6 +6,7 @@ from pathlib import Path
 from lorabake._config import read_json
 from lorabake._errors import LorabakeError
 from lorabake._model import DENOISER_ROLE, HIGH_NOISE_ROLE
+from lorabake.files._links import check_inside
 
 PIPELINE_INDEX = "model_index.json"
 
@@ -31,8 +32,12 @@ def pipeline_folders(folder: Path) -> dict[str, Path]:
 
 def other_files(folder: Path, merged: Collection[Path]) -> Iterator[str]:
     """The index and the files of the remaining components. Single-file checkpoints beside them would be stale."""
+    check_inside(folder / PIPELINE_INDEX, folder)
     yield PIPELINE_INDEX
     components = read_json(folder / PIPELINE_INDEX)
     for entry in sorted(folder.iterdir()):
         if entry.name in components and entry.is_dir() and entry not in merged:
-            yield from (path.relative_to(folder).as_posix() for path in sorted(entry.rglob("*")) if path.is_file())
+            check_inside(entry, folder)
+            for path in sorted(path for path in entry.rglob("*") if path.is_file()):
+                check_inside(path, folder)
+                yield path.relative_to(folder).as_posix()

@@ -19,4 +19,7 @@ class Series(NamedTuple):
         return cls(match[1], int(match[3]), match[4]) if match and 0 < int(match[2]) <= int(match[3]) else None
 
     def names(self) -> list[str]:
-        return [f"{self.prefix}-{n:05}-of-{self.length:05}{self.suffix}" for n in range(1, self.length + 1)]
+        return [self.name(number) for number in range(1, self.length + 1)]
+
+    def name(self, number: int) -> str:
+        return f"{self.prefix}-{number:05}-of-{self.length:05}{self.suffix}"

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from lorabake._core import AdapterData, Tensor
 from lorabake._errors import LorabakeError
+from lorabake._expressions import Budget
 from lorabake._names import PEFT_PREFIX
 from lorabake.adapters._fields import Fields
 from lorabake.adapters._modules import scales_of, tensors_of
@@ -68,7 +69,7 @@ class PeftAdapter(OpenedAdapter):
         fields = Fields(str(self.files[-1]), self.config)
         if not self.config.keys() & {"peft_type", "lora_alpha"}:
             raise fields.invalid("peft_type", 'PEFT\'s name for the method, such as "LORA"')
-        config = PeftConfig(fields)
+        config = PeftConfig(fields, Budget())
         if config.method in ("LORA", "LOHA", "LOKR") and config.alpha_field not in self.config:
             self.warnings.append(f"{fields.label} has no {config.alpha_field}, so PEFT's default of 8 is used.")
         return config

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from lorabake._errors import LorabakeError
+from lorabake._expressions import Budget
 from lorabake.adapters._fields import Fields
 from lorabake.adapters._modules import Module
 from lorabake.adapters.peft._patterns import Patterns
@@ -20,16 +21,17 @@ class Release(NamedTuple):
 
 
 class PeftConfig:
-    def __init__(self, fields: Fields) -> None:
-        self.fields = fields
+    def __init__(self, fields: Fields, budget: Budget) -> None:
+        """All the configs of one adapter share a budget for their patterns."""
+        self.fields, self.budget = fields, budget
         self.method = (fields.text("peft_type") or "LORA").strip().upper().removeprefix("PEFTTYPE.")
         check_mergeable(fields, self.method)
         self.alpha_field = "alpha" if self.method in ("LOHA", "LOKR") else "lora_alpha"
         if self.alpha_field not in fields.values and fields.values.keys() & {"alpha", "lora_alpha"}:
             raise fields.invalid(self.alpha_field, f"the alpha of a {self.method} adapter")
         self._ranks, self._alphas = fields.section("rank_pattern"), fields.section("alpha_pattern")
-        self._rank_patterns = Patterns(self._ranks.values, self._ranks.label)
-        self._alpha_patterns = Patterns(self._alphas.values, self._alphas.label)
+        self._rank_patterns = Patterns(self._ranks.values, self._ranks.label, budget)
+        self._alpha_patterns = Patterns(self._alphas.values, self._alphas.label, budget)
 
     @property
     def release(self) -> Release:

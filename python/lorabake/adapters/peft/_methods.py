@@ -11,6 +11,7 @@ from lorabake.adapters.peft._config import PeftConfig
 from lorabake.adapters.peft._keys import PeftModule
 from lorabake.adapters.peft._patterns import Patterns
 
+MAX_TOKEN_TABLES = 16
 _DEFAULT_SERIES_TERMS = 5
 
 
@@ -18,7 +19,8 @@ def resolve_ia3(modules: Sequence[PeftModule], config: PeftConfig) -> None:
     """A convolution's vector is `[1, n, 1, ...]` for either axis: only `feedforward_modules` tells which."""
     name = "feedforward_modules"
     expression = config.fields.values.get(name)
-    patterns = Patterns([f"^(?:{expression})"] if isinstance(expression, str) else [], config.fields.label)
+    expressions = [f"^(?:{expression})"] if isinstance(expression, str) else []
+    patterns = Patterns(expressions, config.fields.label, config.budget)
     endings = () if isinstance(expression, str) else tuple(config.fields.names(name))
     for module in modules:
         if (vector := module.get("ia3_l")) and len(vector.shape) > 2 and math.prod(vector.shape) == vector.shape[1]:
@@ -55,6 +57,9 @@ def _series_terms(config: PeftConfig) -> int:
 
 def resolve_tokens(modules: Sequence[PeftModule], config: PeftConfig) -> None:
     """Despite its name, row j of `trainable_tokens_delta` replaces the row of token `indices[j]`."""
+    if sum(bool(module.get("trainable_tokens_delta")) for module in modules) > MAX_TOKEN_TABLES:
+        message = f"{config.fields.label}: its weights are over the limit of {MAX_TOKEN_TABLES} tables of tokens."
+        raise LorabakeError("invalid_file", message)
     for module in modules:
         if rows := module.pop("trainable_tokens_delta"):
             indices = _token_indices(module, config)

@@ -1,26 +1,18 @@
 """A config's regular expressions, matched as PEFT matches them, but in bounded time."""
 
-import math
 import re
-import time
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Collection, Iterator
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from lorabake._errors import LorabakeError
+from lorabake._expressions import MAX_SECONDS, Budget, ExpressionError, check_length
 from lorabake._wording import quoted
 
-MAX_PATTERN_LENGTH = 2000
 MAX_PATTERNS = 50_000
 MAX_TOTAL_LENGTH = 2_000_000
-MAX_UNROLLED_LENGTH = 500_000  # of all expressions; a character takes about 100 bytes once compiled
-MAX_SECONDS = 1.0  # of processor time, for all the expressions of one field
-_SECONDS_PER_MODULE = 1e-4  # on top, so that the size of a model alone never exhausts the limit
 
-_PLAIN_PATH = re.compile(r"(\^?)((?:[\w.-]|\\[.-])+)\$?")
-_COUNTED_REPEAT = re.compile(r"\{(\d{0,9})(?:,\d*)?\}")
-# Where `regex` reads more than `re` does, or could hide repeats: any "(?" but groups and look-arounds, and the like.
-_OTHER_SYNTAX = re.compile(r"\(\?(?![:=!]|<[=!])|\(\*|\{|\[:")
+_PLAIN_PATH = re.compile(r"(\^?)([\w.\0-]+)\$?")
 
 
 class _PlainPath(NamedTuple):
@@ -32,53 +24,52 @@ class _PlainPath(NamedTuple):
 
 
 def _as_plain_path(pattern: str) -> _PlainPath | None:
-    if not (match := _PLAIN_PATH.fullmatch(pattern)):
+    # A NUL stands in for each escaped dot.
+    match = _PLAIN_PATH.fullmatch(pattern.replace(r"\-", "-").replace(r"\.", "\0"))
+    if not match or "\0" in pattern:
         return None
-    atoms = re.findall(r"\\?.", match[2])
-    wildcards = tuple(place for place, atom in enumerate(atoms) if atom == ".")
-    return _PlainPath("".join(atom[-1] for atom in atoms), wildcards, bool(match[1]))
-
-
-def _most_copies(pattern: str) -> int:
-    """Compiling unrolls each repeat to its least count, and once more."""
-    counted = math.prod(int(least or 0) + 1 for least in _COUNTED_REPEAT.findall(pattern))
-    return counted << pattern.count(")+")
+    wildcards = tuple(end - 1 for end in accumulate(len(word) + 1 for word in match[2].split(".")[:-1]))
+    return _PlainPath(match[2].replace("\0", "."), wildcards, bool(match[1]))
 
 
 class Patterns:
     """Each pattern must match the end of a module's path, from its start or from after a dot. The first one wins."""
 
-    def __init__(self, patterns: Iterable[str], label: str) -> None:
-        self._label = label
-        self._seconds_left = MAX_SECONDS
+    def __init__(self, patterns: Collection[str], label: str, budget: Budget) -> None:
+        if len(patterns) > MAX_PATTERNS or sum(map(len, patterns)) > MAX_TOTAL_LENGTH:
+            limits = f"{MAX_PATTERNS:,} patterns, or of {MAX_TOTAL_LENGTH:,} characters in all"
+            raise LorabakeError("invalid_config", f"{label} is over the limit of {limits}.")
+        self._label, self._budget = label, budget
         self._positions = {pattern: position for position, pattern in enumerate(patterns)}
         self._compiled: dict[str, Any] = {}
-        self._unrolled_length = 0
         self._expressions: list[str] = []
         # Plain paths are looked up rather than tried in turn.
         self._plain_paths: dict[_PlainPath, str] = {}
         self._wildcards_by_length: dict[int, set[tuple[int, ...]]] = {}
-        if len(self._positions) > MAX_PATTERNS or sum(map(len, self._positions)) > MAX_TOTAL_LENGTH:
-            raise self._too_many()
-        for pattern in self._positions:
-            if len(pattern) > MAX_PATTERN_LENGTH:
-                raise self._refusal(pattern, f"is longer than {MAX_PATTERN_LENGTH} characters")
-            if plain := _as_plain_path(pattern):
-                self._plain_paths.setdefault(plain, pattern)
-                self._wildcards_by_length.setdefault(len(plain.text), set()).add(plain.wildcards)
-            else:
-                self._expressions.append(pattern)
+        with budget.running():
+            for pattern in self._positions:
+                self._add(pattern)
+        self._check_time()
 
     def first_match(self, path: str) -> str | None:
         if not self._positions:
             return None
-        deadline = time.thread_time() + self._seconds_left + _SECONDS_PER_MODULE
-        matches = list(self._plain_matches(path))
-        matches += islice((pattern for pattern in self._expressions if self._matches(pattern, path, deadline)), 1)
-        self._seconds_left = min(deadline - time.thread_time(), MAX_SECONDS)
-        if self._seconds_left < 0:
-            raise self._too_many()
+        with self._budget.running():
+            matches = list(self._plain_matches(path))
+            matches += islice((pattern for pattern in self._expressions if self._matches(pattern, path)), 1)
+        self._check_time()
         return min(matches, key=self._positions.__getitem__, default=None)
+
+    def _add(self, pattern: str) -> None:
+        try:
+            check_length(pattern)
+        except ExpressionError as error:
+            raise self._refusal(pattern, error) from None
+        if plain := _as_plain_path(pattern):
+            self._plain_paths.setdefault(plain, pattern)
+            self._wildcards_by_length.setdefault(len(plain.text), set()).add(plain.wildcards)
+        else:
+            self._expressions.append(pattern)
 
     def _plain_matches(self, path: str) -> Iterator[str]:
         for start in (0, *(place + 1 for place, character in enumerate(path) if character == ".")):
@@ -90,35 +81,19 @@ class Patterns:
                     if pattern := self._plain_paths.get(_PlainPath("".join(characters), wildcards, is_pinned)):
                         yield pattern
 
-    def _matches(self, pattern: str, path: str, deadline: float) -> bool:
-        if pattern not in self._compiled:
-            self._compiled[pattern] = self._compile(pattern)
+    def _matches(self, pattern: str, path: str) -> bool:
         try:
-            if (seconds := deadline - time.thread_time()) > 0:
-                return self._compiled[pattern].match(path, timeout=seconds) is not None
-        except (TimeoutError, MemoryError):
-            pass
-        raise self._refusal(pattern, f"takes too long to match (the limit is {MAX_SECONDS:g} s for all patterns)")
+            if pattern not in self._compiled:
+                self._compiled[pattern] = self._budget.compile(pattern, r"\A(?:(.*\.)?({})$)")
+            return self._budget.finds(self._compiled[pattern], path)
+        except ExpressionError as error:
+            raise self._refusal(pattern, error) from None
 
-    def _compile(self, pattern: str) -> Any:
-        # Unlike `re`, it can give up after a time.
-        import regex  # type: ignore[import-untyped, unused-ignore]
+    def _check_time(self) -> None:
+        if self._budget.is_spent:
+            message = f"{self._label} has too many patterns to match within the limit of {MAX_SECONDS:g} s."
+            raise LorabakeError("invalid_config", message)
 
-        if _OTHER_SYNTAX.search(_COUNTED_REPEAT.sub("", pattern)):
-            raise self._refusal(pattern, "uses flags, named groups or other extensions, which are not supported")
-        self._unrolled_length += len(pattern) * _most_copies(pattern)
-        if self._unrolled_length > MAX_UNROLLED_LENGTH:
-            raise self._refusal(
-                pattern, f"brings the expressions, with their repeats, over {MAX_UNROLLED_LENGTH:,} characters"
-            )
-        try:
-            return regex.compile(rf"(.*\.)?({pattern})$", regex.VERSION0, cache_pattern=False)
-        except (regex.error, RecursionError, OverflowError, ValueError):
-            raise self._refusal(pattern, "is not a valid regular expression") from None
-
-    def _refusal(self, pattern: str, reason: str) -> LorabakeError:
-        message = f"{self._label}: the pattern {quoted(pattern)} {reason}. Write the modules' names instead."
+    def _refusal(self, pattern: str, error: ExpressionError) -> LorabakeError:
+        message = f"{self._label}: the pattern {quoted(pattern)} {error}. Write the modules' names instead."
         return LorabakeError("invalid_config", message)
-
-    def _too_many(self) -> LorabakeError:
-        return LorabakeError("invalid_config", f"{self._label} has too many patterns to match in {MAX_SECONDS:g} s.")

@@ -57,7 +57,7 @@ def check_mergeable(fields: Fields, method: str) -> None:
     _check_initialisation(fields)
     known = {*_KNOWN_FIELDS.split(), *_UNMERGEABLE_FIELDS}
     switched_on = (name for name, value in fields.values.items() if value and name not in known)
-    if unknown := [quoted(name) for name in switched_on if not _BOOKKEEPING.fullmatch(name)]:
+    if unknown := [f'"{name[:100]}"' for name in switched_on if not _BOOKKEEPING.fullmatch(name)]:
         raise LorabakeError(
             "unsupported",
             f"{fields.label} switches on {listed(unknown)}, which lorabake does not know and which may change the "
@@ -75,7 +75,7 @@ def _why_not(method: str) -> str:
 
 def _check_initialisation(fields: Fields) -> None:
     name = "init_lora_weights"
-    init = str(fields.values.get(name) or False).lower()
+    init = str(fields.values.get(name) or False)[:100].lower()
     if init in _BASE_KEEPING_INITS:
         return
     verb = "rewrote" if _BASE_ALTERING_INITS.fullmatch(init) else "is unknown, and may have rewritten"
