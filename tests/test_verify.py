@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from lorabake import LorabakeError, apply_lora, verify
-from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_peft
+from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
 from support.merging import (
     DOWN,
     HF_DOWN,
@@ -14,6 +15,7 @@ from support.merging import (
     UP,
     VOCABULARY,
     WIDTH,
+    hf_folder,
     llama_gguf,
     llama_tensors,
     up_adapter,
@@ -80,6 +82,52 @@ def test_untouched_tensors_converted_altered_or_missing(tmp_path, base):
     result = verify(base, adapter, merge_elsewhere(base, {UP: change, DOWN: normal(9, WIDTH, INNER) / 10}, **damage))
     assert (result.ok, result.converted, result.missing) == (False, [], ["output_norm.weight"])
     assert set(result.altered) == {DOWN, "blk.0.ffn_norm.weight"}
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q4_0"])
+@pytest.mark.parametrize("damage", ["zeros", "other rows", "another tensor"])
+def test_a_ruined_tensor_is_not_excused_by_being_touched(tmp_path, base, type_name, damage):
+    adapter, change = up_adapter(tmp_path / "style")
+    values = read_tensors(base)[UP].values + change
+    values[INNER // 2 :] = {"zeros": 0, "other rows": values[: INNER // 2], "another tensor": normal(9, WIDTH)}[damage]
+    result = verify(base, adapter, merge_elsewhere(base, {}, **{UP: (values, type_name)}))
+    assert (result.ok, result.altered) == (False, [UP])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", [UP, DOWN])
+def test_one_value_that_is_not_finite(tmp_path, base, name, value):
+    adapter, change = up_adapter(tmp_path / "style")
+    values = (read_tensors(base)[name].values + (change if name == UP else 0)).astype(np.float16)
+    values[-1, -1] = value
+    result = verify(base, adapter, merge_elsewhere(base, {UP: change}, **{name: values}))
+    assert (result.ok, result.altered, result.converted) == (False, [name], [])
+
+
+@pytest.mark.parametrize(("value", "is_altered"), [(0, False), (1, True)])
+def test_a_tensor_of_zeros_in_another_type(tmp_path, value, is_altered):
+    tensors = llama_tensors() | {"output_norm.weight": np.zeros(WIDTH, np.float32)}
+    base, (adapter, change) = write_gguf(tmp_path / "base.gguf", tensors), up_adapter(tmp_path / "style")
+    merged = merge_elsewhere(base, {UP: change}, **{"output_norm.weight": np.full(WIDTH, value, np.float16)})
+    assert verify(base, adapter, merged).altered == ["output_norm.weight"] * is_altered
+
+
+@pytest.mark.parametrize("type_name", ["BF16", "Q8_0", "Q4_0", "Q2_K", "MXFP4"])
+@pytest.mark.parametrize("rms", [2e-4, 5e-3, 0.5])
+def test_no_honest_rounding_counts_as_damage(tmp_path, type_name, rms):
+    base, (adapter, _) = llama_gguf(tmp_path / "base.gguf", type_name), up_adapter(tmp_path / "style", rms)
+    merged = apply_lora(base, adapter, tmp_path / "out.gguf", rounding="stochastic").output
+    assert verify(base, adapter, merged).problems == []
+
+
+def test_a_new_head_must_be_the_adapters_own(tmp_path):
+    base, head = hf_folder(tmp_path / "base"), normal(1, 3, WIDTH)
+    adapter, _ = up_adapter(tmp_path / "style", more={"score.weight": head}, modules_to_save=["score"])
+    file = apply_lora(base, adapter, tmp_path / "out").output / "model.safetensors"
+    assert verify(base, adapter, tmp_path / "out").ok
+    tensors = {name: one.values.astype(np.float32) for name, one in read_tensors(file).items()}
+    write_safetensors(file, tensors | {"score.weight": normal(2, 3, WIDTH)})
+    assert verify(base, adapter, tmp_path / "out").altered == ["score.weight"]
 
 
 def test_change_to_the_head_that_leaked_into_a_tied_embedding(tmp_path, base):

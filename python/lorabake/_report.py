@@ -85,7 +85,7 @@ class Verification:
     tensors: list[TensorReport]  # those that an adapter should change
     intact: int  # how many of the other tensors have the base's bytes
     converted: list[str]  # other tensors that hold the base's values in another type
-    altered: list[str]  # other tensors whose values differ
+    altered: list[str]  # tensors whose values differ by more than adapters and rounding explain
     missing: list[str]
     unmatched: list[UnmatchedKey]
     warnings: list[str]

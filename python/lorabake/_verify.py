@@ -35,9 +35,18 @@ class Side(NamedTuple):
 
 
 class Pair(NamedTuple):
-    base: _core.Tensor
-    merged: _core.Tensor
-    task: _core.Task
+    role: str
+    base: Side
+    merged: Side
+    shape: tuple[int, ...]  # that the adapters give it
+
+    @property
+    def name(self) -> str:
+        return self.base.tensor.name
+
+    def task(self) -> _core.Task:
+        result, scale_in = _shaped(self.merged.tensor, self.shape), self.base.read_scale()
+        return _core.Task(self.role, self.name, compare=result, scale_in=scale_in, scale_out=self.merged.read_scale())
 
 
 @dataclass
@@ -55,15 +64,13 @@ class Comparison:
         if math.prod(merged.tensor.shape) != math.prod(shape):  # GGUF writers reshape, and keep the elements in order
             self.altered.append(name)
             return
-        result = _shaped(merged.tensor, shape)
-        is_stored_alike = not touched and result.type == base.tensor.type and _same(base.scale, merged.scale)
-        if is_stored_alike and _core.same_bytes(base.tensor, result):
+        is_stored_alike = not touched and merged.tensor.type == base.tensor.type and _same(base.scale, merged.scale)
+        if is_stored_alike and _core.same_bytes(base.tensor, _shaped(merged.tensor, shape)):
             self.intact += 1
         elif is_stored_alike or not all(is_decodable(side.tensor.type) for side in (base, merged)):
             self.altered.append(name)
         else:
-            task = _core.Task(role, name, compare=result, scale_in=base.read_scale(), scale_out=merged.read_scale())
-            (self.touched if touched else self.retyped).append(Pair(base.tensor, merged.tensor, task))
+            (self.touched if touched else self.retyped).append(Pair(role, base, merged, shape))
 
 
 def verify(
@@ -92,21 +99,21 @@ def verify(
     for role, base in models.items():
         _compare(found, bound, base, results[role], progress)
     _find_new_modules(found, bound, next(iter(results.values())))
-    tasks = [pair.task for pair in found.touched + found.retyped]
+    tasks = [pair.task() for pair in found.touched + found.retyped]
     result = bound.model.run(tasks, threads=workers, progress=stage_callback(progress, "verifying"))
     measured = result.tensors[: len(found.touched)]
     converted: list[str] = []
     for pair, tensor in zip(found.retyped, result.tensors[len(found.touched) :], strict=True):
-        (converted if (tensor.noise or 0) <= most_noise(pair.merged.type) else found.altered).append(pair.base.name)
+        (converted if _is_converted(pair, tensor) else found.altered).append(pair.name)
+    for pair, tensor in zip(found.touched, measured, strict=True):
+        if _is_damaged(bound, pair, tensor, workers):
+            found.altered.append(pair.name)
     problems, doubts = _judge(bound, found, result)
     return Verification(
         ok=not problems,
         problems=problems,
         adapters=adapter_reports(bound, result),
-        tensors=[
-            TensorReport(_file_name(merged), base.name, base.type, merged.type, tensor.share.kept, tensor.noise)
-            for (base, merged, _), tensor in zip(found.touched, measured, strict=True)
-        ],
+        tensors=list(map(_tensor_report, found.touched, measured)),
         intact=found.intact,
         converted=converted,
         altered=found.altered,
@@ -142,7 +149,12 @@ def _compare(
 
 def _find_new_modules(found: Comparison, bound: Bound, merged: files.OpenedModel) -> None:
     modules = (tensor for request, opened, _ in bound.adapters if request.strength for tensor in opened.new_tensors)
-    found.missing += [tensor.name for tensor in modules if tensor.name not in merged.view.tensors]
+    for module in modules:
+        stored = merged.view.tensors.get(module.name)
+        if stored is None:
+            found.missing.append(module.name)
+        elif stored.type == module.type and stored.read() != module.read():
+            found.altered.append(module.name)
 
 
 def _counterparts(
@@ -176,13 +188,35 @@ def _same(first: _core.Tensor | None, second: _core.Tensor | None) -> bool:
     return _core.same_bytes(first, second) if first and second else first is second
 
 
-def _file_name(tensor: _core.Tensor) -> str:
-    return Path(tensor.source.label).name
+def _is_converted(pair: Pair, measured: _core.TensorResult) -> bool:
+    if measured.noise is None:  # the base is all zeros, or some value is not finite
+        return pair.base.tensor.read_f32() == pair.merged.tensor.read_f32()
+    return measured.noise <= most_noise(pair.merged.tensor.type)
+
+
+def _is_damaged(bound: Bound, pair: Pair, measured: _core.TensorResult, threads: int) -> bool:
+    """Whether a touched tensor is further from its target than rounding, or a lost or doubled change, can explain."""
+    kept, noise = measured.share.kept, measured.noise
+    if noise is None:
+        return not _is_converted(pair, measured) if kept is None else not math.isfinite(kept)
+    rounding = max(most_noise(side.tensor.type) for side in (pair.base, pair.merged))
+    if noise <= rounding or pair.shape != pair.base.tensor.shape:
+        return False
+    # Taken for the result, the base lacks all of the change, so its noise is |D| / |W|.
+    change = bound.model.run([pair._replace(merged=pair.base).task()], threads=threads).tensors[0].noise or 0
+    wrong_amount = change * max(1, abs((kept or 0) - 1))
+    return noise > rounding * (1 + change) + wrong_amount + math.sqrt(change)  # the last for unbiased rounding
+
+
+def _tensor_report(pair: Pair, measured: _core.TensorResult) -> TensorReport:
+    base, merged = pair.base.tensor, pair.merged.tensor
+    file = Path(merged.source.label).name
+    return TensorReport(file, pair.name, base.type, merged.type, measured.share.kept, measured.noise)
 
 
 def _judge(bound: Bound, found: Comparison, result: _core.RunResult) -> tuple[list[str], list[str]]:
     """The problems, and the doubts."""
-    names = [pair.base.name for pair in found.touched]
+    names = [pair.name for pair in found.touched]
     problems, doubts = [], []
     for index, (adapter, share) in enumerate(zip(bound.adapters, result.adapters, strict=True)):
         name, finding = adapter.opened.name, verdict(share)
