@@ -181,6 +181,29 @@ def test_saved_modules_need_the_model(tmp_path):
     assert merged_bytes(SAMPLE_MODEL, "one.safetensors", tmp_path) == merged_bytes(SAMPLE_MODEL, adapter, tmp_path)
 
 
+def mlx_embedding(folder):
+    folder.mkdir()
+    factors = {"model.embed_tokens.lora_a": normal(1, 40, 4), "model.embed_tokens.lora_b": normal(2, 4, 32)}
+    write_safetensors(folder / "adapters.safetensors", factors)
+    (folder / "adapter_config.json").write_text('{"fine_tune_type": "lora", "lora_parameters": {"rank": 4}}')
+    return folder
+
+
+def trained_tokens(folder):
+    rows = {"model.embed_tokens.trainable_tokens_delta": normal(1, 1, 32)}
+    return write_peft(folder, rows, peft_type="TRAINABLE_TOKENS", token_indices=[3])
+
+
+@pytest.mark.parametrize("write", [mlx_embedding, trained_tokens])
+def test_a_change_that_a_tied_head_shares_needs_the_model(write, tmp_path):
+    """Without its config it would reach the embedding alone."""
+    convert = ["convert", "--lora", write(tmp_path / "a"), "-o", "one.safetensors"]
+    assert "Give the model with -m" in run(*convert).err
+    assert "as one" in run(*convert, "-m", decoder(tmp_path / "tied.gguf", is_tied=True)).err
+    succeed(*convert, "-m", decoder(tmp_path / "base.gguf"))
+    assert merged_bytes("base.gguf", "one.safetensors", tmp_path) == merged_bytes("base.gguf", "a", tmp_path)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -12,6 +12,8 @@ TOKEN_TABLES = (GGUF_EMBEDDING, GGUF_HEAD)
 ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
 ROTATION_KEY = "prism.hadamard."
 DIFFUSERS_CONFIG_KEY = "lora_adapter_metadata"
+# Our own, in the header of an adapter that `lorabake convert` wrote. The C library checks it too.
+ADAPTER_VERSION_KEY, ADAPTER_VERSION = "lorabake.adapter_version", "1"
 
 # The fields of config.json under which a multimodal model nests its language model's own.
 TEXT_CONFIGS = ("text_config", "llm_config", "lm_config", "decoder")

@@ -6,7 +6,7 @@ that the same inputs give the same bytes anywhere.
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Thread
@@ -24,12 +24,16 @@ FORMAT_VERSION = 1
 _NO_HASH = "0" * 64
 
 
-def recorded(metadata: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The adapters that a file says it holds, oldest first. A record that cannot be read counts as none."""
+def recorded(view: ModelView) -> list[dict[str, Any]]:
+    """The adapters that a model says it holds, oldest first. A damaged record counts as none."""
     try:
-        entries = parse_json(str(metadata.get(KEY, "{}")), KEY).get("adapters")
+        record = parse_json(str(view.metadata.get(KEY, "{}")), KEY)
     except LorabakeError:
         return []
+    version, entries = record.get("version"), record.get("adapters")
+    if isinstance(version, int) and version > FORMAT_VERSION:  # a merge would overwrite what it cannot continue
+        problem = f"{view.label} was merged by a later lorabake, which records its adapters in version {version}"
+        raise LorabakeError("unsupported", f"{problem} of {KEY}. Upgrade lorabake.")
     return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
 
 
@@ -50,7 +54,7 @@ class Provenance:
 
     def text(self, view: ModelView) -> str:
         """The model's earlier record, continued with the adapters that change it."""
-        entries = [*recorded(view.metadata), *map(self._entry, self._adapters_for(view))]
+        entries = [*recorded(view), *map(self._entry, self._adapters_for(view))]
         return json.dumps({"version": FORMAT_VERSION, "adapters": entries}, separators=(",", ":"))
 
     def repeats(self, view: ModelView) -> list[str]:
@@ -58,7 +62,7 @@ class Provenance:
         return [
             f"{view.label} already holds {opened.name}, at strength {earlier['strength']}. This merge adds it again."
             for request, opened, _ in self._adapters_for(view)
-            for earlier in recorded(view.metadata)
+            for earlier in recorded(view)
             if request.strength and earlier.get("strength") and earlier.get("sha256") == self._hash(opened.files[0])
         ]
 

@@ -1,10 +1,11 @@
 """An adapter as one safetensors file that needs no config: its tensors as the core reads them, and its scales."""
 
+import re
 import struct
 
 from lorabake import _core
 from lorabake._errors import LorabakeError
-from lorabake._names import DIFFUSERS_CONFIG_KEY
+from lorabake._names import ADAPTER_VERSION, ADAPTER_VERSION_KEY, DIFFUSERS_CONFIG_KEY
 from lorabake._tensor_types import type_table
 from lorabake.adapters import OpenedAdapter, renamed
 
@@ -15,8 +16,11 @@ _MODEL_DEPENDENT_FIELDS = (
     "target_parameters",
     "modules_to_save",
     "trainable_token_indices",
+    "token_indices",
     "ensure_weight_tying",
+    "block_share",
 )
+_EMBEDDING = re.compile(r"emb|wte")
 
 
 def check_needs_no_model(adapter: OpenedAdapter, data: _core.AdapterData) -> None:
@@ -24,6 +28,8 @@ def check_needs_no_model(adapter: OpenedAdapter, data: _core.AdapterData) -> Non
     if adapter.convention == "PEFT":
         saved = (t.name for t in data.tensors if len(t.shape) > 1 and _core.parse_key(t.name)[1] in ("", "set_weight"))
         causes += [f"it holds the whole of {name}" for name in saved]
+    if adapter.convention == "MLX":  # which changes the head of a tied model with it
+        causes += [f"it changes {tensor.name}" for tensor in adapter.tensors if _EMBEDDING.search(tensor.name)]
     if causes:
         problem = f"What {adapter.path} means depends on the model, since {causes[0]}"
         raise LorabakeError("invalid_argument", f"{problem}. Give the model with -m.")
@@ -36,7 +42,8 @@ def metadata(adapter: OpenedAdapter) -> dict[str, str]:
     entries = {
         key: str(value) for key, value in own.items() if key != DIFFUSERS_CONFIG_KEY and not key.startswith(configured)
     }
-    return {"format": "pt", **({"base_model": adapter.declared_base} if adapter.declared_base else {}), **entries}
+    base = {"base_model": adapter.declared_base} if adapter.declared_base else {}
+    return {"format": "pt", **base, **entries, ADAPTER_VERSION_KEY: ADAPTER_VERSION}
 
 
 def tensors(adapter: OpenedAdapter, data: _core.AdapterData) -> list[_core.Tensor]:

@@ -53,6 +53,10 @@ def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
         warnings = list(layout.warnings)
     except LorabakeError as refusal:
         layout, warnings = None, [refusal.message]
+    try:
+        merged = [entry for model in models for entry in recorded(model.view)]
+    except LorabakeError as refusal:
+        merged, warnings = [], [*warnings, refusal.message]
     return ModelFacts(
         kind="model",
         name=models[0].title,
@@ -64,7 +68,7 @@ def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
         components=list(dict.fromkeys(part.name for part in (layout.components if layout else ()) if part.targets)),
         types=type_shares(tensors),
         tensors=[StoredTensor(tensor.name, tensor.type, tensor.shape) for tensor in tensors],
-        merged=[entry for model in models for entry in recorded(model.view.metadata)],
+        merged=merged,
         warnings=warnings,
     )
 
