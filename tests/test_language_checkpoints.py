@@ -160,8 +160,16 @@ def test_a_stored_copy_is_tied_where_the_config_leaves_the_flag_out(tmp_path):
     write_safetensors(base / "model.safetensors", dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], table))
     merged = stored(merge(base, trained_token(tmp_path, "model.embed_tokens")))
     assert list(merged) == ["model.embed_tokens.weight"], "the copy would lack the token"
+    assert json.loads((tmp_path / "merged" / "config.json").read_text())["tie_word_embeddings"] is True
     adapter, _ = peft_adapter(tmp_path, {"lm_head": (40, 24)})
     assert json.loads((merge(base, adapter) / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+@pytest.mark.parametrize("section", ["text_config", "llm_config", "lm_config", "decoder"])
+def test_untying_reaches_a_nested_config(tmp_path, section):
+    base = checkpoint(tmp_path, {"model.embed_tokens.weight": (40, 24)}, **{section: {"tie_word_embeddings": True}})
+    merged = merge(base, peft_adapter(tmp_path, {"lm_head": (40, 24)})[0])
+    assert json.loads((merged / "config.json").read_text())[section]["tie_word_embeddings"] is False
 
 
 def trained_token(folder, module):

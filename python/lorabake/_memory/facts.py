@@ -7,6 +7,7 @@ from typing import Any
 from lorabake._errors import LorabakeError
 from lorabake._memory.arrays import Array
 from lorabake.families.language.architectures import BY_MODEL_TYPE
+from lorabake.families.language.checkpoint import text_config
 from lorabake.families.language.orders import SizeError, Sizes
 
 ARCHITECTURE = "general.architecture"
@@ -28,7 +29,7 @@ def has_gguf_names(names: Iterable[str]) -> bool:
 
 def converted_metadata(config: Mapping[str, Any]) -> dict[str, Any]:
     """As much of what llama.cpp's converter writes for this config as decides names and row orders."""
-    fields = {**config, **plain(config.get("text_config") or {}, "config's text_config")}
+    fields = _language_fields(config)
     name = _architecture(fields)
     if name is None:
         return {}
@@ -44,9 +45,14 @@ def check_head_counts(arrays: Mapping[str, Array], metadata: Mapping[str, Any], 
     heads = f"{metadata.get(ARCHITECTURE)}.attention.head_count"
     if heads in metadata and _has_fewer_keys(arrays, "attn_q.weight", "attn_k.weight"):
         _require(metadata, f"{heads}_kv")
-    is_known = "num_attention_heads" in config and _architecture(config)
+    fields = _language_fields(config)
+    is_known = "num_attention_heads" in fields and _architecture(fields)
     if is_known and _has_fewer_keys(arrays, "q_proj.weight", "k_proj.weight"):
-        _require(config, "num_key_value_heads")
+        _require(fields, "num_key_value_heads")
+
+
+def _language_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**config, **text_config(config)}
 
 
 def _architecture(config: Mapping[str, Any]) -> str | None:

@@ -8,10 +8,8 @@ from lorabake._adapter import Adapters, PathLike, adapter_list
 from lorabake._binding import NameMap
 from lorabake._errors import LorabakeError
 from lorabake._findings import ProgressCallback
-from lorabake._inputs import backend_name, thread_count
 from lorabake._memory.merge import MemoryMerge, Settings, bind_resident
 from lorabake._memory.models import Weights, open_resident
-from lorabake._memory.preparation import read_importance
 from lorabake._memory.shield import uninterrupted
 from lorabake._plan.merge import Rounding
 from lorabake._report import Report
@@ -48,9 +46,7 @@ def apply_in_place(
         LorabakeError: For every refusal and failure. No weight has changed then, unless the message says so.
     """
     started = time.perf_counter()
-    settings = Settings(
-        rounding, read_importance(imatrix), backend_name(backend), thread_count(threads), name_map, skip_unmatched
-    )
+    settings = Settings.parse(rounding, imatrix, backend, threads, name_map, skip_unmatched)
     adapters = adapter_list(adapter, strength)
     resident = open_resident(weights, metadata, config)
     merge = MemoryMerge(resident, bind_resident(resident, adapters, settings), settings, progress)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from lorabake import _core, files
-from lorabake._adapter import Adapter
+from lorabake._adapter import Adapter, PathLike
 from lorabake._binding import Bound, NameMap, Preparation, bind
 from lorabake._errors import LorabakeError
 from lorabake._findings import ProgressCallback, adapter_reports, loss_warnings, stage_callback
-from lorabake._inputs import check_choice
+from lorabake._inputs import backend_name, check_choice, thread_count
 from lorabake._memory import facts, fp8
 from lorabake._memory.models import Resident
+from lorabake._memory.preparation import read_importance
 from lorabake._memory.sharing import Key
 from lorabake._model import ModelView
 from lorabake._plan import importance, scales
@@ -37,8 +38,19 @@ class Settings:
     name_map: NameMap
     skip_unmatched: bool
 
-    def __post_init__(self) -> None:
-        check_choice(self.rounding, get_args(Rounding), "rounding")
+    @classmethod
+    def parse(
+        cls,
+        rounding: Rounding,
+        imatrix: PathLike | None,
+        backend: str,
+        threads: int | None,
+        name_map: NameMap,
+        skip_unmatched: bool,
+    ) -> "Settings":
+        check_choice(rounding, get_args(Rounding), "rounding")
+        matrix = read_importance(imatrix)
+        return cls(rounding, matrix, backend_name(backend), thread_count(threads), name_map, skip_unmatched)
 
 
 def bind_resident(

@@ -12,10 +12,10 @@ from lorabake._adapter import Adapter, Adapters, PathLike, adapter_list
 from lorabake._binding import BoundAdapter, NameMap
 from lorabake._errors import LorabakeError
 from lorabake._findings import ProgressCallback
-from lorabake._inputs import backend_name, open_bases, thread_count
+from lorabake._inputs import open_bases
 from lorabake._memory.merge import MemoryMerge, Settings, bind_resident, empty_report
 from lorabake._memory.models import Resident, Weights, open_resident
-from lorabake._memory.preparation import Remembering, read_importance
+from lorabake._memory.preparation import Remembering
 from lorabake._memory.pristine import Pristine
 from lorabake._plan.merge import Rounding
 from lorabake._report import Report
@@ -45,9 +45,7 @@ class Switcher:
         name_map: NameMap = None,
         skip_unmatched: bool = False,
     ) -> None:
-        settings = Settings(
-            rounding, read_importance(imatrix), backend_name(backend), thread_count(threads), name_map, skip_unmatched
-        )
+        settings = Settings.parse(rounding, imatrix, backend, threads, name_map, skip_unmatched)
         stored = {} if base is None else open_bases(base, ())
         resident = open_resident(weights, metadata, config, stored)
         self._state: _State | None = _State(resident, Pristine(resident, stored, settings.threads), settings)

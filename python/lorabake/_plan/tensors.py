@@ -9,12 +9,11 @@ from lorabake import _core, files
 from lorabake._binding import Bound
 from lorabake._errors import LorabakeError
 from lorabake._layout import Tie
-from lorabake._names import ORIGINAL_SHAPE_KEY
+from lorabake._names import ORIGINAL_SHAPE_KEY, TEXT_CONFIGS
 from lorabake._tensor_types import byte_count, is_decodable
 from lorabake.families.language.ties import VOCABULARY_SIZED
 
 _CLASSIFIER = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
-_TEXT_CONFIGS = ("text_config", "decoder", "llm_config")
 
 
 @dataclass
@@ -75,7 +74,7 @@ class ModelPlan:
 
     def config_sections(self) -> list[dict[str, Any]]:
         """The config, and those of its parts that describe the language model."""
-        return [self.config, *(part for key in _TEXT_CONFIGS if isinstance(part := self.config.get(key), dict))]
+        return [self.config, *(part for key in TEXT_CONFIGS if isinstance(part := self.config.get(key), dict))]
 
 
 def list_tensors(plan: ModelPlan, bound: Bound) -> None:
@@ -85,8 +84,10 @@ def list_tensors(plan: ModelPlan, bound: Bound) -> None:
     for tie in (tie for tie in bound.layout.ties if tie.role == plan.role):
         if tie in broken:
             _untie(plan, bound, tie)
-        elif plan.tensors[tie.embedding].is_touched:
-            plan.tensors.pop(tie.head, None)  # a stored copy of the table would now be stale
+        elif plan.tensors[tie.embedding].is_touched and tie.head in plan.tensors:
+            del plan.tensors[tie.head]  # a stored copy of the table, which would now be stale
+            if plan.config:  # a loader whose default is an untied head would make a random one
+                plan.config.setdefault("tie_word_embeddings", True)
     for tensor in plan.tensors.values():
         if tensor.shape != tensor.source.shape:
             _record_growth(plan, tensor)
@@ -103,7 +104,7 @@ def _planned(role: str, tensor: _core.Tensor, part: int, bound: Bound) -> Planne
 
 
 def _untie(plan: ModelPlan, bound: Bound, tie: Tie) -> None:
-    changer = (bound.adapters_of(tie.role, tie.embedding) + bound.adapters_of(tie.role, tie.head))[0].opened.name
+    changer = bound.adapters_of_tie(tie)[0].opened.name
     problem = f"{changer} makes the embedding differ from the output head, which {plan.model.view.label} ties to it"
     if tie.refusal:
         raise LorabakeError("unsupported", f"{problem}: {tie.refusal}")

@@ -33,7 +33,7 @@ _NO_ARCHITECTURE = (
 
 
 def describe(view: ModelView, hints: Hints) -> Description:
-    config = _text_config(view.config)
+    config = text_config(view.config)
     model_type = str(config.get("model_type", ""))
     name = BY_MODEL_TYPE.get(model_type)
     parameters = direct.own_parameters(view)
@@ -60,7 +60,7 @@ def describe(view: ModelView, hints: Hints) -> Description:
     )
 
 
-def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's own fields, which a multimodal model nests."""
     for key in TEXT_CONFIGS:
         if isinstance(section := config.get(key), Mapping):
