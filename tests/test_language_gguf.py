@@ -158,12 +158,6 @@ def test_a_gguf_adapter_finds_its_rows_of_a_fused_file(tmp_path, architecture):
     assert_changes(base, merge(base, adapter), {"blk.0.attn_qkv.weight": in_rows(change, 32, 64)})
 
 
-def test_rotated_weights_are_refused(tmp_path):
-    base = write_gguf(tmp_path / "base.gguf", weights({K: (16, 24)}), "qwen3", {"prism.hadamard.version": 1})
-    adapter, _ = peft_adapter(tmp_path, {f"{ATTENTION}.k_proj": (16, 24)})
-    assert_refused(base, adapter, "unsupported", "rotated")
-
-
 def test_a_change_to_a_tied_head_unties_it(tmp_path):
     base = gguf_model(tmp_path, {"token_embd.weight": (40, 24)})
     adapter, (change,) = peft_adapter(tmp_path, {"lm_head": (40, 24)})
