@@ -1,5 +1,7 @@
 """Arrays that cannot take a change, and arrays that share memory. A refusal leaves every byte as it was."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -202,3 +204,10 @@ def test_the_table_of_an_encoder_decoder_changes_once_under_its_four_names(tmp_p
         assert_refused(weights, Adapter(adapter, rules=[("^encoder", factor)]), "unsupported", "share their memory")
     apply_in_place(weights, adapter, strength=0.5)
     np.testing.assert_allclose(table, (normal(1, *SHAPE) + trained) / 2, rtol=0, atol=1e-7)
+
+
+def test_adapters_have_an_order_and_rules_are_text(first, both):
+    assert_refused({"first.weight": normal(1, *SHAPE)}, {first, both}, "invalid_argument", "not as a set")
+    for pattern in (b"first", re.compile("first")):
+        with pytest.raises(LorabakeError, match="as text"):
+            Adapter(first, rules=[(pattern, 1)])

@@ -3,11 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeAlias
 
 from lorabake._errors import LorabakeError
+from lorabake._expressions import Rule
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -44,6 +45,8 @@ def adapter_list(adapters: Adapters, strength: float = 1.0) -> list[Adapter]:
         raise LorabakeError(
             "invalid_argument", "Adapters are given as a list of Adapter(path, strength), not as a dict."
         )
+    if isinstance(adapters, Set):
+        raise LorabakeError("invalid_argument", "Adapters apply in order, so give them as a list, not as a set.")
     given = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str | bytes) else [adapters]
     listed = [entry if isinstance(entry, Adapter) else Adapter(entry) for entry in given]
     return [replace(entry, strength=entry.strength * overall) for entry in listed]
@@ -51,7 +54,7 @@ def adapter_list(adapters: Adapters, strength: float = 1.0) -> list[Adapter]:
 
 def rule_factor(adapter: Adapter) -> Callable[[str], float] | None:
     """The factor that an adapter's rules give to each tensor name."""
-    rules = [(re.compile(pattern), factor) for pattern, factor in adapter.rules]
+    rules = [(Rule(pattern), factor) for pattern, factor in adapter.rules]
     if not rules:
         return None
     return lambda name: next((factor for pattern, factor in rules if pattern.search(name)), 1.0)
@@ -70,7 +73,9 @@ def _finite(value: float, what: str) -> float:
 def _checked_rule(rule: tuple[str, float]) -> tuple[str, float]:
     try:
         pattern, factor = rule
-        re.compile(pattern)
+        if not isinstance(pattern, str):
+            raise TypeError("give the expression as text, with any flags inline")
+        Rule(pattern)
     except (TypeError, ValueError, re.error) as error:
         message = f"the rule {rule!r} is not a pair of a regular expression and a factor: {error}"
         raise LorabakeError("invalid_argument", message) from None

@@ -1,6 +1,5 @@
 """Adapters bound to models, and the refusal of those that do not fit. Knows nothing of outputs."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from lorabake import _core, families, files
 from lorabake._adapter import Adapter, PathLike, rule_factor
 from lorabake._errors import LorabakeError
+from lorabake._expressions import Rule
 from lorabake._layout import Layout, Tie
 from lorabake._misfit import check_fit, left_out_warnings
 from lorabake._model import ModelView
@@ -131,7 +131,7 @@ def _adapter_warnings(
 
 def _idle_rule_warnings(adapter: Adapter, views: Sequence[ModelView], layout: Layout) -> list[str]:
     names = [*(name for view in views for name in view.tensors), *(tie.head for tie in layout.ties)]
-    idle = (pattern for pattern, _ in adapter.rules if not any(map(re.compile(pattern).search, names)))
+    idle = (pattern for pattern, _ in adapter.rules if not any(map(Rule(pattern).search, names)))
     advice = "Rules see the model's names, which `lorabake inspect MODEL -v` lists"
     return [f"The rule {pattern} matches no tensor. {advice}." for pattern in idle]
 

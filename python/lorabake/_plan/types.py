@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lorabake import files
 from lorabake._errors import LorabakeError
+from lorabake._expressions import Rule
 from lorabake._model import MAIN_ROLE, ModelView
 from lorabake._names import TOKEN_TABLES
 from lorabake._plan.tensors import ModelPlan, PlannedTensor
@@ -49,7 +50,7 @@ _QUANTIZATION_VERSION = 2
 class TypeRequest:
     type: str | None
     merged_type: str | None
-    rules: Sequence[tuple[re.Pattern[str], str]]
+    rules: Sequence[tuple[Rule, str]]
 
     @classmethod
     def parse(
@@ -220,10 +221,10 @@ def _type_name(given: str, flag: str) -> str:
     raise LorabakeError("invalid_argument", f"{flag}: {problem}.")
 
 
-def _rule(pair: Sequence[str]) -> tuple[re.Pattern[str], str]:
+def _rule(pair: Sequence[str]) -> tuple[Rule, str]:
     try:
         pattern, type_name = pair
-        return re.compile(pattern), _type_name(type_name, "--tensor-type-rules")
+        return Rule(pattern), _type_name(type_name, "--tensor-type-rules")
     except (TypeError, ValueError, re.error) as error:
         shown = "=".join(map(str, pair)) if isinstance(pair, list | tuple) else pair
         detail = f" ({error})" if isinstance(error, re.error) else ""

@@ -60,10 +60,9 @@ class _ListBackends(argparse.Action):
         parser.exit()
 
 
-def _add_models(parser: argparse.ArgumentParser, roles: Sequence[str] = tuple(MODEL_FLAGS)) -> None:
+def _add_models(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models").add_argument
-    for role in roles:
-        flags, description = MODEL_FLAGS[role]
+    for role, (flags, description) in MODEL_FLAGS.items():
         add(*flags, dest=role, action=_Once, metavar="PATH", help=description)
     add("--name-map", action=_Once, metavar="FILE", help="describes a model that lorabake does not know")
 
