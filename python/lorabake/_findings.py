@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from lorabake import _core
 from lorabake._binding import Bound
 from lorabake._report import AdapterReport, Progress, Stage, TensorReport, Verdict
-from lorabake._tensor_types import bits
+from lorabake._tensor_types import bits, is_quantized
 from lorabake._wording import first_of
 
 LOST_BELOW = 0.6
 DOUBLED_ABOVE = 1.5
 # Rounding noise moves `kept`, much so in a small tensor. A verdict must stand this many standard errors clear of it.
 _STANDARD_ERRORS = 3
+# Each language model that was measured above this lost a third or more of the adapter's effect: see docs/rounding.md.
+_DROWNING_NOISE = 0.055
 
 ProgressCallback = Callable[[Progress], object]
 
@@ -80,7 +82,25 @@ def loss_warnings(
             warnings.append(f"{name} changes none of the measured rows. It may be untrained, with zero factors.")
         elif lost := affected_tensors(names, [tensor.adapters[index] for tensor in measured.values()], "lost"):
             warnings.append(f"{name} was largely lost in rounding in {first_of(lost)}. {remedy}")
-    return warnings
+    return warnings or ([] if bound.layout.has_denoiser else _noise_warnings(tensors))
+
+
+def _noise_warnings(tensors: Sequence[TensorReport]) -> list[str]:
+    """A large change all but quantizes the weights a second time, which `kept` does not show."""
+    noises = sorted(tensor.noise if _stays_coarse(tensor) else 0 for tensor in tensors if tensor.kept and tensor.noise)
+    if not noises or (median := noises[len(noises) // 2]) <= _DROWNING_NOISE:
+        return []
+    return [
+        f"The change is large for so coarse a type, and rounding it in added noise of {median:.1%} of the weights. "
+        "That much can drown an adapter's effect, even where all of its change is kept. Use --merged-type q8_0, or a "
+        "finer base."
+    ]
+
+
+def _stays_coarse(tensor: TensorReport) -> bool:
+    """Whoever narrows a type has asked for its noise."""
+    before = tensor.type_in or tensor.type_out
+    return is_quantized(before) and bits(before) <= bits(tensor.type_out) < bits("Q8_0")
 
 
 def _has_only_products(bound: Bound, index: int) -> bool:
