@@ -18,23 +18,37 @@ bool lies_within(int64_t offset, int64_t size, int64_t limit) {
 
 class FileSource final : public Source {
  public:
-  FileSource(const std::string& path, int descriptor, int64_t size) : Source(path, size), descriptor_(descriptor) {}
+  FileSource(const std::string& path, int descriptor, const os::Status& status)
+      : Source(path, status.size), descriptor_(descriptor), modified_(status.modified) {}
   ~FileSource() override { os::close(descriptor_); }
 
   int descriptor() const override { return descriptor_; }
+
+  // A writer sets the time before the bytes, so a look after each read is enough.
+  void check_unchanged() const override {
+    const std::optional<os::Status> status = os::status_of(descriptor_);
+    if (!status) throw os::failure("read", label(), os::last_error());
+    if (status->size < size()) throw became_shorter();
+    if (status->modified == modified_) return;
+    throw Error(code::kIoError, label(), " changed while it was being read; try again when nothing is writing it");
+  }
 
  protected:
   void read_within(int64_t offset, int64_t size, uint8_t* out) const override {
     for (int64_t done = 0; done < size;) {
       const int64_t count = os::read_at(descriptor_, offset + done, size - done, out + done);
-      if (count == 0) throw Error(code::kTruncated, label(), " became shorter while it was being read");
+      if (count == 0) throw became_shorter();
       if (count < 0) throw os::failure("read", label(), os::last_error());
       done += count;
     }
+    check_unchanged();
   }
 
  private:
+  Error became_shorter() const { return Error(code::kTruncated, label(), " became shorter while it was being read"); }
+
   int descriptor_;
+  uint64_t modified_;
 };
 
 class MemorySource final : public Source {
@@ -70,6 +84,7 @@ class FileSink final : public Sink {
   void copy(int64_t offset, int64_t size, const Source& source, int64_t source_offset) override {
     const bool is_file = source.descriptor() >= 0;
     const int64_t done = is_file ? os::copy_directly(source.descriptor(), source_offset, descriptor_, offset, size) : 0;
+    if (done > 0) source.check_unchanged();
     note_written({offset, offset + done});
     Sink::copy(offset + done, size - done, source, source_offset + done);
   }
@@ -147,12 +162,11 @@ class MemorySink final : public Sink {
 std::shared_ptr<Source> Source::file(const std::string& path) {
   const int descriptor = os::open_for_reading(os::path_named(path));
   if (descriptor < 0) throw os::failure("open", path, os::last_error());
-  const std::optional<int64_t> size = os::size_of_regular_file(descriptor);
-  if (!size) {
-    os::close(descriptor);
-    throw Error(code::kInvalidFile, path, " is not a regular file");
-  }
-  return std::make_shared<FileSource>(path, descriptor, *size);
+  const std::optional<os::Status> status = os::status_of(descriptor);
+  if (status && status->is_regular) return std::make_shared<FileSource>(path, descriptor, *status);
+  const std::error_code cause = os::last_error();
+  os::close(descriptor);
+  throw status ? Error(code::kInvalidFile, path, " is not a regular file") : os::failure("read", path, cause);
 }
 
 std::shared_ptr<Source> Source::memory(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label) {

@@ -24,6 +24,9 @@ class Source {
   int64_t size() const { return size_; }
   void read(int64_t offset, int64_t size, void* out) const;
 
+  // Throws if what has been read so far may come from two versions of the file. `read` does this itself.
+  virtual void check_unchanged() const {}
+
   virtual int descriptor() const { return -1; }
   // For telling whether two are the same memory. It may be a GPU's, so never follow it.
   virtual const uint8_t* address() const { return nullptr; }

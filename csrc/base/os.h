@@ -37,8 +37,14 @@ int open_for_reading(const std::filesystem::path& path);
 int64_t read_at(int descriptor, int64_t offset, int64_t size, uint8_t* out);
 int64_t write_at(int descriptor, int64_t offset, int64_t size, const uint8_t* data);
 
-// Nothing, if it is a folder, a pipe or a device.
-std::optional<int64_t> size_of_regular_file(int descriptor);
+struct Status {
+  bool is_regular;  // not a folder, a pipe or a device
+  int64_t size;
+  uint64_t modified;  // in the system's own units
+};
+
+// Gives nothing, and sets last_error(), when it fails.
+std::optional<Status> status_of(int descriptor);
 void close(int descriptor);
 
 // Copies without passing through our memory, as far as the system can, and gives the number of bytes. It reports no

@@ -41,10 +41,16 @@ int64_t write_at(int descriptor, int64_t offset, int64_t size, const uint8_t* da
   return uninterrupted([&] { return ::pwrite(descriptor, data, std::min(size, kLargestTransfer), offset); });
 }
 
-std::optional<int64_t> size_of_regular_file(int descriptor) {
+std::optional<Status> status_of(int descriptor) {
   struct stat status{};
-  if (::fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
-  return status.st_size;
+  if (uninterrupted([&] { return ::fstat(descriptor, &status); }) != 0) return std::nullopt;
+#ifdef __APPLE__
+  const timespec modified = status.st_mtimespec;
+#else
+  const timespec modified = status.st_mtim;
+#endif
+  const uint64_t nanoseconds = static_cast<uint64_t>(modified.tv_sec) * 1'000'000'000 + modified.tv_nsec;
+  return Status{S_ISREG(status.st_mode), status.st_size, nanoseconds};
 }
 
 void close(int descriptor) { ::close(descriptor); }

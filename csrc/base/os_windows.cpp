@@ -66,13 +66,15 @@ int64_t write_at(int descriptor, int64_t offset, int64_t size, const uint8_t* da
   });
 }
 
-std::optional<int64_t> size_of_regular_file(int descriptor) {
+std::optional<Status> status_of(int descriptor) {
   const HANDLE file = handle_of(descriptor);
-  FILE_STANDARD_INFO status{};
-  const bool is_known = ::GetFileType(file) == FILE_TYPE_DISK &&
-                        ::GetFileInformationByHandleEx(file, FileStandardInfo, &status, sizeof(status)) != 0;
-  if (!is_known || status.Directory != 0) return std::nullopt;
-  return status.EndOfFile.QuadPart;
+  if (::GetFileType(file) != FILE_TYPE_DISK) return Status{};
+  BY_HANDLE_FILE_INFORMATION facts{};
+  if (::GetFileInformationByHandle(file, &facts) == 0) return std::nullopt;
+  const auto joined = [](DWORD high, DWORD low) { return uint64_t{high} << 32 | low; };
+  return Status{(facts.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) == 0,
+                static_cast<int64_t>(joined(facts.nFileSizeHigh, facts.nFileSizeLow)),
+                joined(facts.ftLastWriteTime.dwHighDateTime, facts.ftLastWriteTime.dwLowDateTime)};
 }
 
 void close(int descriptor) { ::CloseHandle(handle_of(descriptor)); }
