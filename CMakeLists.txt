@@ -39,7 +39,9 @@ if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-Wa,-muse-unaligned-vector-move)
 endif()
 
-if(LORABAKE_PYTHON)
+if(LORABAKE_PYTHON AND CMAKE_CROSSCOMPILING AND NOT SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Development.Module) # its interpreter cannot run here
+elseif(LORABAKE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 endif()
 
