@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from lorabake._layout import Component, Layout
 from lorabake._model import MAIN_ROLE, ModelView
+from lorabake._names import GGUF_HEAD
 from lorabake.families.direct import wrapped
 from lorabake.families.hints import Hints
 from lorabake.families.language import checkpoint, gguf_model
@@ -58,7 +59,7 @@ def _llama_cpp_architecture(view: ModelView) -> str | None:
     name = view.metadata.get("general.architecture")
     if not isinstance(name, str) or view.format == "safetensors":
         return None
-    has_its_names = any(_LLAMA_CPP_TENSOR.match(tensor) for tensor in view.tensors) or "output.weight" in view.tensors
+    has_its_names = any(_LLAMA_CPP_TENSOR.match(tensor) for tensor in view.tensors) or GGUF_HEAD in view.tensors
     return name if has_its_names or name == gguf_model.MMPROJ_ARCHITECTURE else None
 
 
