@@ -65,7 +65,8 @@ class GroupFitter {
   using Levels = typename Grid::Levels;
   static constexpr bool kHasMinimum = Block<Grid>::kHasMinimum;
   static constexpr int kTrials = 9;
-  static constexpr float kSpacing = 0.25F;
+  // Not a quarter, which would put the outermost target midway between two levels and let its last bit decide.
+  static constexpr float kSpacing = 0.24F;
 
   // Rounds on this grid, then corrects step and offset by least squares. Working on the misses, which are small,
   // keeps the error accurate in f32.
