@@ -187,7 +187,7 @@ class BlockKernel {
     if (launch.is_stochastic) {
       round_stochastically(block, delta, draws);
     } else {
-      round_by_size(block, delta, draws, EqualColumns{});
+      round_by_size(block, old.values, delta, draws, EqualColumns{});
     }
     if (!any(was_finite & block.is_finite())) report_fault(launch, was_finite);
     Words words;

@@ -21,9 +21,8 @@ LORABAKE_INLINE int lanes_in_use(int64_t rows_left) {
 }
 
 template <class Grid>
-LORABAKE_INLINE void load_blocks(const uint8_t* data, int64_t row_bytes, int rows, Block<Grid>& block) {
-  static_assert(4 * kPaddedWords < Grid > -Grid::kBytes <= kBlockSlack);
-  U words[kPaddedWords<Grid>];
+LORABAKE_INLINE void load_blocks(const uint8_t* data, int64_t row_bytes, int rows, U* words, Block<Grid>& block) {
+  static_assert(sizeof(uint32_t[kPaddedWords<Grid>]) <= Grid::kBytes + kBlockSlack);
   rows_to_lanes(data, row_bytes, rows, words, kPaddedWords<Grid>);
   block.unpack(words);
 }
@@ -44,8 +43,9 @@ void decode_blocks(const uint8_t* data, int64_t row_bytes, float* values, int64_
   for (int64_t row = 0; row < rows; row += kLanes) {
     const int lanes = lanes_in_use(rows - row);
     for (int64_t column = 0; column < columns; column += Grid::kWeights) {
+      U words[kPaddedWords<Grid>];
       Block<Grid> block;
-      load_blocks(data + row * row_bytes + column / Grid::kWeights * Grid::kBytes, row_bytes, lanes, block);
+      load_blocks(data + row * row_bytes + column / Grid::kWeights * Grid::kBytes, row_bytes, lanes, words, block);
       F weights[Grid::kWeights];
       block.values(weights);
       float decoded[kLanes][Grid::kWeights];
@@ -61,6 +61,7 @@ void decode_blocks(const uint8_t* data, int64_t row_bytes, float* values, int64_
 template <int Count>
 LORABAKE_INLINE I largest_magnitude_bits(const F (&values)[Count]) {
   I largest = {};
+  LORABAKE_UNROLL(4)
   for (const F value : values) {
     const I bits = as_signed(bits_of(abs(value)));
     largest = bits > largest ? bits : largest;
@@ -79,8 +80,9 @@ bool encode_block_lanes(const EncodeJob& job, int64_t row, int64_t column) {
   if (!any(is_changed)) return true;
 
   uint8_t* data = job.data + row * job.row_bytes + column / Grid::kWeights * Grid::kBytes;
+  U words[kPaddedWords<Grid>];
   Block<Grid> block;
-  load_blocks(data, job.row_bytes, lanes, block);
+  load_blocks(data, job.row_bytes, lanes, words, block);
   const I was_finite = block.is_finite() & is_finite(from_bits(as_unsigned(largest)));
 
   const auto first_block = static_cast<uint32_t>((job.first_index + row * job.row_indices + column) / Grid::kWeights);
@@ -88,7 +90,7 @@ bool encode_block_lanes(const EncodeJob& job, int64_t row, int64_t column) {
   if (job.rounding == Rounding::kStochastic) {
     round_stochastically(block, delta, draws);
   } else {
-    round_automatically(block, delta, draws, job.importance == nullptr ? nullptr : job.importance + column);
+    round_automatically(block, words, delta, draws, job.importance == nullptr ? nullptr : job.importance + column);
   }
   store_blocks(block, is_changed, data, job.row_bytes, lanes);
   return !any(is_changed & ~(was_finite & block.is_finite()));

@@ -45,30 +45,49 @@ LORABAKE_INLINE U lane_numbers() {
   return result;
 }
 
-// a[Start], b[Start], a[Start + 1], b[Start + 1], ...
-template <int Start, int... Lane>
+// Within each run of Run lanes: a[Start], b[Start], a[Start + 1], b[Start + 1], ...
+template <int Run, int Start, int... Lane>
 LORABAKE_INLINE U interleave(U a, U b, std::integer_sequence<int, Lane...> /*lanes*/) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (Start + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (Lane / Run * Run + Start + Lane % Run / 2 + Lane % 2 * kLanes)...);
 #else
-  return __builtin_shuffle(a, b, U{(Start + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, U{(Lane / Run * Run + Start + Lane % Run / 2 + Lane % 2 * kLanes)...});
 #endif
 }
 
-// Each round of interleaving rotates the bits of an element's (row, lane) index by one.
-LORABAKE_INLINE void transpose(U (&rows)[kLanes]) {
+// Transposes the squares of Side lanes that lie side by side in Side rows. Each round of interleaving rotates the bits
+// of an element's (row, lane) index by one.
+template <int Side>
+LORABAKE_INLINE void transpose_squares(U* rows) {
   constexpr auto kIndices = std::make_integer_sequence<int, kLanes>();
 #pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    U mixed[kLanes];
+  for (int round = 1; round < Side; round *= 2) {
+    U mixed[Side];
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; i += 2) {
-      mixed[i] = interleave<0>(rows[i / 2], rows[(i + kLanes) / 2], kIndices);
-      mixed[i + 1] = interleave<kLanes / 2>(rows[i / 2], rows[(i + kLanes) / 2], kIndices);
+    for (int i = 0; i < Side; i += 2) {
+      mixed[i] = interleave<Side, 0>(rows[i / 2], rows[(i + Side) / 2], kIndices);
+      mixed[i + 1] = interleave<Side, Side / 2>(rows[i / 2], rows[(i + Side) / 2], kIndices);
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+    for (int i = 0; i < Side; ++i) rows[i] = mixed[i];
   }
+}
+
+LORABAKE_INLINE void transpose(U (&rows)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // AVX2 interleaves only within each half of a register. So two quarters change places, and each is turned in itself.
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const auto upper = __builtin_bit_cast(__m256i, rows[i]);
+    const auto lower = __builtin_bit_cast(__m256i, rows[i + 4]);
+    rows[i] = __builtin_bit_cast(U, _mm256_permute2x128_si256(upper, lower, 0x20));
+    rows[i + 4] = __builtin_bit_cast(U, _mm256_permute2x128_si256(upper, lower, 0x31));
+  }
+  transpose_squares<4>(rows);
+  transpose_squares<4>(rows + 4);
+#else
+  transpose_squares<kLanes>(rows);
+#endif
 }
 
 // Word w of row r goes to lane r of columns[w]. Lanes past the last row repeat it. `words` is a multiple of kLanes.

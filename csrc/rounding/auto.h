@@ -10,33 +10,35 @@ namespace lorabake::LORABAKE_ISA {
 // From this mean change on, in gaps between levels, rounding to nearest loses none of it.
 inline constexpr float kLargeGaps = 0.5F;
 
+// `words` are the block as it was stored. The rare paths unpack them again, which spares the usual one a copy.
 template <class Grid, class Columns>
-LORABAKE_RULE void round_by_size(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws,
-                                 const Columns& columns) {
-  const Block<Grid> original = block;
+LORABAKE_RULE void round_by_size(Block<Grid>& block, const U* words, const F (&delta)[Grid::kWeights],
+                                 const Draws& draws, const Columns& columns) {
   revive_groups(block);
   Nudge<Grid, Columns> nudge(block, delta, columns);
   const I is_large = ~(nudge.gaps() < kLargeGaps);
   const I is_stuck = any(~is_large) ? nudge.apply(block, draws) & ~is_large : I{};
   if (any(is_stuck)) {
-    Block<Grid> stretched = original;
+    Block<Grid> stretched;
+    stretched.unpack(words);
     round_stochastically(stretched, delta, draws);
     block.take(is_stuck, stretched);
   }
   if (any(is_large)) {
-    Block<Grid> fresh = original;
+    Block<Grid> fresh;
+    fresh.unpack(words);
     refit(fresh, delta, columns);
     block.take(is_large, fresh);
   }
 }
 
 template <class Grid>
-LORABAKE_RULE void round_automatically(Block<Grid>& block, const F (&delta)[Grid::kWeights], const Draws& draws,
-                                       const float* importance) {
+LORABAKE_RULE void round_automatically(Block<Grid>& block, const U* words, const F (&delta)[Grid::kWeights],
+                                       const Draws& draws, const float* importance) {
   if (importance == nullptr) {
-    round_by_size(block, delta, draws, EqualColumns{});
+    round_by_size(block, words, delta, draws, EqualColumns{});
   } else {
-    round_by_size(block, delta, draws, WeightedColumns<Grid::kWeights>(importance));
+    round_by_size(block, words, delta, draws, WeightedColumns<Grid::kWeights>(importance));
   }
 }
 

@@ -63,7 +63,7 @@ class Nudge {
     // Without a step, any change overflows.
     const F inverse_step = step == 0.0F ? splat(0x1p40F) : 1.0F / step;
     const F pivot = pivot_of(block);
-    GroupSums sums;
+    GroupSums& sums = sums_[group];
     F overflow = overflow_;
     for (int i = group * Grid::kGroupWeights; i < (group + 1) * Grid::kGroupWeights; ++i) {
       const F x = delta_[i] * inverse_step;
@@ -85,7 +85,6 @@ class Nudge {
       sums.weighted_along += w * v * x;
       sums.weighted_norm += w * v * v;
     }
-    sums_[group] = sums;
     overflow_ = overflow;
     size_ += sums.size * abs(step);
     steps_ += abs(step);
