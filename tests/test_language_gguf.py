@@ -203,3 +203,15 @@ def test_linear_layers_agree_with_the_gguf_package(name):
                     assert found == key.replace("#", "0").removesuffix(".weight"), module
                     compared += 1
     assert compared >= 5
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "module", "words"),
+    [
+        (Q, (2**17 + 2, 1), f"{ATTENTION}.q_proj", "131,074 rows are reordered"),
+        ("blk.0.ffn_up_exps.weight", (2**14 + 1, 1, 1), "model.layers.0.mlp.experts.0.up_proj", "16,385 experts"),
+    ],
+)
+def test_a_shape_cannot_make_the_layout_huge(tmp_path, name, shape, module, words):
+    base = gguf_model(tmp_path, {name: shape}, attention__head_count=1)
+    assert_refused(base, peft_adapter(tmp_path, {module: (2, 1)})[0], "unsupported", words)

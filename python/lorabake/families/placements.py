@@ -5,11 +5,14 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
+from lorabake._errors import LorabakeError
 from lorabake._layout import Placement, Span, Target
 
 # Every name that a component answers to. The targets' own `names` stay empty until `named_targets`.
 Parameters = dict[str, Target]
 Indices = range | tuple[int, ...]
+
+MAX_EXPERTS = 16_384  # each becomes a target, and a small file can claim any number
 
 
 def whole(tensor: str, shape: Sequence[int], stacked: bool = False) -> Target:
@@ -95,6 +98,8 @@ def stack(experts: Sequence[Target]) -> Target:
 def unstack(target: Target) -> list[Target]:
     """The matrices of a stacked target."""
     count, rows, columns = target.shape
+    if count > MAX_EXPERTS:
+        raise LorabakeError("unsupported", f"A stack of {count:,} experts is over the limit of {MAX_EXPERTS:,}.")
     placements: list[list[Placement]] = [[] for _ in range(count)]
     for placement in target.placements:
         span = _row_span(placement, count * rows)

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from lorabake._errors import LorabakeError
+
+# An order is listed index by index, and a small file can claim any number of rows.
+MAX_ORDER = 2**17
+
 
 class SizeError(Exception):
     """The model does not give a size that an order needs, or gives one that does not fit. Becomes a refusal."""
@@ -129,9 +134,16 @@ def _query_and_key_rows(sizes: Sizes) -> int:
     return 2 * sizes["ssm.group_count"] * sizes["ssm.state_size"]
 
 
+def _check_length(length: int) -> None:
+    if length > MAX_ORDER:
+        message = f"A tensor whose {length:,} rows are reordered is over the limit of {MAX_ORDER:,}."
+        raise LorabakeError("unsupported", message)
+
+
 @lru_cache(maxsize=32)
 def _swapped(outer: int, first: int, second: int, inner: int) -> tuple[int, ...]:
     """`arange(...).reshape(outer, first, second, inner).swapaxes(1, 2).ravel()`"""
+    _check_length(outer * first * second * inner)
     return tuple(
         ((a * first + b) * second + c) * inner + d
         for a in range(outer)
@@ -145,6 +157,7 @@ def _swapped(outer: int, first: int, second: int, inner: int) -> tuple[int, ...]
 def _ungrouped(groups: int, parts: tuple[int, ...]) -> tuple[int, ...]:
     """Every group holds a piece of each part. The result has each part's pieces together."""
     size = sum(parts)
+    _check_length(groups * size)
     return tuple(
         group * size + sum(parts[:part]) + row
         for part, rows in enumerate(parts)
@@ -155,4 +168,5 @@ def _ungrouped(groups: int, parts: tuple[int, ...]) -> tuple[int, ...]:
 
 @lru_cache(maxsize=8)
 def _after(start: int, order: tuple[int, ...]) -> tuple[int, ...]:
+    _check_length(start)
     return (*range(start), *(start + index for index in order))

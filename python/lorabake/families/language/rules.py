@@ -92,7 +92,7 @@ def _rules(table: Table) -> list[tuple[str, Rule]]:
 def _named(name: str, target: Target) -> list[tuple[str, Target]]:
     if "*" not in name:
         return [(name, target)]
-    matrices = unstack(target._replace(stacked=True)) if len(target.shape) == 3 else []
+    matrices = unstack(target._replace(stacked=True)) if len(target.shape) == 3 and 0 not in target.shape else []
     return [(name.replace("*", str(index)), matrix) for index, matrix in enumerate(matrices)]
 
 
@@ -138,6 +138,8 @@ def _convert(rule: Rule, target: Target, count: int, sizes: Sizes, suffix: str) 
 def _reorder(
     rule: Rule, target: Target, sizes: Sizes, suffix: str, direction: Callable[[tuple[int, ...]], tuple[int, ...]]
 ) -> Target:
+    if 0 in target.shape:  # an empty tensor has any number of rows for free
+        return target
     if rule.rows:
         target = take_rows(target, direction(rule.rows(sizes, row_count(target), column_count(target))))
     if rule.columns and suffix != ".bias":
