@@ -152,16 +152,16 @@ def test_time_is_counted_over_all_names(monkeypatch):
 
 
 def test_an_index_of_too_many_shards(tmp_path, model, adapter):
-    weight_map = {str(number): f"{number}.safetensors" for number in range(10_001)}
+    weight_map = {str(number): f"{number}.safetensors" for number in range(4097)}
     (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    assert "limit of 10,000 shards" in refusal(tmp_path, "invalid_config", model, adapter, "out")
+    assert "limit of 4,096 shards" in refusal(tmp_path, "invalid_config", model, adapter, "out")
 
 
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
         ({"prefix": dict.fromkeys(map(str, range(1001)), "a")}, "limit of 1,000 entries"),
-        ({"packed": {"a": list(map(str, range(129)))}}, "limit of 128 parts"),
+        ({"packed": {"a": list(map(str, range(33)))}}, "limit of 32 parts"),
         ({"prefix": {"": "a" * 500}}, "limit of 512 characters"),
         ({"prefix": {"model": "\ud800"}}, "must be text"),
     ],
@@ -194,7 +194,7 @@ def test_an_importance_matrix(tmp_path, adapter):
     [
         (pickle.dumps({"a" * 513: 0}, 2), "key of over 512"),
         (pickle.dumps({"a" * 300: {"b" * 300: 0}}, 2), "over 512 bytes"),
-        (pickle.dumps(dict.fromkeys(map(str, range(40_001))), 2), "over 40,000 entries"),
+        (pickle.dumps(dict.fromkeys(map(str, range(30_001))), 2), "over 30,000 entries"),
     ],
     ids=["key", "name", "entries"],
 )
@@ -204,7 +204,7 @@ def test_a_pickle(tmp_path, model, program, words):
 
 
 def test_a_zip(tmp_path, model, monkeypatch):
-    adapter = write_torch(tmp_path / "a.pt", PAIR, members={f"{number:060000}": b"" for number in range(53)})
+    adapter = write_torch(tmp_path / "a.pt", PAIR, members={f"{number:060000}": b"" for number in range(35)})
     assert "directory is over the limit" in refusal(tmp_path, "invalid_file", model, adapter, "out")
 
     content = bytearray(write_torch(adapter, PAIR, zipfile.ZIP_DEFLATED).read_bytes())

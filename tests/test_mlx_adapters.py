@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from lorabake import apply_lora
 from support.adapter_cases import decoder
-from support.files import normal, write_safetensors
+from support.files import normal, write_gguf, write_safetensors
 
 Q, K = (f"model.layers.0.self_attn.{name}" for name in ("q_proj", "k_proj"))
 EMBEDDING = "model.embed_tokens"
@@ -40,6 +41,14 @@ def test_scale_is_the_whole_factor(tmp_path, mlx):
 def test_a_tied_embedding_stays_tied(tmp_path, mlx):
     tensors, product = pair(EMBEDDING, 24, 16)
     decoder(tmp_path, is_tied=True).check(mlx(tensors), {f"{EMBEDDING}.weight": 10 * product})
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_gguf_whose_head_may_be_a_copy_is_a_warning(tmp_path, mlx, has_head):
+    tables = dict.fromkeys(["token_embd.weight", "output.weight"][: 1 + has_head], normal(0, 24, 16))
+    model = write_gguf(tmp_path / "base.gguf", tables)
+    report = apply_lora(model, mlx(pair(EMBEDDING, 24, 16)[0]), tmp_path / "out.gguf")
+    assert any("embedding alone" in warning for warning in report.warnings) == has_head
 
 
 @pytest.mark.parametrize(("module", "sizes"), [(K, (16, 8)), (EMBEDDING, (24, 16))])

@@ -12,7 +12,7 @@ from lorabake._errors import LorabakeError
 
 # In memory a value takes up to 300 bytes, and a character four. Together these bound what parsing costs.
 MAX_BYTES = 16 * 2**20
-MAX_VALUES = 600_000
+MAX_VALUES = 550_000
 MAX_NESTING = 64
 
 _PADDING = "\0\x1a"  # the padding and the end mark that some Windows tools leave
@@ -40,21 +40,9 @@ def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, max_valu
 
 def read_json_list(path: Path, name: str, max_bytes: int) -> list[Any]:
     """One list, with no list inside it, from a file whose other members would take hundreds of megabytes to parse."""
-    content = read_bytes(path, max_bytes)
-    if not (content[:64].lstrip().startswith(b"{") and content[-64:].rstrip().endswith(b"}")) or b"\0" in content[:4]:
-        del content  # not as a program wrote it
-        found = read_json(path).get(name)
-        return found if isinstance(found, list) else []
-    if not (opening := re.search(rb'"%b"\s*:\s*\[' % name.encode(), content)):
-        return []
-    content = content[opening.start() : opening.start() + MAX_BYTES]
-    # With the escapes out of the way, every quotation mark opens or closes a string.
-    marks = re.finditer(rb'"[^"]*"|\]', content.replace(b"\\\\", b"__").replace(b'\\"', b"__"))
-    end = next((mark.end() for mark in islice(marks, 2 * MAX_VALUES) if mark[0] == b"]"), None)
-    if end is None:
-        limits = f"{MAX_VALUES:,} values or {MAX_BYTES:,} bytes"
-        raise LorabakeError("invalid_config", f"{path}: {name} is cut short, or over the limit of {limits}.")
-    return list(parse_json(_decode(b"{%b}" % content[:end], str(path)), f"{path}, in {name},")[name])
+    text = _list_member(path, name, max_bytes)
+    found = (read_json(path) if text is None else parse_json(text, f"{path}, in {name},")).get(name)
+    return found if isinstance(found, list) else []
 
 
 def parse_json(text: str, label: str, max_values: int = MAX_VALUES) -> dict[str, Any]:
@@ -84,6 +72,23 @@ def object_or_empty(value: object) -> dict[str, Any]:
     """The object that such a note is, or holds as JSON."""
     found = value if isinstance(value, dict) else json_or_none(value)
     return found if isinstance(found, dict) else {}
+
+
+def _list_member(path: Path, name: str, max_bytes: int) -> str | None:
+    """An object with only that member. None unless the file is whole and in UTF-8, as programs write it."""
+    content = read_bytes(path, max_bytes)
+    if not (content[:64].lstrip().startswith(b"{") and content[-64:].rstrip().endswith(b"}")):
+        return None
+    if not (opening := re.search(rb'"%b"\s*:\s*\[' % name.encode(), content)):
+        return "{}"
+    content = content[opening.start() : opening.start() + MAX_BYTES - len("{}")]
+    # With the escapes out of the way, every quotation mark opens or closes a string.
+    marks = re.finditer(rb'"[^"]*"|\]', content.replace(b"\\\\", b"__").replace(b'\\"', b"__"))
+    end = next((mark.end() for mark in islice(marks, 2 * MAX_VALUES) if mark[0] == b"]"), None)
+    if end is None:
+        limits = f"{MAX_VALUES:,} values or {MAX_BYTES:,} bytes"
+        raise LorabakeError("invalid_config", f"{path}: {name} is cut short, or over the limit of {limits}.")
+    return _decode(b"{%b}" % content[:end], str(path))
 
 
 def count_values(text: str) -> int:

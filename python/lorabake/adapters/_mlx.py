@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lorabake._core import AdapterData, Tensor
 from lorabake._errors import LorabakeError
 from lorabake._layout import Target
+from lorabake._names import GGUF_EMBEDDING, GGUF_HEAD
 from lorabake.adapters._fields import Fields
 from lorabake.adapters._modules import Module, scales_of, tensors_of
 from lorabake.adapters._opened import OpenedAdapter
@@ -39,6 +40,12 @@ class MlxAdapter(OpenedAdapter):
             _touches(modules, tie.embedding, model) and not _touches(modules, tie.head, model)
             for tie in (model.layout.ties if model.layout else ())
         )
+        is_head_left = model.has_own_gguf_head and not _touches(modules, GGUF_HEAD, model)
+        if is_head_left and _touches(modules, GGUF_EMBEDDING, model):
+            self.warnings.append(
+                f"{self.path}: its change goes into the embedding alone, since this GGUF has an output head of its "
+                "own. If the original model has tie_word_embeddings, merge into its folder and convert the result."
+            )
         return AdapterData(self.name, tensors_of(modules), scales_of(modules), "adapter_config.json (MLX)")
 
     def _modules(self, model: ModelTargets) -> list[Module]:

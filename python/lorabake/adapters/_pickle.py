@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # A tensor takes about 30.
-MAX_OPCODES = 600_000
+MAX_OPCODES = 500_000
 MAX_NAMES = 10_000  # a pickler writes each once
 MAX_KEY_LENGTH = 512
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from lorabake._core import Tensor
 from lorabake._layout import Layout, Target
 from lorabake._model import ModelView
+from lorabake._names import GGUF_HEAD
 
 
 class ModelTargets:
@@ -40,6 +41,11 @@ class ModelTargets:
 
     def stored_in(self, tensor: str) -> list[Target]:
         return [target for each in self._components for target in each.targets if lies_in(target, tensor)]
+
+    @property
+    def has_own_gguf_head(self) -> bool:
+        """Some GGUFs of tied models store one all the same, and nothing in them tells."""
+        return any(view.format == "gguf" and GGUF_HEAD in view.tensors for view in self.views)
 
     @cached_property
     def kinds(self) -> set[str]:

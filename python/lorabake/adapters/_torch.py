@@ -17,7 +17,7 @@ from lorabake.adapters._tensors import scalar
 from lorabake.adapters._zip import Archive
 
 MAX_PICKLE_BYTES = 16 * 2**20
-MAX_TENSORS = 20_000
+MAX_TENSORS = 15_000
 MAX_ENTRIES = 2 * MAX_TENSORS
 MAX_NESTING = 4
 MAX_DIMENSIONS = 8

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lorabake._core import Source
 from lorabake._errors import LorabakeError
 
-MAX_DIRECTORY_BYTES = 3 * 2**20  # a member takes about 100
+MAX_DIRECTORY_BYTES = 2 * 2**20  # a member takes about 100
 MAX_INFLATED_BYTES = 128 * 2**20  # held in memory; torch.save itself never compresses
 _PIECE_BYTES = 2**20
 # Weights barely compress, and each is listed about once, so real files come nowhere near this.

@@ -23,8 +23,8 @@ NAME_MAP_VERSION = 1
 MAX_BYTES = 2**20
 MAX_NAME_LENGTH = 512
 # Each entry is tried on every name of the model, and the parts of a packed module may be packed in turn.
-MAX_ENTRIES = {"substring": 1000, "prefix": 1000, "suffix": 1000, "packed": 64, "rope_heads": 256}
-MAX_PARTS = 128  # of all packed modules
+MAX_ENTRIES = {"substring": 1000, "prefix": 1000, "suffix": 1000, "packed": 32, "rope_heads": 256}
+MAX_PARTS = 32  # of all packed modules
 
 
 def _replace_suffix(name: str, old: str, new: str) -> str:

@@ -14,8 +14,9 @@ from lorabake.files._links import real_path
 from lorabake.files._series import Series
 
 MAX_INDEX_BYTES = 48 * 2**20
-MAX_SHARDS = 10_000
-MAX_DEPTH = 32  # of subfolders
+MAX_INDEX_ENTRIES = 400_000
+MAX_SHARDS = 4096
+MAX_DEPTH = 8  # of subfolders
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -72,7 +73,7 @@ def find_weights(folder: Path) -> Path:
 
 
 def read_index(path: Path) -> Index:
-    document = read_json(path, MAX_INDEX_BYTES)
+    document = read_json(path, MAX_INDEX_BYTES, MAX_INDEX_ENTRIES)
     weight_map = document.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
         problem = f'{path} is no index of shards, which has a "weight_map" from tensor names to file names'
@@ -80,14 +81,14 @@ def read_index(path: Path) -> Index:
     if len(given := set(weight_map.values())) > MAX_SHARDS:
         raise LorabakeError("invalid_config", f"{path} is over the limit of {MAX_SHARDS:,} shards.")
     shards = {name: _shard_name(path, name) for name in given}
-    for tensor, name in weight_map.items():
-        weight_map[tensor] = shards[name]
+    if any(name != shard for name, shard in shards.items()):
+        document["weight_map"] = {tensor: shards[name] for tensor, name in weight_map.items()}
     return Index(path, document)
 
 
 def _shard_name(index: Path, name: str) -> str:
     """The shard itself may be a link, as in the hub's cache, since only the tensors that the index lists are taken."""
-    if len(name) <= 255 and name.isprintable():
+    if len(name) <= 255 and name.isprintable() and name.count("/") <= MAX_DEPTH:
         windows, shard = PureWindowsPath(name), PurePosixPath(name)  # the first reads both separators, and drives
         # Windows drops dots and spaces from the end of a name.
         is_relative = windows.parts and not windows.anchor and all(part.rstrip(". ") for part in windows.parts)

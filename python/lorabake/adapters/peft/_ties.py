@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lorabake._core import Tensor
 from lorabake._layout import Tie
-from lorabake._names import GGUF_EMBEDDING, GGUF_HEAD, PEFT_PREFIX
+from lorabake._names import GGUF_EMBEDDING, PEFT_PREFIX
 from lorabake.adapters._targets import ModelTargets, lies_in
 from lorabake.adapters._tensors import are_equal, transposed
 from lorabake.adapters.peft._keys import PeftModule
@@ -38,8 +38,9 @@ def resolve_tie(modules: list[PeftModule], tie: Tie, saved_modules: Sequence[str
 def lost_tie_warnings(modules: Sequence[PeftModule], model: ModelTargets, label: str) -> list[str]:
     """Trainable tokens are saved once for both sides, and some GGUFs of tied models store a head all the same."""
     with_tokens = [module for module in modules if module.get("token_rows")]
-    has_own_head = any(view.format == "gguf" and GGUF_HEAD in view.tensors for view in model.views)
-    if not (has_own_head and len(with_tokens) == 1 and lies_in(model.weight(with_tokens[0].name), GGUF_EMBEDDING)):
+    if not (
+        model.has_own_gguf_head and len(with_tokens) == 1 and lies_in(model.weight(with_tokens[0].name), GGUF_EMBEDDING)
+    ):
         return []
     return [
         f"{label}: its trained tokens go into the embedding alone, since this GGUF has an output head of its own. "
