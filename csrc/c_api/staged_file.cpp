@@ -17,7 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// python/lorabake/files/_staging.py clears these files too.
 constexpr std::string_view kSuffix = ".lorabake-part";
 
 Error write_failure(const fs::path& path, int number) {
@@ -35,16 +34,31 @@ fs::path staging_path(const fs::path& path) {
   return folder_of(path) / text(".", name.substr(0, length), kSuffix);
 }
 
+bool is_same_file(const struct stat& first, const struct stat& second) {
+  return first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
 bool is_file_at(int descriptor, const fs::path& path) {
   struct stat opened{};
   struct stat named{};
-  return ::fstat(descriptor, &opened) == 0 && ::stat(path.c_str(), &named) == 0 && opened.st_dev == named.st_dev &&
-         opened.st_ino == named.st_ino;
+  return ::fstat(descriptor, &opened) == 0 && ::stat(path.c_str(), &named) == 0 && is_same_file(opened, named);
 }
 
+bool means_absent(int number) { return number == ENOENT || number == ENOTDIR || number == ELOOP; }
+
+// A failure to look throws, since "none" would let the input be replaced.
 const Source* input_at(const StagedFile::Inputs& inputs, const fs::path& path) {
-  const auto found = std::ranges::find_if(inputs, [&](const auto& one) { return is_file_at(one->descriptor(), path); });
-  return found == inputs.end() ? nullptr : found->get();
+  struct stat named{};
+  if (::stat(path.c_str(), &named) != 0) {
+    if (means_absent(errno)) return nullptr;
+    throw write_failure(path, errno);
+  }
+  for (const auto& input : inputs) {
+    struct stat opened{};
+    if (::fstat(input->descriptor(), &opened) != 0) throw write_failure(path, errno);
+    if (is_same_file(opened, named)) return input.get();
+  }
+  return nullptr;
 }
 
 // Without the lock, as on a file system that has none, a leftover cannot be told from a living run's file, and stays.
@@ -59,8 +73,8 @@ void clear_leftovers(const fs::path& folder, const StagedFile::Inputs& inputs) {
   std::error_code unreadable;
   for (fs::directory_iterator entry(folder, unreadable), end; entry != end; entry.increment(unreadable)) {
     const std::string name = entry->path().filename().string();
-    if (name.starts_with('.') && name.ends_with(kSuffix) && input_at(inputs, entry->path()) == nullptr)
-      remove_if_abandoned(entry->path());
+    const bool is_staging = name.starts_with('.') && name.ends_with(kSuffix) && entry->is_regular_file(unreadable);
+    if (is_staging && input_at(inputs, entry->path()) == nullptr) remove_if_abandoned(entry->path());
   }
 }
 
@@ -109,8 +123,9 @@ void StagedFile::check_is_free() const {
   if (!path_.has_filename() || (exists(status) && !is_regular_file(status))) {
     throw Error(code::kInvalidArgument, "the output \"", path_.string(), "\" is not the name of a regular file");
   }
-  if (!overwrite_ && exists(fs::symlink_status(path_, unreadable)))
-    throw Error(kOutputExists, path_.string(), " exists already");
+  if (overwrite_) return;
+  if (exists(fs::symlink_status(path_, unreadable))) throw Error(kOutputExists, path_.string(), " exists already");
+  if (!means_absent(unreadable.value())) throw write_failure(path_, unreadable.value());
 }
 
 // A run that is dying, or one that is clearing leftovers, holds the lock for a moment: hence several tries.
