@@ -157,6 +157,13 @@ def test_conversions_that_are_not_ours(tmp_path, adapter, checkpoint):
     assert ".gguf" in refusal(tmp_path, "invalid_argument", *checkpoint[:2], "out.safetensors", type="q4_0")
 
 
+def test_config_never_asks_for_a_type_that_would_round_the_merge_away(tmp_path, adapter):
+    base = hf_folder(tmp_path / "base", dtype="float32")
+    output = apply_lora(base, adapter, tmp_path / "out", tensor_type_rules="down_proj=f16").output
+    assert types_of(output / "model.safetensors")["model.layers.0.mlp.down_proj.weight"] == "F16"
+    assert json.loads((output / "config.json").read_text())["dtype"] == "float32"
+
+
 def test_widened_folder_says_so_in_its_config_and_index(tmp_path, adapter):
     tensors = {name: values.astype(ml_dtypes.bfloat16) for name, values in hf_tensors().items()}
     base = hf_folder(tmp_path / "base", shards=2, tensors=tensors, dtype="bfloat16")

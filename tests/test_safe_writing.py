@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, apply_lora
+from lorabake.cli._console import Console
+from support import command, fault_jobs, fault_sweep
 from support.files import lora_pair, read_tensors, write_peft
 from support.merging import (
     HF_DOWN,
@@ -77,7 +80,14 @@ def test_failure_in_the_last_shard_leaves_no_folder(tmp_path):
 def test_full_disk_is_seen_up_front(tmp_path, job, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    assert "0.1 MB free" in refusal(tmp_path, "io_error", *job)
+    for dry_run in (False, True):
+        assert "0.1 MB free" in refusal(tmp_path, "io_error", *job, dry_run=dry_run)
+
+
+def test_read_only_folder_is_seen_up_front(tmp_path, job, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda _, mode: not mode & os.W_OK)  # permissions would not stop root
+    for dry_run in (False, True):
+        assert "not writable" in refusal(tmp_path, "io_error", *job, dry_run=dry_run)
 
 
 def test_error_at_the_flush(tmp_path, job, monkeypatch):
@@ -96,7 +106,7 @@ def test_failure_while_swapping_restores_the_earlier_folder(tmp_path, adapter, m
     rename, moves = Path.rename, iter(range(100))
 
     def flaky(source, target):
-        if target.name != "lock" and next(moves) == failing_move:
+        if next(moves) == failing_move:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return rename(source, target)
 
@@ -119,6 +129,59 @@ def test_earlier_output_survives_even_a_failed_restoration(tmp_path, adapter, mo
         with pytest.raises(LorabakeError):
             run(tmp_path, job, overwrite=True)
         assert earlier in contents(tmp_path).values()
+    monkeypatch.undo()
+    with pytest.raises(LorabakeError, match="--force"):
+        run(tmp_path, job)
+    assert (tmp_path / "out" / "model.safetensors").read_bytes() == earlier
+
+
+@pytest.fixture
+def half_swapped(tmp_path, adapter, monkeypatch):
+    """An earlier output whose replacement was cut off after its config had come, and before its weights had."""
+    job = hf_folder(tmp_path / "base"), adapter, "out"
+    earlier = contents(run(tmp_path, job, strength=2).output)
+    rename, moves = Path.rename, iter(range(100))
+
+    def three_moves(source, target):
+        if next(moves) >= 3:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return rename(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", three_moves)
+        with pytest.raises(LorabakeError):
+            run(tmp_path, job, overwrite=True)
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["config.json"]
+    return job, earlier
+
+
+def test_dry_run_puts_an_earlier_output_back(tmp_path, half_swapped):
+    job, earlier = half_swapped
+    run(tmp_path, job, dry_run=True, overwrite=True)
+    assert contents(tmp_path / "out") == earlier
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_recovery_spares_what_the_user_has_put_there_since(tmp_path, half_swapped, name):
+    job, earlier = half_swapped
+    (tmp_path / "out" / name).write_text("mine")
+    assert ".partial" in refusal(tmp_path, "io_error", *job, overwrite=True)
+    (tmp_path / "out" / name).unlink()
+    run(tmp_path, job, dry_run=True, overwrite=True)
+    assert contents(tmp_path / "out") == earlier
+
+
+@pytest.mark.parametrize("journal", ["", "[]", '{"../base": {}}'])
+def test_damaged_journal_moves_nothing(tmp_path, half_swapped, journal):
+    next(tmp_path.glob("out/*/journal")).write_text(journal)
+    assert "journal is damaged" in refusal(tmp_path, "io_error", *half_swapped[0], overwrite=True)
+
+
+def test_leftover_that_holds_an_input_stays(tmp_path, adapter):
+    (rescued := tmp_path / ".lorabake-00000001.partial" / "old").mkdir(parents=True)
+    base = llama_gguf(rescued / "base.gguf")
+    apply_lora(base, adapter, tmp_path / "out.gguf")
+    assert UP in read_tensors(base)
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
@@ -186,6 +249,57 @@ def test_file_that_appears_during_the_merge_is_not_replaced(tmp_path, job):
     with pytest.raises(LorabakeError, match="appeared"):
         run(tmp_path, job, progress=lambda _: (tmp_path / job[2]).write_text("mine"))
     assert (tmp_path / job[2]).read_text() == "mine"
+
+
+def test_file_put_into_an_earlier_output_during_the_merge_is_kept(tmp_path, adapter):
+    (hf_folder(tmp_path / "base") / "extras").mkdir()
+    (tmp_path / "base" / "extras" / "voices.txt").write_text("theirs")
+    job = tmp_path / "base", adapter, "out"
+    notes = run(tmp_path, job).output / "extras" / "notes.txt"
+    with pytest.raises(LorabakeError, match=r"notes\.txt"):
+        run(tmp_path, job, overwrite=True, progress=lambda _: notes.write_text("mine"))
+    assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize("victim", ["base/model.safetensors", "base/config.json", "style/adapter_model.safetensors"])
+@pytest.mark.parametrize("kept_share", [0.5, 1])
+def test_input_that_is_written_during_the_merge(tmp_path, adapter, victim, kept_share):
+    base = hf_folder(tmp_path / "base")
+    content = (tmp_path / victim).read_bytes()
+    os.utime(tmp_path / victim, (1e9, 1e9))  # a file system's clock is coarser than this test is long
+
+    def rewrite(event):
+        if event.done == 0:
+            (tmp_path / victim).write_bytes(content[: int(len(content) * kept_share)])
+
+    with pytest.raises(LorabakeError, match=rf"{Path(victim).name} (changed|became shorter)"):
+        apply_lora(base, adapter, tmp_path / "out", progress=rewrite)
+    assert {path.name for path in tmp_path.iterdir()} == {"base", "style"}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it compiles a library to preload")
+def test_kill_at_any_point_of_replacing_a_split(tmp_path):
+    """`pytest --faults` does this for every fault and every kind of output."""
+    arguments = fault_jobs.set_up(tmp_path, fault_jobs.split, replaces=True)
+    injected = fault_sweep.sweep(fault_sweep.build_shim(tmp_path), names=["SIGKILL"], **arguments)
+    assert injected["SIGKILL"].count("rename") == 4
+
+
+def test_command_still_stops_after_python_has_dropped_a_signal(tmp_path, job, monkeypatch):
+    class Finaliser:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def interrupt_twice(_console, _event):
+        Finaliser()
+        signal.raise_signal(signal.SIGTERM)
+
+    dropped = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: dropped.append(report.exc_type))
+    monkeypatch.setattr(Console, "progress", interrupt_twice)
+    before = contents(tmp_path)
+    assert command.run("-m", job[0], "--lora", job[1], "-o", tmp_path / job[2]).status == 143
+    assert (len(dropped), contents(tmp_path)) == (1, before)
 
 
 def test_killed_run_leaves_no_output_and_the_next_run_clears_up(tmp_path, job):

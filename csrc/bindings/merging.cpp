@@ -90,7 +90,10 @@ RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named,
 void bind_tasks(py::module_& module) {
   py::class_<Sink, std::shared_ptr<Sink>>(module, "Sink")
       .def_static(
-          "file", [](int descriptor, const py::str& label) { return Sink::file(descriptor, label_from(label)); },
+          "file",
+          [](int descriptor, const py::str& label) {
+            return Sink::file(system_descriptor(descriptor), label_from(label));
+          },
           "descriptor"_a, "label"_a)
       .def_static(
           "memory",
@@ -109,8 +112,9 @@ void bind_tasks(py::module_& module) {
       "drain",
       [](int descriptor, int64_t size, const py::str& label) {
         const std::string name = label_from(label);
+        const int file = system_descriptor(descriptor);
         const Interruptible interruptible;
-        drain(descriptor, size, name);
+        drain(file, size, name);
       },
       "descriptor"_a, "size"_a, "label"_a);
   py::class_<ValueScale>(module, "ValueScale")

@@ -53,7 +53,7 @@ def apply_lora(
         name_map: A file or dict that describes a model that lorabake does not know.
         tokenizer_from: A folder whose chat template and end-of-text token the output takes.
         skip_unmatched: Merge what fits, and list the rest in the report.
-        dry_run: Plan and check, and write nothing.
+        dry_run: Plan and check, free space included, and write nothing.
         overwrite: Replace an existing output.
         progress: Called with a `Progress`. An exception from it cancels the merge, and is raised again.
 
@@ -69,6 +69,9 @@ def apply_lora(
     settings = Settings(types, imatrix, name_map, tokenizer_from, rounding, workers, backend, overwrite, progress)
     adapters = adapter_list(adapter, strength)
     models = open_bases(model, adapters)
+    stamps = files.Stamps()
+    for each in adapters:
+        stamps.take_ahead(files.user_path(each.source))
     with files.os_errors("plan the merge"):
         bound = bind([opened.view for opened in models.values()], adapters, name_map, skip_unmatched)
         chosen = _core.choose_backend(backend, bound.model, workers)
@@ -77,7 +80,7 @@ def apply_lora(
         destination = files.choose_destination(models, output, label, needs_gguf=types.needs_gguf, by_role=by_role)
         for role, opened in models.items():
             check_format(opened.view, destination.places[role], types)
-        merge = Merge(models, bound, destination, settings)
+        merge = Merge(models, bound, destination, settings, stamps)
         size = merge.outputs.size
     with files.os_errors(f"write {destination.path}"):
         measured, result = ({}, None) if dry_run else merge.run()

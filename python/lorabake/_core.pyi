@@ -176,6 +176,9 @@ class LowRankPiece:
 
 # Merging
 
+def drain(descriptor: int, size: int, label: str) -> None:
+    """Waits for a file's data to reach the disk, as a flush would, but answers Ctrl-C. The flush must still follow."""
+
 @final
 class Sink:
     """Where results go."""

@@ -1,6 +1,7 @@
 """The steps of planning, in their order, and the run that carries a plan out."""
 
 import copy
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -42,9 +43,14 @@ class Merge:
     """Making one plans it and raises its refusals; `run` writes it."""
 
     def __init__(
-        self, models: Mapping[str, files.OpenedModel], bound: Bound, destination: files.Destination, settings: Settings
+        self,
+        models: Mapping[str, files.OpenedModel],
+        bound: Bound,
+        destination: files.Destination,
+        settings: Settings,
+        stamps: files.Stamps,
     ) -> None:
-        self._bound, self._destination, self._settings = bound, destination, settings
+        self._bound, self._destination, self._settings, self._stamps = bound, destination, settings, stamps
         self._plans = [
             ModelPlan(model, destination.places[role], copy.deepcopy(dict(model.view.config)))
             for role, model in models.items()
@@ -64,23 +70,31 @@ class Merge:
         if self._plans[0].role == MAIN_ROLE or settings.tokenizer_from is not None:
             plan_tokenizer(self._plans[0], bound, settings.tokenizer_from)
         self.outputs = self._list_outputs()
-        inputs = self._inputs()
-        files.check_destination(destination, self.outputs.names, inputs, settings.overwrite, _provenance.is_output)
+        stamps.take(self._opened_again())
+        self._output = files.SafeOutput(
+            destination,
+            self.outputs.names,
+            self.outputs.size,
+            self._inputs(),
+            settings.overwrite,
+            _provenance.is_output,
+        )
+        self._output.check()
 
     @property
     def warnings(self) -> list[str]:
         return [warning for plan in self._plans for warning in plan.warnings]
 
     def run(self) -> Measurements:
-        target, settings = self._destination, self._settings
-        size = self.outputs.size
-        with files.staged(target.path, is_folder=target.is_folder, size=size, overwrite=settings.overwrite) as root:
+        with self._output.staged() as root:
             if self._scaled:
                 peaks = self._measure([tensor for _, tensor, _ in self._scaled], "peaks").tensors
                 for (plan, tensor, scale), result in zip(self._scaled, peaks, strict=True):
-                    scales.make_room(plan, tensor, scale, result.peaks)
+                    if math.isfinite(sum(result.peaks)):  # otherwise no scale helps, and the encoder refuses it
+                        scales.make_room(plan, tensor, scale, result.peaks)
             measurements = self._write_weights(root)
             self._write_side_files(root)
+            self._stamps.check(self._opened_again())
         return measurements
 
     def _plan_tensors(self, plan: ModelPlan) -> None:
@@ -108,13 +122,21 @@ class Merge:
 
     def _inputs(self) -> list[Path]:
         models = [plan.model for plan in self._plans]
-        adapters = [adapter.opened for adapter in self._bound.adapters]
         options = (self._settings.imatrix, self._settings.name_map, self._settings.tokenizer_from)
         return [
             *(Path(option) for option in options if isinstance(option, str | os.PathLike)),
             *(path for model in models for path in (model.path, model.pipeline) if path),
             *(part.path for model in models for part in model.parts),
-            *(path for adapter in adapters for path in (adapter.path, *adapter.files)),
+            *(model.path / "config.json" for model in models),
+            *(model.index.path for model in models if model.index),
+            *(adapter.opened.path for adapter in self._bound.adapters),
+            *self._opened_again(),
+        ]
+
+    def _opened_again(self) -> list[Path]:
+        """The inputs that the run reads by name, to hash or to copy them."""
+        return [
+            *(path for adapter in self._bound.adapters for path in adapter.opened.files),
             *(side for side in self.outputs.side_files.values() if isinstance(side, Path)),
         ]
 

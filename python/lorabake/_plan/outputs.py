@@ -119,7 +119,9 @@ def _index(original: Mapping[str, Any], weight_map: Mapping[str, str], plan: Mod
 
 def _record_dtype(plan: ModelPlan) -> None:
     """transformers casts to the config's type on loading, which would round a widened merge away again."""
-    retyped = {tensor.type for tensor in plan.tensors.values() if tensor.is_retyped}
-    if len(retyped) == 1 and (only := retyped.pop()) in FLOATS:
+    floats = [tensor for tensor in plan.tensors.values() if tensor.type in FLOATS]
+    if any(tensor.is_retyped for tensor in floats):
+        written = {tensor.type for tensor in floats if tensor.is_retyped or tensor.is_touched}
+        name = _DTYPE_NAMES[written.pop() if len(written) == 1 else "F32"]  # F16 and BF16 do not hold each other
         for section in plan.config_sections():
-            section.update({key: _DTYPE_NAMES[only] for key in ("dtype", "torch_dtype") if section.get(key)})
+            section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})

@@ -43,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         console.abandon_output()
     except OSError as error:
         console.error(LorabakeError("io_error", str(error)))
+    except ImportError as error:  # the core refuses to load on a processor that it was not built for
+        console.error(LorabakeError("unsupported", str(error)))
     except MemoryError:
         console.error(LorabakeError("out_of_memory", "Out of memory. Try fewer --threads."))
     return EXIT_FAILURE
@@ -69,6 +71,14 @@ class _Interrupt(KeyboardInterrupt):
         self.number = number
 
 
+def _is_unwinding() -> bool:
+    """A flag would not do: Python drops an exception that is raised in a finaliser, and the run then goes on."""
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, _Interrupt):
+        error = error.__context__
+    return error is not None
+
+
 @contextlib.contextmanager
 def _signals_interrupt() -> Iterator[None]:
     """Makes every request to stop unwind as Ctrl-C does, so that the unfinished output is removed."""
@@ -78,9 +88,8 @@ def _signals_interrupt() -> Iterator[None]:
     numbers = [number for number in known if is_main_thread and signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
     def interrupt(number: int, _frame: FrameType | None) -> None:
-        for other in numbers:  # an impatient second signal must not cut the clean-up short
-            signal.signal(other, signal.SIG_IGN)
-        raise _Interrupt(number)
+        if not _is_unwinding():  # an impatient second signal must not cut the clean-up short
+            raise _Interrupt(number)
 
     previous = {number: signal.signal(number, interrupt) for number in numbers}
     try:

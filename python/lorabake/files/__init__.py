@@ -1,13 +1,13 @@
 """Model files: shards, splits, folders, output headers and safe writing. Knows nothing of adapters."""
 
 from lorabake.files._descriptors import allow_open_files
-from lorabake.files._destination import Destination, Place, check_destination, choose_destination, open_counterparts
+from lorabake.files._destination import Destination, Place, choose_destination, open_counterparts
 from lorabake.files._headers import Framing, MetadataEdits, frame_gguf, frame_safetensors
 from lorabake.files._hub import cached_name, locate, user_path
 from lorabake.files._models import Models, OpenedModel, Part, open_model, open_models, read_part
 from lorabake.files._pipeline import other_files
-from lorabake.files._staging import staged
-from lorabake.files._writing import created, os_errors, pieces, shielded, write_safely
+from lorabake.files._status import Stamps
+from lorabake.files._writing import SafeOutput, created, os_errors, pieces, shielded, write_safely
 
 __all__ = [
     "Destination",
@@ -17,9 +17,10 @@ __all__ = [
     "OpenedModel",
     "Part",
     "Place",
+    "SafeOutput",
+    "Stamps",
     "allow_open_files",
     "cached_name",
-    "check_destination",
     "choose_destination",
     "created",
     "frame_gguf",
@@ -33,7 +34,6 @@ __all__ = [
     "pieces",
     "read_part",
     "shielded",
-    "staged",
     "user_path",
     "write_safely",
 ]

@@ -14,6 +14,7 @@ from lorabake.files._hub import is_path, locate, user_path
 from lorabake.files._models import Models, OpenedModel, name_of, open_model
 from lorabake.files._series import MODEL_SUFFIXES, Series
 from lorabake.files._staging import is_staging
+from lorabake.files._status import is_there, status
 
 Format: TypeAlias = Literal["gguf", "safetensors"]
 
@@ -38,6 +39,10 @@ class Destination:
     @property
     def root(self) -> Path:
         return self.path if self.is_folder else self.path.parent
+
+    def home(self) -> Path:
+        """The existing folder that is written in."""
+        return self.path if self.is_folder and self.path.is_dir() else self.path.parent
 
 
 def choose_destination(
@@ -92,11 +97,10 @@ def check_destination(
     is_output: Callable[[Path], bool],
 ) -> None:
     """Refuses a place that cannot be written, or whose contents must not be lost. `is_output` knows our own files."""
-    path = destination.path
-    home = path if destination.is_folder and path.is_dir() else path.parent
+    path, home = destination.path, destination.home()
     if not home.is_dir():
         raise LorabakeError("not_found", f"The folder {home} does not exist. Create it, or choose another output.")
-    present = _contents(path) if destination.is_folder else filter(os.path.lexists, (home / name for name in names))
+    present = _contents(path) if destination.is_folder else filter(is_there, (home / name for name in names))
     existing = list(islice(present, len(names) + 1))  # one more is enough to refuse the folder
     identities = {identity: source for source in inputs if (identity := _identity(source))}
     for entry in (path, *existing):
@@ -119,7 +123,7 @@ def _obstacle(
     path = destination.path
     if not destination.is_folder:
         return next((f"{p} is not a plain file" for p in existing if p.exists() and not p.is_file()), None)
-    if os.path.lexists(path) and not path.is_dir():
+    if is_there(path) and not path.is_dir():
         return f"{path} is not a folder"
     if existing and not any(map(is_output, existing)):
         return f"The folder {path} is not empty, and is not an earlier output of lorabake"
@@ -129,7 +133,7 @@ def _obstacle(
 
 def _contents(folder: Path) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if is_staging(entry) or entry.name == ".DS_Store":
+        if is_staging(entry) or entry.name == ".DS_Store" or entry.name.startswith("._"):  # macOS adds these
             continue
         if entry.is_symlink() or not entry.is_dir():
             yield entry
@@ -138,11 +142,8 @@ def _contents(folder: Path) -> Iterator[Path]:
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+    found = status(path, follow_links=True)
+    return (found.st_dev, found.st_ino) if found else None
 
 
 def _alone(parent: Path, role: str, place: Place) -> Destination:

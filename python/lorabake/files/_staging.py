@@ -1,140 +1,163 @@
-"""Safe writing. Output is built in a hidden folder beside its target, flushed, and renamed into place when whole.
+"""The hidden folder in which an output is built, beside its target, and the clearing of those that dead runs left.
 
-.lorabake-HASH.partial/lock   held while its run lives, so that a later run can tell a leftover from a rival
-                      /new/   the output
-                      /old/   what the output replaces, for the moment of the swap
+.lorabake-HASH.partial/lock      whoever holds it owns the folder
+                      /new/      the output
+                      /old/      what the output replaces, and
+                      /journal   how to put that back: see _swap.py
 """
 
 import errno
 import os
 import shutil
+import stat
 import sys
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lorabake._errors import LorabakeError
+from lorabake.files._lock import Lock
+from lorabake.files._status import is_there, status
+from lorabake.files._swap import JOURNAL, NEW, OLD, flush_folder, swap, undo_unfinished_swap
 
-_PATTERN = ".lorabake-*.partial"
+_PREFIX, _SUFFIX = ".lorabake-", ".partial"
+# A run that is dying, or one that is clearing leftovers, holds a lock for a moment.
+_TRIES = 10
+_SECONDS_BETWEEN_TRIES = 0.01
 
 
 def is_staging(path: Path) -> bool:
-    return path.match(_PATTERN)
+    return path.name.startswith(_PREFIX) and path.name.endswith(_SUFFIX)
+
+
+def clear_leftovers(target: Path, is_folder: bool, inputs: Collection[Path]) -> None:
+    """Puts back what dead runs were replacing, and removes what they wrote, wherever `target` might be built."""
+    for own in dict.fromkeys(_work_folder(target, fills) for fills in (False, is_folder)):
+        _Staging(own, inputs).clear_for(target)
+        with suppress(OSError):
+            for work in filter(is_staging, own.parent.iterdir()):
+                with suppress(OSError):  # another output's trouble does not stop this one
+                    _Staging(work, inputs).clear_if_abandoned()
+
+
+def _work_folder(target: Path, fills: bool) -> Path:
+    home, key = (target, b"") if fills else (target.parent, os.fsencode(target.name))
+    return home / f"{_PREFIX}{zlib.crc32(key):08x}{_SUFFIX}"
 
 
 @contextmanager
-def staged(target: Path, *, is_folder: bool, size: int, overwrite: bool) -> Iterator[Path]:
-    """Yields the folder to write into: it stands for `target` if that is a folder, otherwise for its parent."""
+def staged(
+    target: Path, is_folder: bool, names: Collection[str], inputs: Collection[Path], last_check: Callable[[], None]
+) -> Iterator[Path]:
+    """Yields the folder to write `names` into: it stands for `target` if that is a folder, otherwise for its parent."""
     # An existing folder is filled, not replaced: it may be a mount point, or someone's current folder.
     fills = is_folder and target.is_dir()
-    home = target if fills else target.parent
-    name = b"" if fills else os.fsencode(target.name)
-    work = home / _PATTERN.replace("*", f"{zlib.crc32(name):08x}")
-    _clear_leftovers(home)
-    with _claimed(work, target):
-        _check_space(home, size)
-        root = work / "new" / target.name if is_folder and not fills else work / "new"
-        root.mkdir(parents=True)
+    work = _work_folder(target, fills)
+    staging = _Staging(work, inputs)
+    try:
+        staging.claim(target)
+        (work / NEW).mkdir()
+        root = work / NEW / target.name if is_folder and not fills else work / NEW
+        root.mkdir(exist_ok=True)
         yield root
-        for folder in (root, *filter(Path.is_dir, root.rglob("*"))):
-            _flush_folder(folder)
-        # A folder that was not there at the start has not been checked.
-        _commit(work, home, overwrite and (fills or not is_folder))
-    _flush_folder(home)
-
-
-@contextmanager
-def _claimed(work: Path, target: Path) -> Iterator[None]:
-    with suppress(OSError):
-        work.rmdir()  # empty, if a run was killed before it took the lock
-    try:
-        work.mkdir()
-    except FileExistsError:
-        remedy = f"Wait for it; or, if none is running, take what you need from {work} and remove that folder"
-        raise LorabakeError("output_exists", f"Another run is writing {target}. {remedy}.") from None
-    try:
-        with (work / "unlocked").open("wb") as lock:
-            if sys.platform != "win32":
-                # Others look for the lock under its final name only, so they never find it free while we live.
-                _try_lock(lock.fileno())
-                (work / "unlocked").rename(work / "lock")
-            yield
+        for folder, _, _ in os.walk(root):
+            flush_folder(Path(folder))
+        last_check()
+        if not staging.is_ours():
+            raise LorabakeError("io_error", f"{work} was removed while {target} was being built in it.")
+        swap(work, {(root / name).relative_to(work / NEW).parts[0] for name in names})
+        with suppress(OSError):  # the output is in place, and a failure must mean that it is not
+            flush_folder(work.parent)
     finally:
-        if not _is_mid_swap(work):
-            shutil.rmtree(work, ignore_errors=True)
+        try:
+            staging.release()
+        except BaseException:  # Ctrl-C, in the clean-up itself
+            staging.release()
+            raise
 
 
-def _is_mid_swap(work: Path) -> bool:
-    """Then it holds the only copy of an earlier output, and must stay."""
-    return any(work.glob("old/*")) and any(work.glob("new/*"))
-
-
-def _clear_leftovers(home: Path) -> None:
-    """Removes what killed runs left."""
-    for work in home.glob(_PATTERN):
-        with suppress(OSError):
-            if _is_mid_swap(work):
-                continue
-            if sys.platform == "win32":
-                (work / "unlocked").unlink()  # fails while its run holds it open
-                shutil.rmtree(work)
-                continue
-            with (work / "lock").open("r+b") as lock:
-                if _try_lock(lock.fileno()):
-                    shutil.rmtree(work)
-
-
-def _try_lock(descriptor: int) -> bool:
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-    return False
-
-
-def _check_space(home: Path, size: int) -> None:
-    usage = shutil.disk_usage(home)
-    if usage.total and usage.free < size:  # some network file systems report no size at all
-        sizes = f"The output needs {size / 1e6:,.1f} MB, and {home.absolute()} has {usage.free / 1e6:,.1f} MB free"
-        raise LorabakeError("io_error", f"{sizes}. Make room, or choose an output on another disk.")
-
-
-def _commit(work: Path, home: Path, overwrite: bool) -> None:
-    new = sorted((work / "new").iterdir())
-    old = [home / entry.name for entry in new if os.path.lexists(home / entry.name)]
-    if not overwrite and any(not entry.is_dir() or any(map(Path.is_file, entry.rglob("*"))) for entry in old):
-        raise LorabakeError("output_exists", f"{old[0]} appeared during the merge, and was left as it is.")
-    if len(new) == 1 and (new[0].is_file() or not old):
-        new[0].replace(home / new[0].name)  # atomic
-        return
-    (work / "old").mkdir()
-    _move_all([(entry, work / "old" / entry.name) for entry in old] + [(entry, home / entry.name) for entry in new])
-
-
-def _move_all(moves: list[tuple[Path, Path]]) -> None:
+def _remove_tree(folder: Path) -> None:
     try:
-        for source, target in moves:
-            source.rename(target)
-    except BaseException:
-        for source, target in reversed(moves):
-            if os.path.lexists(target) and not os.path.lexists(source):
-                target.rename(source)
+        shutil.rmtree(folder)
+    except OSError as error:
+        if error.errno == errno.EBADF and error.__context__:  # Ctrl-C makes it close a folder twice
+            raise error.__context__ from None
         raise
 
 
-def _flush_folder(folder: Path) -> None:
-    """Makes the names in it durable, where the system has a way."""
-    if sys.platform == "win32":
-        return
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
+class _Staging:
+    def __init__(self, work: Path, inputs: Collection[Path]) -> None:
+        self._work, self._inputs = work, inputs
+        self._lock = Lock(work / "lock")
+
+    def clear_for(self, target: Path) -> None:
+        if not is_there(self._work):
+            return
         try:
-            os.fsync(descriptor)
+            self.clear_if_abandoned()
+        except OSError as error:
+            problem = f"What an earlier run left of {target} cannot be cleared: {error.strerror or error}"
+            raise LorabakeError("io_error", f"{problem}. Mend that, or {self._remedy()}.") from error
+
+    def claim(self, target: Path) -> None:
+        for _ in range(_TRIES):
+            self.clear_for(target)
+            with suppress(FileExistsError):
+                self._work.mkdir()
+                if self._acquire():
+                    return
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+        message = f"Another run is writing {target}. Wait for it; or, if none is, {self._remedy()}."
+        raise LorabakeError("output_exists", message)
+
+    def is_ours(self) -> bool:
+        return self._lock.is_held()
+
+    def release(self) -> None:
+        """What cannot be undone or removed now is left to the next run."""
+        with suppress(OSError):
+            if self.is_ours():
+                self._clear()
+            else:
+                self.clear_if_abandoned()
+        self._lock.close()
+
+    def clear_if_abandoned(self) -> None:
+        try:
+            if self._is_trusted() and not self._holds_input(self._work) and self._acquire():
+                self._clear()
         finally:
-            os.close(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise
+            self._lock.close()
+
+    def _remedy(self) -> str:
+        return f"take what you need from {self._work} and remove that folder"
+
+    def _acquire(self) -> bool:
+        try:
+            return self._lock.acquire()
+        except FileNotFoundError:  # another run has just cleared the folder
+            return False
+
+    def _clear(self) -> None:
+        undo_unfinished_swap(self._work, self._holds_input)
+        for folder in (self._work / OLD, self._work / NEW):
+            if is_there(folder):
+                _remove_tree(folder)
+        (self._work / JOURNAL).unlink(missing_ok=True)
+        (self._work / ".DS_Store").unlink(missing_ok=True)  # if someone has looked in with the Finder
+        with suppress(OSError):  # another run may be moving in
+            self._lock.remove()
+            self._work.rmdir()
+
+    def _is_trusted(self) -> bool:
+        """In a shared folder, another user's journal must not move our files."""
+        found = status(self._work)
+        if found is None or not stat.S_ISDIR(found.st_mode):
+            return False
+        return sys.platform == "win32" or found.st_uid in (os.geteuid(), self._work.parent.stat().st_uid)
+
+    def _holds_input(self, path: Path) -> bool:
+        real = os.path.realpath(path)
+        return any(Path(os.path.realpath(source)).is_relative_to(real) for source in self._inputs)
