@@ -151,6 +151,20 @@ def test_time_is_counted_over_all_names(monkeypatch):
         list(map(rule.search, ["ffn_up"] * 100))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "code", "words"),
+    [
+        ("blk.0.attn_q.weight", (2**40, 0), "wrong_model", "does not fit"),
+        ("blk.0.attn_q.weight", (2**17 + 4, 1), "unsupported", "limit of 131,072"),
+        ("blk.0.ffn_up_exps.weight", (2**14 + 1, 1, 1), "unsupported", "limit of 16,384"),
+    ],
+)
+def test_a_models_shapes(tmp_path, name, shape, code, words):
+    model = write_gguf(tmp_path / "base.gguf", {name: np.zeros(shape, "f")}, metadata={"llama.attention.head_count": 2})
+    adapter = write_peft(tmp_path / "style", lora_pair("model.layers.0.mlp.experts.0.up_proj", 2, 2)[0], r=4)
+    assert words in refusal(tmp_path, code, model, adapter)
+
+
 def test_an_index_of_too_many_shards(tmp_path, model, adapter):
     weight_map = {str(number): f"{number}.safetensors" for number in range(4097)}
     (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
@@ -161,7 +175,8 @@ def test_an_index_of_too_many_shards(tmp_path, model, adapter):
     ("fields", "words"),
     [
         ({"prefix": dict.fromkeys(map(str, range(1001)), "a")}, "limit of 1,000 entries"),
-        ({"packed": {"a": list(map(str, range(33)))}}, "limit of 32 parts"),
+        ({"packed": {"a": list(map(str, range(65)))}}, "limit of 64 parts"),
+        ({"packed": {"a": ["x.a", "y.a", "z.a"]}}, "2 of them packed too"),
         ({"prefix": {"": "a" * 500}}, "limit of 512 characters"),
         ({"prefix": {"model": "\ud800"}}, "must be text"),
     ],

@@ -5,6 +5,7 @@ from functools import partial
 import ml_dtypes
 
 from fuzz import outcomes
+from fuzz.choices import Choices
 from fuzz.containers import filled, gguf_bytes, pair, safetensors_bytes
 from fuzz.documents import edited, encoded
 
@@ -162,6 +163,11 @@ _WORDS = """
     general.file_type split.count split.no llama.attention.key_length clip.projector_type adapter lorabake.merged
     lora_adapter_metadata transformer.r transformer.peft_type qwen2 head_dim strength format layers
 """.split()  # noqa: SIM905 (as a list, a word a line)
+_KEY_PARTS = """
+    lora_A lora_B lora_A.weight lora_B.weight lora_a lora_b m weight bias alpha scale diff default base_layer lora_down
+    lora_embedding_A lora_embedding_B lora_magnitude_vector dora_scale ia3_l oft_R.weight lokr_w1 lokr_w2 hada_w1_b
+    trainable_tokens_delta modules_to_save out_proj experts gate_up_proj embed_tokens lm_head c_attn weight_scale 0 ٣
+""".split()  # noqa: SIM905
 
 
 def attempt(choices, folder):
@@ -171,11 +177,27 @@ def attempt(choices, folder):
     edited_names = [choices.pick(editable) for _ in range(choices.pick((0, 1, 1, 1, 1, 2, 2, 3)))]
     for name in edited_names:
         files[name] = edited(choices, files[name][0], _WORDS), files[name][1]
+    for _ in range(choices.pick((0, 0, 1, 2))):
+        name = choices.pick([name for name, (_, write) in files.items() if write][::-1])
+        document, write = files[name]
+        files[name] = document, partial(write.func, _with_other_tensor(choices, *write.args))
     for name, (document, write) in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        as_json = partial(encoded, choices if name in edited_names else type(choices)(b""))
+        as_json = partial(encoded, choices if name in edited_names else Choices(b""))
         (folder / name).write_bytes((write or as_json)(document))
     return _use(route, folder / "model", folder / "adapter", folder / "out", "adapter/tokenizer.json" in files)
+
+
+def _with_other_tensor(choices, tensors):
+    """A config is read against the tensors, so they must be able to disagree with it."""
+    name = choices.pick(list(tensors))
+    array, parts, kind = tensors[name], name.split("."), choices.below(4)
+    if kind != 1:
+        array = filled(*(choices.pick((2, 8, 1, 4, 0, 3, 6)) for _ in range(choices.below(5))))
+    if kind > 0:
+        start = max(len(parts) - choices.below(4), 0)
+        parts[start : start + choices.below(3)] = [choices.pick(_KEY_PARTS)]
+    return {key: other for key, other in tensors.items() if key != name or kind == 3} | {".".join(parts): array}
 
 
 def _use(route, model, adapter, output, has_tokenizer):

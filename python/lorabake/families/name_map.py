@@ -22,9 +22,10 @@ NAME_MAP_VERSION = 1
 
 MAX_BYTES = 2**20
 MAX_NAME_LENGTH = 512
-# Each entry is tried on every name of the model, and the parts of a packed module may be packed in turn.
+# Each entry is tried on every name of the model, and parts that are packed in turn multiply.
 MAX_ENTRIES = {"substring": 1000, "prefix": 1000, "suffix": 1000, "packed": 32, "rope_heads": 256}
-MAX_PARTS = 32  # of all packed modules
+MAX_PARTS = 64  # of all packed modules
+MAX_PACKED_PARTS = 2
 
 
 def _replace_suffix(name: str, old: str, new: str) -> str:
@@ -79,8 +80,10 @@ def read_name_map(source: NameMapSource) -> NameMap:
         for old, new in _section(label, document, kind).items()
     ]
     packings = [_packing(label, name, entry) for name, entry in _section(label, document, "packed").items()]
-    if sum(len(packing.parts) for packing in packings) > MAX_PARTS:
-        _fail(label, f"is over the limit of {MAX_PARTS} parts of packed modules")
+    parts = [f".{part}" for packing in packings for part in packing.parts]
+    endings = tuple(f".{packing.packed}" for packing in packings)
+    if len(parts) > MAX_PARTS or sum(part.endswith(endings) for part in parts) > MAX_PACKED_PARTS:
+        _fail(label, f"is over the limit of {MAX_PARTS} parts of packed modules, {MAX_PACKED_PARTS} of them packed too")
     rope_heads = {
         name: int(_checked(label, f"rope_heads entry {name!r}", heads, _is_count(heads), "a whole number above 0"))
         for name, heads in _section(label, document, "rope_heads").items()
