@@ -3,10 +3,13 @@
 #ifndef _WIN32
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+
+#include "base/os_staging.h"
 
 namespace lorabake::os {
 namespace {
@@ -19,6 +22,8 @@ auto uninterrupted(Call call) {
   while (result < 0 && errno == EINTR) result = call();
   return result;
 }
+
+FileId id_in(const struct stat& status) { return {static_cast<uint64_t>(status.st_dev), status.st_ino}; }
 
 }  // namespace
 
@@ -54,6 +59,60 @@ std::optional<Status> status_of(int descriptor) {
 }
 
 void close(int descriptor) { ::close(descriptor); }
+
+std::optional<FileId> id_of(int descriptor) {
+  struct stat status{};
+  return ::fstat(descriptor, &status) == 0 ? std::optional(id_in(status)) : std::nullopt;
+}
+
+std::optional<FileId> id_at(const std::filesystem::path& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 ? std::optional(id_in(status)) : std::nullopt;
+}
+
+int create_locked(const std::filesystem::path& path) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666);
+  if (descriptor < 0) return -1;
+  // A file system without locks fails in another way, and is written all the same.
+  const bool is_taken = ::flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  if (!is_taken && is_file_at(descriptor, path)) return descriptor;
+  ::close(descriptor);
+  errno = EEXIST;
+  return -1;
+}
+
+void remove_unless_locked(const std::filesystem::path& path) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+  if (descriptor < 0) return;
+  if (::flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
+    remove_locked(descriptor, path);
+  } else {
+    ::close(descriptor);
+  }
+}
+
+void remove_locked(int descriptor, const std::filesystem::path& path) {
+  // After a rename the name is free, and may be another run's already.
+  if (is_file_at(descriptor, path)) ::unlink(path.c_str());
+  ::close(descriptor);
+}
+
+bool flush(int descriptor) { return ::fsync(descriptor) == 0; }
+
+bool rename_locked(int /*descriptor*/, const std::filesystem::path& from, const std::filesystem::path& to) {
+  return ::rename(from.c_str(), to.c_str()) == 0;
+}
+
+bool rename_locked_if_free(int /*descriptor*/, const std::filesystem::path& from, const std::filesystem::path& to) {
+  return ::link(from.c_str(), to.c_str()) == 0;
+}
+
+void flush_folder(const std::filesystem::path& folder) {
+  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  ::fsync(descriptor);
+  ::close(descriptor);
+}
 
 #ifdef __linux__
 

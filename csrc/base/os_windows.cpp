@@ -2,10 +2,46 @@
 
 #ifdef _WIN32
 
-#include "base/os_windows.h"
+#ifndef NOMINMAX
+#define NOMINMAX
+#endif
+#include <windows.h>
+
+#include <cstring>
+#include <vector>
+
+#include "base/os_staging.h"
 
 namespace lorabake::os {
 namespace {
+
+constexpr DWORD kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+
+// INVALID_HANDLE_VALUE is -1.
+int descriptor_of(HANDLE handle) { return HandleToLong(handle); }
+HANDLE handle_of(int descriptor) { return LongToHandle(descriptor); }
+
+uint64_t joined(DWORD high, DWORD low) { return uint64_t{high} << 32 | low; }
+
+// Keeps the cause of an earlier failure.
+void close_handle(HANDLE handle) {
+  const DWORD cause = ::GetLastError();
+  ::CloseHandle(handle);
+  ::SetLastError(cause);
+}
+
+// By its handle, since the lock forbids a rename by name.
+bool rename(int descriptor, const std::filesystem::path& to, bool replaces) {
+  std::error_code unknown;
+  const std::wstring name = std::filesystem::absolute(to, unknown).native();
+  const size_t name_bytes = name.size() * sizeof(wchar_t);
+  std::vector<uint8_t> storage(sizeof(FILE_RENAME_INFO) + name_bytes);
+  auto* request = reinterpret_cast<FILE_RENAME_INFO*>(storage.data());
+  request->ReplaceIfExists = replaces;
+  request->FileNameLength = static_cast<DWORD>(name_bytes);
+  std::memcpy(storage.data() + offsetof(FILE_RENAME_INFO, FileName), name.data(), name_bytes);
+  return ::SetFileInformationByHandle(handle_of(descriptor), FileRenameInfo, request, storage.size()) != 0;
+}
 
 // ReadFile or WriteFile at a position, whether or not the file was opened for overlapped use. Each call waits on an
 // event of its own, since the file's own signal may be for another thread's call.
@@ -21,9 +57,7 @@ int64_t transfer(int descriptor, int64_t offset, int64_t size, Start start) {
   const bool is_started = start(file, static_cast<DWORD>(std::min(size, kLargestTransfer)), &request) != 0 ||
                           ::GetLastError() == ERROR_IO_PENDING;
   const bool is_done = is_started && ::GetOverlappedResult(file, &request, &count, TRUE) != 0;
-  const DWORD cause = ::GetLastError();
-  ::CloseHandle(request.hEvent);
-  ::SetLastError(cause);
+  close_handle(request.hEvent);
   return is_done ? int64_t{count} : -1;
 }
 
@@ -71,13 +105,53 @@ std::optional<Status> status_of(int descriptor) {
   if (::GetFileType(file) != FILE_TYPE_DISK) return Status{};
   BY_HANDLE_FILE_INFORMATION facts{};
   if (::GetFileInformationByHandle(file, &facts) == 0) return std::nullopt;
-  const auto joined = [](DWORD high, DWORD low) { return uint64_t{high} << 32 | low; };
   return Status{(facts.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) == 0,
                 static_cast<int64_t>(joined(facts.nFileSizeHigh, facts.nFileSizeLow)),
                 joined(facts.ftLastWriteTime.dwHighDateTime, facts.ftLastWriteTime.dwLowDateTime)};
 }
 
 void close(int descriptor) { ::CloseHandle(handle_of(descriptor)); }
+
+std::optional<FileId> id_of(int descriptor) {
+  BY_HANDLE_FILE_INFORMATION facts{};
+  if (::GetFileInformationByHandle(handle_of(descriptor), &facts) == 0) return std::nullopt;
+  return FileId{facts.dwVolumeSerialNumber, joined(facts.nFileIndexHigh, facts.nFileIndexLow)};
+}
+
+std::optional<FileId> id_at(const std::filesystem::path& path) {
+  // Asking for no access gets past a lock.
+  const HANDLE file =
+      ::CreateFileW(path.c_str(), 0, kShareAll, nullptr, OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, nullptr);
+  if (file == INVALID_HANDLE_VALUE) return std::nullopt;
+  const std::optional<FileId> id = id_of(descriptor_of(file));
+  close_handle(file);
+  return id;
+}
+
+// The lock is that nobody else may write, rename or remove the file.
+int create_locked(const std::filesystem::path& path) {
+  return descriptor_of(::CreateFileW(path.c_str(), GENERIC_WRITE | FILE_READ_ATTRIBUTES | DELETE, FILE_SHARE_READ,
+                                     nullptr, CREATE_NEW, FILE_ATTRIBUTE_NORMAL, nullptr));
+}
+
+void remove_unless_locked(const std::filesystem::path& path) { ::DeleteFileW(path.c_str()); }
+
+void remove_locked(int descriptor, const std::filesystem::path& path) {
+  close(descriptor);
+  remove_unless_locked(path);  // if the name is another run's by now, its lock stops this
+}
+
+bool flush(int descriptor) { return ::FlushFileBuffers(handle_of(descriptor)) != 0; }
+
+bool rename_locked(int descriptor, const std::filesystem::path& /*from*/, const std::filesystem::path& to) {
+  return rename(descriptor, to, true);
+}
+
+bool rename_locked_if_free(int descriptor, const std::filesystem::path& /*from*/, const std::filesystem::path& to) {
+  return rename(descriptor, to, false);
+}
+
+void flush_folder(const std::filesystem::path&) {}
 
 int64_t copy_directly(int, int64_t, int, int64_t, int64_t) { return 0; }
 
