@@ -9,8 +9,12 @@ namespace lorabake::bindings {
 namespace {
 
 void raise(std::string_view error_code, std::string_view message) {
-  const py::object type = py::module_::import("lorabake._errors").attr("LorabakeError");
-  py::set_error(type, type(error_code, lenient_text(message)));
+  try {
+    const py::object type = py::module_::import("lorabake._errors").attr("LorabakeError");
+    py::set_error(type, type(error_code, lenient_text(message)));
+  } catch (py::error_already_set& interruption) {  // Ctrl-C, while the error was being made
+    interruption.restore();
+  }
 }
 
 void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature
