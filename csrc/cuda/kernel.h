@@ -134,7 +134,7 @@ class BlockKernel {
   LORABAKE_INLINE static void merge(const Launch& launch, int row, int column) {
     F delta[Grid::kWeights];
     I is_changed = 0;
-    I is_change_finite = ~0;
+    I can_change_fit = ~0;
     for (int start = 0; start < Grid::kWeights; start += cuda::kPieceColumns) {
       float sums[1][cuda::kPieceColumns] = {};
       add_products(launch, row, column + start, sums);
@@ -142,7 +142,7 @@ class BlockKernel {
       for (int j = 0; j < cuda::kPieceColumns; ++j) {
         const F change = delta[start + j] = sums[0][j];
         is_changed |= change != 0.0F;
-        is_change_finite &= is_finite(change);
+        can_change_fit &= abs(change) <= kLargestBlockChange;
       }
     }
     if (!any(is_changed) && launch.source == launch.destination) return;
@@ -150,7 +150,7 @@ class BlockKernel {
     const int64_t index = (int64_t{row} * launch.width + column) / Grid::kWeights;
     Words words = load(launch.source + index * Grid::kBytes);
     if (any(is_changed)) words = add(launch, words, delta, index);
-    if (!any(is_change_finite)) launch.faults->overflows = 1;
+    if (!any(can_change_fit)) launch.faults->overflows = 1;
     store(launch.destination + index * Grid::kBytes, words);
   }
 

@@ -83,7 +83,7 @@ bool encode_block_lanes(const EncodeJob& job, int64_t row, int64_t column) {
   U words[kPaddedWords<Grid>];
   Block<Grid> block;
   load_blocks(data, job.row_bytes, lanes, words, block);
-  const I was_finite = block.is_finite() & is_finite(from_bits(as_unsigned(largest)));
+  const I can_fit = block.is_finite() & (from_bits(as_unsigned(largest)) <= kLargestBlockChange);
 
   const auto first_block = static_cast<uint32_t>((job.first_index + row * job.row_indices + column) / Grid::kWeights);
   const Draws draws(job.seed, first_block + lane_numbers() * static_cast<uint32_t>(job.row_indices / Grid::kWeights));
@@ -93,7 +93,7 @@ bool encode_block_lanes(const EncodeJob& job, int64_t row, int64_t column) {
     round_automatically(block, words, delta, draws, job.importance == nullptr ? nullptr : job.importance + column);
   }
   store_blocks(block, is_changed, data, job.row_bytes, lanes);
-  return !any(is_changed & ~(was_finite & block.is_finite()));
+  return !any(is_changed & ~(can_fit & block.is_finite()));
 }
 
 template <class Grid>

@@ -9,6 +9,9 @@ namespace lorabake::LORABAKE_ISA {
 
 // From this mean change on, in gaps between levels, rounding to nearest loses none of it.
 inline constexpr float kLargeGaps = 0.5F;
+// A greater change is refused. No f16 scale reaches so far, and far beyond it the squares in the search for a grid
+// overflow, so that it would choose zeros.
+inline constexpr float kLargestBlockChange = 1e9F;
 
 // `words` are the block as it was stored. The rare paths unpack them again, which spares the usual one a copy.
 template <class Grid, class Columns>
