@@ -16,7 +16,7 @@ struct Interruptible {
     const py::gil_scoped_acquire gil;
     check_signals();
   })};
-  py::gil_scoped_release unlocked;
+  py::gil_scoped_release unlocked{};
 };
 
 }  // namespace lorabake::bindings

@@ -14,7 +14,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from lorabake._errors import LorabakeError
@@ -117,19 +117,16 @@ class _Staging:
 
     def release(self) -> None:
         """What cannot be undone or removed now is left to the next run."""
-        with suppress(OSError):
+        with closing(self._lock), suppress(OSError):
             if self.is_ours():
                 self._clear()
             else:
                 self.clear_if_abandoned()
-        self._lock.close()
 
     def clear_if_abandoned(self) -> None:
-        try:
+        with closing(self._lock):
             if self._is_trusted() and not self._holds_input(self._work) and self._acquire():
                 self._clear()
-        finally:
-            self._lock.close()
 
     def _remedy(self) -> str:
         return f"take what you need from {self._work} and remove that folder"
