@@ -3,7 +3,7 @@
 #
 #   tests/manual/install.sh FOLDER [STEP...]
 #
-# The steps are below, and all run by default. Those after `wheel` use its wheel. It needs Linux on x86-64, qemu-user,
+# The steps are below, and all run by default. Each uses what earlier ones left. It needs Linux on x86-64, qemu-user,
 # binutils, and `pip install build uv auditwheel patchelf cmake ninja`. OLDEST and NEWEST name two Pythons.
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/../..")
@@ -21,6 +21,11 @@ fail() { echo "FAILED: $*" >&2 && exit 1; }
 merge_sample() {
   "$@" "${sample[@]}" -o merged.gguf --force
   "$@" verify "${sample[@]}" --merged merged.gguf --quiet
+}
+
+step_clone() {
+  rm -rf clone
+  git clone --quiet "$checkout" clone
 }
 
 step_sdist() {
@@ -56,7 +61,7 @@ step_uv() {
   merge_sample with-uv/bin/lorabake
 }
 
-# Needs the step before. Ivy Bridge has AVX but not AVX2, and Haswell was the first with AVX2.
+# Ivy Bridge has AVX but not AVX2, and Haswell was the first with AVX2.
 step_processors() {
   local lorabake=(with-uv/bin/python -m lorabake) processor status
   for processor in qemu64 Nehalem IvyBridge; do
@@ -95,9 +100,7 @@ step_uv_git() {
   merge_sample uv-bin/lorabake
 }
 
-rm -rf clone
-git clone --quiet "$checkout" clone
-[ $# -gt 0 ] || set -- sdist wheel contents uv processors oldest git uv_git
+[ $# -gt 0 ] || set -- clone sdist wheel contents uv processors oldest git uv_git
 for step in "$@"; do
   printf '\n== %s (at %d s)\n' "$step" "$SECONDS"
   "step_$step"
