@@ -17,8 +17,11 @@ if(MSVC)
                       "MinGW-w64's gcc and g++ on the PATH, and use the Ninja generator.")
 endif()
 
-option(LORABAKE_PYTHON "Build the Python module" ${SKBUILD})
-if(NOT SKBUILD)
+# SKBUILD is "2", which if() takes for true and option() for false.
+if(SKBUILD)
+  option(LORABAKE_PYTHON "Build the Python module" ON)
+else()
+  option(LORABAKE_PYTHON "Build the Python module" OFF)
   option(LORABAKE_LIBRARY "Build the C library" ON)
 endif()
 
