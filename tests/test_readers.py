@@ -1,6 +1,5 @@
 """The core's readers of GGUF, safetensors and layouts, on good files and on broken ones."""
 
-import json
 import struct
 
 import gguf
@@ -11,36 +10,16 @@ from lorabake import LorabakeError, _core
 from lorabake._layout import Component, Layout, Placement, Span, Target
 from support.core import tensor
 from support.files import normal, write_gguf, write_safetensors
+from support.headers import gguf_bytes, read, safetensors_bytes, string
 
 LONG_NAME = "model.diffusion_model." + "very_long_" * 12 + "name.weight"
 ENTRY = {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}
-
-
-def read(content):
-    return _core.read_header(_core.Source.memory(content, "file"))
 
 
 def refusal(content):
     with pytest.raises(LorabakeError) as raised:
         read(content)
     return raised.value
-
-
-def safetensors_bytes(header, size=12):
-    text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + bytes(size)
-
-
-def gguf_bytes(*records, version=3, keys=b"", key_count=0):
-    """A record is a name, the sizes fastest first, a type and an offset."""
-    content = b"GGUF" + struct.pack("<IQQ", version, len(records), key_count) + keys
-    for name, sizes, type_id, offset in records:
-        content += string(name) + struct.pack(f"<I{len(sizes)}qIQ", len(sizes), *sizes, type_id, offset)
-    return content + bytes(256)
-
-
-def string(text):
-    return struct.pack("<Q", len(text)) + text
 
 
 @pytest.fixture
@@ -103,6 +82,9 @@ def test_no_changed_byte_gets_a_tensor_outside_the_file(good_gguf):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\n<!DOCTYPE html><html>", "web page"),
+        (b"\xef\xbb\xbf <html>", "web page"),
+        (bytes(1000), "zeros"),
+        (b'{"error": "Unauthorized"}\n', 'text that starts with \'{"error": "Unauthorized"}\''),
         (gguf_bytes(version=1), "version 1"),
         (gguf_bytes(version=3 << 24), "big-endian"),
         (gguf_bytes(key_count=2**60), "runs past"),
@@ -123,7 +105,7 @@ def test_no_changed_byte_gets_a_tensor_outside_the_file(good_gguf):
         (safetensors_bytes({"x": ENTRY | {"shape": [2.0, 3]}}), "shape"),
         (safetensors_bytes({"x": ENTRY | {"dtype": "Q4_0"}}), "unknown type"),
         (safetensors_bytes({"x": ENTRY, "__metadata__": {"a": 1}}), "other than strings"),
-        (safetensors_bytes(b'{"x": 1, "x": 2}'), "repeated"),
+        (safetensors_bytes(b'{"__metadata__": {}, "__metadata__": {}}'), "repeated"),
         (safetensors_bytes(b'{"\\ud800": 1}'), "surrogate"),
         (safetensors_bytes(b'{"x": ' + b"[" * 1000), "nested"),
     ],

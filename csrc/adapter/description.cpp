@@ -3,15 +3,34 @@
 #include <cmath>
 
 #include "adapter/patch.h"
+#include "base/cancellation.h"
 
 namespace lorabake {
 namespace {
 
+constexpr int64_t kRuns = 4;
+constexpr int64_t kRunRows = 16;
+
+// Whole groups of the patch's footprint.
+Range run_from(int64_t row, const Patch& patch) {
+  const int64_t first = row / patch.footprint.row_group * patch.footprint.row_group;
+  return Range{first, std::min(first + kRunRows, patch.extent.rows)}.aligned(patch.footprint.row_group);
+}
+
+// Without a model, nothing else bounds the matrix that thin factors stand for.
+bool is_cheap_to_measure(const Patch& patch) {
+  constexpr double kMostValues = 48 << 20;
+  constexpr double kMostValuesPerStored = 512;
+  constexpr double kCopiesInGraph = 3;
+  const int64_t rows = run_from(0, patch).size();
+  const double values = patch.expanded_values + kCopiesInGraph * rows * patch.extent.columns;
+  return values <= std::min(kMostValues, kMostValuesPerStored * patch.stored_values);
+}
+
 // From a few runs of rows. Under DoRA, it is that of the additive patch inside.
 std::optional<double> change_rms(const Patch& patch) {
-  constexpr int64_t kRuns = 4;
-  constexpr int64_t kRunRows = 16;
   if (patch.footprint.reads != Footprint::Reads::kNothing && !patch.magnitude) return std::nullopt;
+  if (!is_cheap_to_measure(patch)) return std::nullopt;
   const Extent& extent = patch.extent;
   const ModuleShape shape({extent.rows, extent.columns}, false);
   Hash unused;
@@ -21,9 +40,8 @@ std::optional<double> change_rms(const Patch& patch) {
   double squares = 0;
   size_t count = 0;
   for (int64_t row = 0; row < extent.rows; row += std::max(kRunRows, extent.rows / kRuns)) {
-    const Range rows = Range{row, std::min(row + kRunRows, extent.rows)}.aligned(patch.footprint.row_group);
     Graph graph;
-    const Matrix delta = graph.compute(loaded->delta(graph, rows, nullptr, 1));
+    const Matrix delta = graph.compute(loaded->delta(graph, run_from(row, patch), nullptr, 1));
     for (const double value : delta.values) squares += value * value;
     count += delta.values.size();
   }
@@ -35,6 +53,7 @@ std::optional<double> change_rms(const Patch& patch) {
 std::vector<ModuleInfo> describe(const AdapterData& adapter, bool measure) {
   std::vector<ModuleInfo> result;
   for (Module& module : group_into_modules(adapter)) {
+    cancellation_point();
     ModuleInfo& info = result.emplace_back();
     info.module = module.name();
     info.keys = module.keys();

@@ -17,7 +17,7 @@ struct ModuleInfo {
   std::optional<int64_t> rank;
   std::optional<float> scale;
   std::string scale_source;
-  std::optional<double> change_rms;  // of the scaled delta, where it does not depend on the base
+  std::optional<double> change_rms;  // of the scaled delta, unless it depends on the base or is costly
 };
 
 // `measure` reads the factors, for `change_rms`.

@@ -1,5 +1,7 @@
 #include "adapter/fitting.h"
 
+#include "base/limits.h"
+
 namespace lorabake {
 namespace {
 
@@ -36,29 +38,17 @@ std::optional<ModuleShape> other_view(const Patch& patch, const Target& target, 
   return may_grow_to(patch, target, stored, grown) ? std::optional(grown) : std::nullopt;
 }
 
-}  // namespace
-
-Target fit(const Patch& patch, const Target& target, const ModelTensor& stored) {
-  const bool has_weights = target.shape.rows * target.shape.columns > 0;
-  if (has_weights && fits(patch, target.shape)) return target;
-  const std::optional<ModuleShape> view = has_weights ? other_view(patch, target, stored) : std::nullopt;
-  if (!view || !fits(patch, *view)) {
-    throw Error(code::kShapeMismatch, "it is for a weight of ",
-                patch.full_shape.empty() ? patch.extent.describe() : shape_text(patch.full_shape), ", but the model's ",
-                stored.tensor.name(), target.shape.axes == stored.tensor.shape() ? " is " : " has for it ",
-                shape_text(target.shape.axes));
-  }
-  const Type& type = stored.tensor.type();
-  if (view->experts == 0 && view->columns != target.shape.columns &&
-      (view->columns % type.block_weights != 0 || view->axes.back() % type.block_weights != 0 ||
-       target.shape.columns % type.block_weights != 0)) {
-    throw Error(code::kUnsupported, "it widens ", stored.tensor.name(), " to ", shape_text(view->axes), ", which ",
-                type.name, " blocks do not fit; use a base that holds this tensor as floats");
-  }
-  Target result = target;
-  result.shape = *view;
-  result.placements = {Placement::whole(stored.tensor.name(), *view)};
-  return result;
+// An adapter that holds every value is as large as what it makes.
+void check_growth(const Patch& patch, const ModelTensor& stored, const ModuleShape& grown) {
+  if (grown.experts != 0) return;
+  Shape result = stored.shape;  // with what earlier patches have added, perhaps on another axis
+  for (size_t axis = 0; axis < result.size(); ++axis) result[axis] = std::max(result[axis], grown.axes[axis]);
+  const int64_t held = patch.full_shape.empty() ? 0 : element_count(patch.full_shape);
+  const int64_t most = std::max(
+      {stored.tensor.elements() * limit::kMostGrowth, limit::kFreeGrowthWeights, held, element_count(stored.shape)});
+  if (element_count(result) <= most) return;
+  throw Error(code::kUnsupported, "it enlarges ", stored.tensor.name(), " from ", shape_text(stored.tensor.shape()),
+              " to ", shape_text(result), ", which is over the limit of ", limit::kMostGrowth, " times");
 }
 
 void check_placement(const Placement& placement, const ModelTensor& stored) {
@@ -73,6 +63,60 @@ void check_placement(const Placement& placement, const ModelTensor& stored) {
     throw Error(code::kShapeMismatch, "the layout does not fit the model's ", tensor.name(), " ",
                 shape_text(tensor.shape()));
   }
+}
+
+}  // namespace
+
+Target fit(const Patch& patch, const Target& target, const ModelTensor& stored) {
+  const bool has_weights = target.shape.rows * target.shape.columns > 0;
+  if (has_weights && fits(patch, target.shape)) return target;
+  const std::optional<ModuleShape> view = has_weights ? other_view(patch, target, stored) : std::nullopt;
+  if (!view || !fits(patch, *view)) {
+    throw Error(code::kShapeMismatch, "it is for a weight of ",
+                patch.full_shape.empty() ? patch.extent.describe() : shape_text(patch.full_shape), ", but the model's ",
+                stored.tensor.name(), target.shape.axes == stored.tensor.shape() ? " is " : " has for it ",
+                shape_text(target.shape.axes));
+  }
+  check_growth(patch, stored, *view);
+  const Type& type = stored.tensor.type();
+  if (view->experts == 0 && view->columns != target.shape.columns &&
+      (view->columns % type.block_weights != 0 || view->axes.back() % type.block_weights != 0 ||
+       target.shape.columns % type.block_weights != 0)) {
+    throw Error(code::kUnsupported, "it widens ", stored.tensor.name(), " to ", shape_text(view->axes), ", which ",
+                type.name, " blocks do not fit; use a base that holds this tensor as floats");
+  }
+  Target result = target;
+  result.shape = *view;
+  result.placements = {Placement::whole(stored.tensor.name(), *view)};
+  return result;
+}
+
+void check_placements(const Target& target, const std::vector<const ModelTensor*>& stored) {
+  std::map<const ModelTensor*, int64_t> covered;
+  for (size_t i = 0; i < stored.size(); ++i) {
+    const Placement& placement = target.placements[i];
+    check_placement(placement, *stored[i]);
+    covered[stored[i]] += placement.rows.stored.size() * placement.columns.stored.size();
+    if (covered[stored[i]] > stored[i]->tensor.elements()) {
+      throw Error(code::kShapeMismatch, "the layout's places for it in ", placement.tensor, " overlap");
+    }
+  }
+  // A model may store only a part of a parameter, but a patch is computed for whole rows of it.
+  int64_t capacity = 0;
+  for (const auto& [each, count] : covered) capacity += each->tensor.elements();
+  if (element_count(target.shape.axes) / limit::kMostGrowth > capacity) {
+    throw Error(code::kShapeMismatch, "the layout gives it the shape ", shape_text(target.shape.axes),
+                ", which is over the limit of ", limit::kMostGrowth, " times the size of the tensors that store it");
+  }
+}
+
+void check_expansion(const Patch& patch, const ModuleShape& shape) {
+  const int64_t earned = std::min(patch.stored_values, limit::kMostEarnedExpansion / limit::kExpansionPerStoredValue) *
+                         limit::kExpansionPerStoredValue;
+  const int64_t most = element_count(shape.axes) + limit::kFreeExpansion + earned;
+  if (patch.expanded_values <= static_cast<double>(most)) return;
+  throw Error(code::kUnsupported, "what its factors multiply out to is over the limit of ", most,
+              " values for a weight of ", shape_text(shape.axes));
 }
 
 bool spans_tensors(const BoundPatch& bound) {

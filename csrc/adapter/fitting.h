@@ -9,8 +9,12 @@ namespace lorabake {
 // grown. `stored` is its first placement's tensor. Throws, naming both shapes, if there is no such view.
 Target fit(const Patch& patch, const Target& target, const ModelTensor& stored);
 
-// Throws unless the placement lies inside a tensor that can be changed.
-void check_placement(const Placement& placement, const ModelTensor& stored);
+// Throws unless the placements lie inside tensors that can be changed, and are in proportion to them. `stored` has each
+// one's tensor.
+void check_placements(const Target& target, const std::vector<const ModelTensor*>& stored);
+
+// Throws if the patch, multiplied out, would be out of all proportion to its file and its weight.
+void check_expansion(const Patch& patch, const ModuleShape& shape);
 
 bool spans_tensors(const BoundPatch& bound);
 

@@ -2,9 +2,10 @@
 // with one alpha in the metadata. The embedding is the exception: `lora_a [vocab, r]` and `lora_b [dim, r]`.
 
 #include <cmath>
+#include <cstring>
 
 #include "adapter/adapter_data.h"
-#include "base/error.h"
+#include "base/limits.h"
 
 namespace lorabake {
 namespace {
@@ -12,15 +13,33 @@ namespace {
 constexpr std::string_view kDown = ".lora_a";
 constexpr std::string_view kUp = ".lora_b";
 
+// A quantized tensor as F32. It is decoded as it is read, since it may be thirty times the size of its file.
+class Decoded final : public Source {
+ public:
+  explicit Decoded(Tensor tensor)
+      : Source(tensor.source()->label(), tensor.elements() * kValueBytes), tensor_(std::move(tensor)) {}
+
+ protected:
+  void read_within(int64_t offset, int64_t size, uint8_t* out) const override {
+    const Range elements = {offset / kValueBytes, divide_up(offset + size, kValueBytes)};
+    std::vector<float> values(elements.size());
+    tensor_.read_values(elements, values.data());
+    std::memcpy(out, reinterpret_cast<const uint8_t*>(values.data()) + offset % kValueBytes, size);
+  }
+
+ private:
+  static constexpr int64_t kValueBytes = sizeof(float);
+
+  Tensor tensor_;
+};
+
 Tensor transposed(const Tensor& tensor) {
   if (tensor.shape().size() != 2) return tensor;  // refused later, for its shape
   const Shape shape = {tensor.columns(), tensor.rows()};
   const Shape strides = {1, tensor.columns()};
   if (!tensor.type().is_blocked())
     return {tensor.name(), tensor.type(), shape, tensor.source(), tensor.offset(), strides};
-  auto values = std::make_shared<std::vector<float>>(tensor.values());
-  const auto source = Source::memory(values->data(), std::ssize(*values) * 4, values, tensor.source()->label());
-  return {tensor.name(), type_named("F32"), shape, source, 0, strides};
+  return {tensor.name(), type_named("F32"), shape, std::make_shared<Decoded>(tensor), 0, strides};
 }
 
 void check_mergeable(const Header& header) {
@@ -31,7 +50,7 @@ void check_mergeable(const Header& header) {
   }
   const auto* kind = header.metadata["adapter.type"].as<std::string>();
   if (kind != nullptr && *kind != "lora")
-    throw Error(code::kUnsupported, label, " is an adapter of type ", *kind, ", not lora");
+    throw Error(code::kUnsupported, label, " is an adapter of type ", kind->substr(0, limit::kName.most), ", not lora");
 }
 
 double read_alpha(const Header& header) {
@@ -49,7 +68,11 @@ AdapterData gguf_adapter(std::string name, const Header& header) {
   const double alpha = read_alpha(header);
   AdapterData adapter = {std::move(name), {}, {}, "adapter.lora.alpha", {}};
   const auto* architecture = header.metadata["general.architecture"].as<std::string>();
+  if (architecture != nullptr) {
+    limit::kName.check(std::ssize(*architecture), "the architecture's name in ", header.source->label());
+  }
 
+  adapter.tensors.reserve(header.tensors.size());
   for (const Tensor& tensor : header.tensors) {
     const bool is_up = tensor.name().ends_with(kUp);
     if (!is_up && !tensor.name().ends_with(kDown)) {

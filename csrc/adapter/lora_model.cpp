@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "adapter/fitting.h"
+#include "base/limits.h"
 
 namespace lorabake {
 namespace {
@@ -53,6 +54,21 @@ bool outgrows(const BoundPatch& bound, const ModelTensor& stored) {
 
 int64_t input_width(const BoundPatch& bound, const Site& site, const ModelTensor& stored) {
   return outgrows(bound, stored) ? stored.tensor.columns() : site.placement.width;
+}
+
+// All patches on a tensor must see it as the same matrix: those of earlier modules, and those of this one.
+void check_widths(const std::vector<BoundPatch>& placed, const std::vector<ModelTensor>& tensors) {
+  std::map<size_t, int64_t> widths;
+  for (const BoundPatch& bound : placed) {
+    for (const Site& site : bound.sites) {
+      const ModelTensor& stored = tensors[site.tensor];
+      const int64_t width = input_width(bound, site, stored);
+      if (widths.try_emplace(site.tensor, stored.is_viewed ? stored.input_width : width).first->second == width)
+        continue;
+      throw Error(code::kUnsupported, "another patch sees ", stored.tensor.name(),
+                  " in a different shape; merge them one after the other");
+    }
+  }
 }
 
 void grow(ModelTensor& stored, const ModuleShape& shape, Binding& binding) {
@@ -170,12 +186,16 @@ void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claim
   for (Patch& patch : recognise(module)) {
     const Match match = find(module.name(), patch.parameter, use, true);
     if (match.target != nullptr) {
-      // Two spellings of one layer may be meant for different loaders, or to be added up.
-      if (const auto rival = claims.find({match.target, patch.algorithm}); rival != claims.end()) {
+      const Claims::key_type claim = {match.target, patch.algorithm};
+      if (patch.replaces) {
+        limit::kReplacements.check(static_cast<int64_t>(claims.count(claim)) + 1,
+                                   "what the adapter has for this layer");
+      } else if (const auto rival = claims.find(claim); rival != claims.end()) {
+        // Two spellings of one layer may be meant for different loaders, or to be added up.
         throw Error(code::kUnsupported, "the adapter also changes this layer as ", rival->second,
                     ", and merging both might double it");
       }
-      if (!patch.replaces) own[{match.target, patch.algorithm}] = module.name();
+      own.emplace(claim, module.name());
       placed.push_back(place(std::move(patch), match));
     } else if (placed.empty() && set_aside(module, patch.parameter, use, binding)) {
       return;
@@ -183,6 +203,7 @@ void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claim
       throw not_found(module, patch.parameter);
     }
   }
+  check_widths(placed, tensors_);
   claims.merge(own);
   for (BoundPatch& bound : placed) apply(std::move(bound), use, binding);
   binding.applied_keys += module.keys().size();
@@ -208,20 +229,17 @@ BoundPatch LoraModel::place(Patch patch, const Match& match) const {
   if (match.target->placements.empty())
     throw Error(code::kUnsupported, "the model's file does not store this parameter");
   const std::string& role = match.component->role;
+  std::vector<const ModelTensor*> holders;
+  holders.reserve(match.target->placements.size());
   for (const Placement& placement : match.target->placements)
-    check_placement(placement, tensors_[index_of(role, placement.tensor)]);
+    holders.push_back(&tensors_[index_of(role, placement.tensor)]);
+  check_placements(*match.target, holders);
 
-  const Target target = fit(patch, *match.target, tensors_[index_of(role, match.target->placements.front().tensor)]);
+  const Target target = fit(patch, *match.target, *holders.front());
+  check_expansion(patch, target.shape);
   BoundPatch bound = {std::move(patch), target.shape, {}};
   for (const Placement& placement : target.placements)
     bound.sites.push_back({index_of(role, placement.tensor), placement});
-  for (const Site& site : bound.sites) {
-    const ModelTensor& stored = tensors_[site.tensor];
-    if (stored.is_viewed && input_width(bound, site, stored) != stored.input_width) {
-      throw Error(code::kUnsupported, "another patch sees ", stored.tensor.name(),
-                  " in a different shape; merge them one after the other");
-    }
-  }
   bound.spans_tensors = spans_tensors(bound);
   return bound;
 }

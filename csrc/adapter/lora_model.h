@@ -97,8 +97,8 @@ class LoraModel {
     const Target* target = nullptr;
   };
 
-  // The module of one adapter that has changed a target by an algorithm.
-  using Claims = std::map<std::pair<const Target*, std::string>, std::string>;
+  // The modules of one adapter that have changed a target by an algorithm.
+  using Claims = std::multimap<std::pair<const Target*, std::string>, std::string>;
 
   Match find(const std::string& module, Parameter parameter, const AdapterUse& use, bool among_allowed) const;
   void bind_module(Module& module, const AdapterUse& use, Claims& claims, Binding& binding);

@@ -9,8 +9,14 @@ namespace lorabake {
 std::vector<std::string> Module::keys() const {
   std::vector<std::string> result;
   result.reserve(tensors_.size());
-  for (const auto& [role, tensor] : tensors_) result.push_back(tensor.name());
+  for (const auto& [role, tensor] : tensors_) result.push_back(tensor->name());
   return result;
+}
+
+int64_t Module::stored_values() const {
+  int64_t count = 0;
+  for (const std::string_view role : taken_) count += tensors_.find(role)->second->elements();
+  return count;
 }
 
 bool Module::has_any(std::initializer_list<std::string_view> roles) const {
@@ -21,9 +27,9 @@ std::optional<Tensor> Module::take(std::string_view role) {
   const auto found = tensors_.find(role);
   if (found == tensors_.end()) return std::nullopt;
   if (tensors_.count(role) > 1) throw Error(code::kUnsupported, "its ", role, " is given twice, in two spellings");
-  if (found->second.elements() == 0) throw Error(code::kShapeMismatch, found->second.name(), " is empty");
+  if (found->second->elements() == 0) throw Error(code::kShapeMismatch, found->second->name(), " is empty");
   taken_.insert(found->first);
-  return found->second;
+  return *found->second;
 }
 
 Tensor Module::require(std::string_view role) {
@@ -70,29 +76,35 @@ Scale Module::take_scale(std::optional<int64_t> rank) {
 
 Error Module::misshapen() const {
   std::string shapes;
-  for (const auto& [role, tensor] : tensors_) {
-    if (!tensor.shape().empty()) shapes += text(shapes.empty() ? "" : ", ", role, " ", shape_text(tensor.shape()));
+  // One for each role, or the message would grow with the keys, each of which gets a copy.
+  for (auto entry = tensors_.begin(); entry != tensors_.end(); entry = tensors_.upper_bound(entry->first)) {
+    const Shape& shape = entry->second->shape();
+    if (!shape.empty()) shapes += text(shapes.empty() ? "" : ", ", entry->first, " ", shape_text(shape));
   }
   return Error(code::kShapeMismatch, "its tensors do not fit one another: ", shapes);
 }
 
 std::vector<Module> group_into_modules(const AdapterData& adapter) {
-  std::vector<Key> keys;
-  std::set<std::string> scaled_modules;
+  std::set<std::string> scale_stems;  // of keys that end in ".scale", until a sibling shows them to be modules
   std::set<std::string> ia3_weights;
+  std::vector<Key> keys;
+  keys.reserve(adapter.tensors.size());
   for (const Tensor& tensor : adapter.tensors) {
     const Key& key = keys.emplace_back(parse_key(tensor.name()));
-    if (!key.role.empty() && key.role != "scale") scaled_modules.insert(key.module);
+    if (key.role == "scale") scale_stems.insert(key.module);
     if (key.role == "on_input") ia3_weights.insert(key.module + ".weight");
+  }
+  for (const Key& key : keys) {
+    if (!key.role.empty() && key.role != "scale") scale_stems.erase(key.module);
   }
 
   std::map<std::string, Module> by_name;
   for (size_t i = 0; i < keys.size(); ++i) {
     const Tensor& tensor = adapter.tensors[i];
-    Key key = keys[i];
+    Key key = std::move(keys[i]);
     // Two suffixes are ordinary parameter names too, and only their siblings tell: Flux's norms end in ".scale", and
     // LyCORIS calls its IA3 vector ".weight".
-    if (key.role == "scale" && !scaled_modules.contains(key.module)) key = {tensor.name(), {}};
+    if (key.role == "scale" && scale_stems.contains(key.module)) key = {tensor.name(), {}};
     if (ia3_weights.contains(key.module)) key = {key.module.substr(0, key.module.rfind('.')), "weight"};
     // The tab keeps a bare parameter apart from a module of the same name.
     by_name.try_emplace(key.role.empty() ? key.module + '\t' : key.module, adapter, key.module)

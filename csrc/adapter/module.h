@@ -29,13 +29,16 @@ class Module {
   // A parameter saved whole under its own name, with no suffix.
   bool is_bare() const { return has(""); }
 
-  void add(std::string_view role, const Tensor& tensor) { tensors_.emplace(role, tensor); }
+  // The tensor is one of the adapter's.
+  void add(std::string_view role, const Tensor& tensor) { tensors_.emplace(role, &tensor); }
   bool has(std::string_view role) const { return tensors_.contains(role); }
   bool has_any(std::initializer_list<std::string_view> roles) const;
   std::optional<Tensor> take(std::string_view role);
   Tensor require(std::string_view role);
   std::optional<float> take_number(std::string_view role);
   void check_all_taken() const;
+  // In the tensors that have been taken.
+  int64_t stored_values() const;
 
   // The alpha rule, in its one place: an explicit scale, a scale tensor, alpha / rank, or 1. With no rank, alpha means
   // nothing.
@@ -47,7 +50,7 @@ class Module {
  private:
   const AdapterData* adapter_;
   std::string name_;
-  std::multimap<std::string_view, Tensor> tensors_;
+  std::multimap<std::string_view, const Tensor*> tensors_;
   std::set<std::string_view> taken_;
 };
 

@@ -80,6 +80,7 @@ std::vector<Patch> recognise(Module& module) {
   if (patches.empty()) throw Error(code::kIncompleteAdapter, "the factors that it belongs to are missing");
   module.take("alpha");  // trainers write one beside patches that have no scale, too
   module.check_all_taken();
+  for (Patch& patch : patches) patch.stored_values = module.stored_values();
   return patches;
 }
 

@@ -91,7 +91,9 @@ struct Patch {
   std::optional<int64_t> rank;
   std::optional<Scale> scale;
   std::optional<Magnitude> magnitude;
-  Shape full_shape;  // of a patch that holds a value for every weight
+  int64_t stored_values = 0;   // in all the module's tensors
+  double expanded_values = 0;  // what `load` multiplies them out to; the count may not fit an integer
+  Shape full_shape;            // of a patch that holds a value for every weight
   bool is_embedding = false;
   bool replaces = false;
   bool may_grow = false;     // the adapter itself asks for a larger weight

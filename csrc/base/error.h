@@ -39,11 +39,18 @@ class Error : public std::runtime_error {
  public:
   // `code` is one of the constants above; the parts are joined into the message.
   template <class... Parts>
-  explicit Error(std::string_view code, const Parts&... parts) : std::runtime_error(text(parts...)), code_(code) {}
+  explicit Error(std::string_view code, const Parts&... parts)
+      : std::runtime_error(without_nul(text(parts...))), code_(code) {}
 
   std::string_view code() const { return code_; }
 
  private:
+  // A name from a file may hold one, and would end `what()` before the cause.
+  static std::string without_nul(std::string message) {
+    for (char& letter : message) letter = letter == '\0' ? '?' : letter;
+    return message;
+  }
+
   std::string_view code_;
 };
 

@@ -2,7 +2,8 @@
 
 #include <cstring>
 
-#include "base/error.h"
+#include "base/cancellation.h"
+#include "base/limits.h"
 
 namespace lorabake {
 namespace {
@@ -59,7 +60,8 @@ Tensor::Tensor(std::string name, const Type& type, Shape shape, std::shared_ptr<
   const auto invalid = [&](const auto&... why) {
     return Error(code::kInvalidFile, source_->label(), ": tensor ", name_, ": ", why...);
   };
-  if (shape_.size() > kMostDimensions) throw invalid("it has over ", kMostDimensions, " dimensions");
+  limit::kName.check(std::ssize(name_), "a tensor's name in ", source_->label());
+  limit::kDimensions.check(std::ssize(shape_), source_->label(), ": tensor ", name_);
   if (offset_ < 0) throw invalid("its offset is negative");
   if (!strides_.empty() && strides_.size() != shape_.size()) throw invalid("its strides do not match its shape");
   int64_t reach = 0;
@@ -149,6 +151,7 @@ bool same_bytes(const Tensor& first, const Tensor& second) {
   std::vector<uint8_t> ours;
   std::vector<uint8_t> theirs;
   for (int64_t begin = 0; begin < first.elements(); begin += kChunk) {
+    cancellation_point();
     const Range chunk = {begin, std::min(begin + kChunk, first.elements())};
     ours.resize(first.type().bytes(chunk.size()));
     theirs.resize(ours.size());

@@ -14,8 +14,6 @@ namespace lorabake {
 // Row-major, as in PyTorch. GGUF's reversed order ends in its reader.
 using Shape = std::vector<int64_t>;
 
-inline constexpr size_t kMostDimensions = 16;
-
 // Throws if a size is negative or the product is too large for any file.
 int64_t element_count(const Shape& shape);
 std::string shape_text(const Shape& shape);

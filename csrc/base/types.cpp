@@ -121,8 +121,10 @@ bool quantize(const Type& type, const float* values, uint8_t* data, int64_t rows
   const int64_t count = rows * columns;
   if (count == 0) return true;
 
-  // No f16 scale reaches this far, and the codebook searches abort when their sums of squares overflow.
-  const float limit = type.is_blocked() ? 1e9F : std::numeric_limits<float>::max();
+  // No f16 scale reaches 1e9, and the codebook searches abort when their sums of squares overflow. NVFP4's fp8 scale
+  // would stop at 448 without a word.
+  const float block_limit = type.name == "NVFP4" ? 448.0F * 6 : 1e9F;
+  const float limit = type.is_blocked() ? block_limit : std::numeric_limits<float>::max();
   const auto fits = [limit](float value) { return std::abs(value) <= limit; };
   if (!std::all_of(values, values + count, fits)) return false;
 

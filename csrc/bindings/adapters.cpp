@@ -2,6 +2,7 @@
 #include "adapter/keys.h"
 #include "adapter/lora_model.h"
 #include "bindings/bindings.h"
+#include "bindings/interruptible.h"
 
 namespace lorabake::bindings {
 namespace {
@@ -48,14 +49,14 @@ void bind_description(py::module_& module) {
       .def_readonly("scale", &ModuleInfo::scale)
       .def_readonly("scale_source", &ModuleInfo::scale_source)
       .def_readonly("change_rms", &ModuleInfo::change_rms);
-  module.def("describe", describe, "adapter"_a, "measure"_a = false, py::call_guard<py::gil_scoped_release>());
+  module.def("describe", describe, "adapter"_a, "measure"_a = false, py::call_guard<Interruptible>());
 }
 
 void bind_binding(py::module_& module) {
   py::class_<Unmatched>(module, "Unmatched")
       .def_readonly("key", &Unmatched::key)
       .def_readonly("code", &Unmatched::code)
-      .def_readonly("reason", &Unmatched::reason);
+      .def_property_readonly("reason", [](const Unmatched& unmatched) { return lenient_text(unmatched.reason); });
   py::class_<Binding>(module, "Binding")
       .def_readonly("applied_keys", &Binding::applied_keys)
       .def_readonly("excluded_keys", &Binding::excluded_keys)

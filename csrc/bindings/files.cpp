@@ -1,7 +1,9 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "base/error.h"
+#include "base/os.h"
 #include "bindings/bindings.h"
+#include "bindings/interruptible.h"
 #include "formats/header.h"
 
 namespace lorabake::bindings {
@@ -69,7 +71,7 @@ void bind_types(py::module_& module) {
 void bind_source(py::module_& module) {
   py::class_<Source, std::shared_ptr<Source>>(module, "Source")
       .def_static(
-          "file", [](const std::filesystem::path& path) { return Source::file(path.string()); }, "path"_a)
+          "file", [](const std::filesystem::path& path) { return Source::file(os::name_of(path)); }, "path"_a)
       .def_static(
           "memory",
           [](const py::buffer& buffer, const py::str& label) {
@@ -123,7 +125,7 @@ void bind_tensor(py::module_& module) {
              return bytes_of(data);
            })
       .def("read_f32", [](const Tensor& tensor) { return bytes_of(tensor.values()); });
-  module.def("same_bytes", same_bytes, "first"_a, "second"_a, py::call_guard<py::gil_scoped_release>());
+  module.def("same_bytes", same_bytes, "first"_a, "second"_a, py::call_guard<Interruptible>());
 }
 
 void bind_header(py::module_& module) {

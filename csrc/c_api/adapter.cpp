@@ -1,6 +1,8 @@
 #include <filesystem>
 #include <set>
 
+#include "base/limits.h"
+#include "base/os.h"
 #include "c_api/handles.h"
 #include "c_api/standalone.h"
 
@@ -15,26 +17,24 @@ void check_finite(const Tensor& tensor) {
   }
 }
 
-lorabake_adapter checked(AdapterData data, const Value& metadata, const std::string& path,
-                         std::shared_ptr<const Source> file) {
-  std::vector<std::string> warnings = check_stands_alone(data, metadata, path);
-  std::ranges::for_each(data.tensors, check_finite);
-  return {std::move(data), std::move(warnings), std::move(file)};
-}
-
 lorabake_adapter open_adapter(const std::string& path) {
-  if (std::error_code unreadable; std::filesystem::is_directory(path, unreadable)) {
+  if (std::error_code unreadable; std::filesystem::is_directory(os::path_named(path), unreadable)) {
     throw Error(code::kInvalidFile, path, " is a folder, and this library reads single files. Make one:",
                 " lorabake convert --lora FOLDER -o NAME.safetensors");
   }
-  const Header header = read_header(Source::file(path));
-  if (header.format == Format::kGguf) return checked(gguf_adapter(path, header), header.metadata, "", header.source);
-  return checked({path, header.tensors, {}, {}, {}}, header.metadata, path, header.source);
+  Header header = read_header(Source::file(path));
+  const bool is_gguf = header.format == Format::kGguf;
+  AdapterData data = is_gguf ? gguf_adapter(path, header) : AdapterData{path, std::move(header.tensors), {}, {}, {}};
+  std::vector<std::string> warnings = check_stands_alone(data, header.metadata, is_gguf ? "" : path);
+  // As they are stored, since a transposed one is slow to read in parts.
+  std::ranges::for_each(is_gguf ? header.tensors : data.tensors, check_finite);
+  return {std::move(data), std::move(warnings), header.source};
 }
 
 Value read_metadata(const char* const* entry) {
   Value::Object members;
   for (; entry != nullptr && *entry != nullptr; entry += 2) {
+    limit::kMetadataEntries.check(std::ssize(members) + 1, "the adapter");
     members.push_back({entry[0], {std::string(required(entry[1], "a value of the metadata"))}});
   }
   return {std::move(members)};
@@ -42,6 +42,7 @@ Value read_metadata(const char* const* entry) {
 
 lorabake_adapter copy_adapter(const std::string& name, std::span<const lorabake_tensor> tensors,
                               const Value& metadata) {
+  limit::kTensors.check(std::ssize(tensors), name);
   AdapterData data = {name, {}, {}, {}, {}};
   std::set<std::string> names;
   for (const lorabake_tensor& given : tensors) {
@@ -50,7 +51,9 @@ lorabake_adapter copy_adapter(const std::string& name, std::span<const lorabake_
     if (!names.insert(tensor.name()).second) throw Error(code::kInvalidArgument, tensor.name(), " is given twice");
     data.tensors.push_back(tensor.snapshot());
   }
-  return checked(std::move(data), metadata, "", nullptr);
+  std::vector<std::string> warnings = check_stands_alone(data, metadata, "");
+  std::ranges::for_each(data.tensors, check_finite);
+  return {std::move(data), std::move(warnings), nullptr};
 }
 
 }  // namespace

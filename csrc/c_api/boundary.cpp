@@ -3,6 +3,8 @@
 #include <array>
 #include <new>
 
+#include "base/text.h"
+
 namespace lorabake::c_api {
 namespace {
 
@@ -121,11 +123,8 @@ const char* lorabake_status_name(lorabake_status status) {
 const char* lorabake_last_error() { return last_error.data(); }
 
 lorabake_status lorabake_fail(lorabake_status status, const char* message) {
-  const std::string_view whole = message != nullptr ? message : lorabake_status_name(status);
-  size_t length = std::min(whole.size(), last_error.size() - 1);
-  // Cut between UTF-8 characters, not within one.
-  while (length > 0 && length < whole.size() && (whole[length] & 0xC0) == 0x80) --length;
-  std::memmove(last_error.data(), whole.data(), length);
-  last_error[length] = '\0';
+  decltype(last_error) shown{};  // the message may be the last error itself
+  lorabake::write_printable(message != nullptr ? message : lorabake_status_name(status), shown);
+  last_error = shown;
   return status;
 }

@@ -13,6 +13,7 @@
 #include <span>
 #include <string_view>
 
+#include "backends/processor.h"
 #include "base/error.h"
 #include "base/tensor.h"
 
@@ -51,6 +52,7 @@ template <class Handle, class Make>
 lorabake_status create(Handle** handle, Make make) noexcept {
   return guarded([&] {
     *required(handle, "the pointer for the new handle") = nullptr;
+    check_processor();  // whatever reaches ggml takes a handle
     *handle = std::make_unique<Handle>(make()).release();
   });
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/text.h"
 #include "c_api/handles.h"
 #include "pipeline/encoder.h"
 
@@ -50,11 +51,14 @@ void add_adapter(lorabake_merge& merge, const lorabake_model& model, const lorab
   const lorabake_adapter& adapter = *required(use.adapter, "an adapter");
   if (!std::isfinite(use.strength)) throw Error(code::kInvalidArgument, "the strength must be a finite number");
   const size_t index = merge.bound.adapter_count();
-  const Binding binding = merge.bound.add(adapter.data, {use.strength, model.role, nullptr});
+  Binding binding = merge.bound.add(adapter.data, {use.strength, model.role, nullptr});
   check_fit(adapter.data.name, binding, model, skips_unmatched);
-  for (const Unmatched& key : binding.unmatched) merge.unmatched.emplace_back(index, key);
+  for (Unmatched& each : binding.unmatched) {
+    for (std::string* shown : {&each.key, &each.reason}) *shown = printable(*shown);
+    merge.unmatched.emplace_back(index, std::move(each));
+  }
   for (const std::string& warning : warnings_of(adapter, binding)) {
-    merge.warnings.push_back(text(adapter.data.name, ": ", warning));
+    merge.warnings.push_back(printable(text(adapter.data.name, ": ", warning)));
   }
   if (adapter.file) merge.adapter_files.push_back(adapter.file);
 }

@@ -1,12 +1,13 @@
 #include <set>
 
+#include "base/limits.h"
+#include "base/text.h"
 #include "c_api/handles.h"
 #include "c_api/refusals.h"
 
 namespace lorabake::c_api {
 namespace {
 
-constexpr int64_t kLargestLayout = int64_t{256} << 20;
 constexpr std::string_view kMainRole = "model";
 
 // What the app gave, whether by a path or tensor by tensor.
@@ -22,12 +23,30 @@ struct Description {
   }
 };
 
+// The app gets these names back to look its tensors up by, so they cannot be made harmless.
+void check_names(const Description& model) {
+  for (const Tensor& tensor : model.tensors) {
+    if (is_printable(tensor.name())) continue;
+    throw Error(model.file ? code::kInvalidFile : code::kInvalidArgument, model.label, ": the name of tensor ",
+                tensor.name(), " holds a control code or is not UTF-8");
+  }
+}
+
 // ComfyUI-GGUF reshapes a tensor to fit the blocks of its type, and records the real shape.
-Tensor in_original_shape(const Tensor& tensor, const Value& metadata) {
-  const auto* sizes = metadata[text("comfy.gguf.orig_shape.", tensor.name())].as<Value::Array>();
-  if (sizes == nullptr) return tensor;
+std::map<std::string_view, const Value::Array*> recorded_shapes(const Value& metadata) {
+  constexpr std::string_view kPrefix = "comfy.gguf.orig_shape.";
+  std::map<std::string_view, const Value::Array*> shapes;
+  for (const Member& entry : *metadata.as<Value::Object>()) {
+    const auto* sizes = entry.value.as<Value::Array>();
+    if (sizes != nullptr && entry.key.starts_with(kPrefix))
+      shapes[std::string_view(entry.key).substr(kPrefix.size())] = sizes;
+  }
+  return shapes;
+}
+
+Tensor reshaped(const Tensor& tensor, const Value::Array& sizes) {
   Shape shape;
-  for (const Value& size : *sizes) shape.push_back(size.as<int64_t>() != nullptr ? *size.as<int64_t>() : 0);
+  for (const Value& size : sizes) shape.push_back(size.as<int64_t>() != nullptr ? *size.as<int64_t>() : 0);
   if (element_count(shape) != tensor.elements()) {
     throw Error(code::kInvalidFile, tensor.source()->label(), ": the recorded shape ", shape_text(shape),
                 " does not fit ", tensor.name(), " ", shape_text(tensor.shape()));
@@ -36,18 +55,14 @@ Tensor in_original_shape(const Tensor& tensor, const Value& metadata) {
 }
 
 Layout direct_layout(const Description& model, const std::string& role) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(model.tensors.size());
-  for (const Tensor& tensor : model.tensors) tensors.push_back(in_original_shape(tensor, model.metadata));
-  return {"", model.architecture(), {direct_component(role, tensors)}};
-}
-
-Layout read_layout(const std::string& path) {
-  const std::shared_ptr<Source> file = Source::file(path);
-  if (file->size() > kLargestLayout) throw Error(code::kInvalidConfig, path, " is too large to be a layout");
-  std::string json(file->size(), '\0');
-  file->read(0, file->size(), json.data());
-  return parse_layout(json, path);
+  const auto shapes = recorded_shapes(model.metadata);
+  std::vector<Tensor> tensors = model.tensors;
+  for (Tensor& tensor : tensors) {
+    if (const auto sizes = shapes.find(tensor.name()); sizes != shapes.end()) tensor = reshaped(tensor, *sizes->second);
+  }
+  Layout layout = {"", model.architecture(), {}};
+  layout.components.push_back(direct_component(role, tensors));
+  return layout;
 }
 
 std::set<std::string> roles_of(const Layout& layout) {
@@ -112,10 +127,11 @@ void add_refusals(Layout& layout, const std::string& role, const std::map<std::s
 }
 
 lorabake_model make_model(const Description& model, const lorabake_model_options& options) {
+  check_names(model);
   const bool has_layout = options.layout_path != nullptr;
   std::string role(kMainRole);
-  const auto layout =
-      std::make_shared<Layout>(has_layout ? read_layout(options.layout_path) : direct_layout(model, role));
+  const auto layout = std::make_shared<Layout>(has_layout ? read_layout(*Source::file(options.layout_path))
+                                                          : direct_layout(model, role));
   if (has_layout) {
     role = choose_role(*layout, options);
     check_layout_fits(*layout, options.layout_path, model, role);

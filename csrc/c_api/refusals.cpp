@@ -1,9 +1,8 @@
 #include "c_api/refusals.h"
 
 #include <filesystem>
-#include <fstream>
 
-#include "base/error.h"
+#include "base/os.h"
 
 namespace lorabake::c_api {
 namespace {
@@ -24,11 +23,15 @@ constexpr std::string_view kVocabularyTables[] = {
 // Such a config may describe scales under any name, or in another shard.
 bool has_quantization_config(const std::string& path) {
   if (path.empty()) return false;
-  std::ifstream config(std::filesystem::path(path).parent_path() / "config.json");
-  for (std::string line; std::getline(config, line);) {
-    if (line.find("\"quantization_config\"") != std::string::npos) return true;
-  }
-  return false;
+  constexpr int64_t kLargestConfig = 32 << 20;
+  const std::filesystem::path beside = os::path_named(path).parent_path() / "config.json";
+  if (std::error_code unreadable; !std::filesystem::is_regular_file(beside, unreadable)) return false;
+  const std::shared_ptr<Source> file = Source::file(os::name_of(beside));
+  if (file->size() > kLargestConfig) return true;  // for all we know
+  std::string config(file->size(), '\0');
+  file->read(0, file->size(), config.data());
+  std::erase(config, '\0');  // which makes ASCII of UTF-16 and UTF-32
+  return config.find("\"quantization_config\"") != std::string::npos;
 }
 
 std::string reason_in_metadata(const Value& metadata) {
@@ -82,7 +85,7 @@ class Inspector {
   bool may_be_tied(const Tensor& tensor) const {
     // llama.cpp always reads a head that is stored.
     if (tensor.name() == "token_embd.weight") return !by_name_.contains("output.weight");
-    const std::string path = text(".", tensor.name());
+    const std::string path = "." + tensor.name();
     return std::ranges::any_of(kVocabularyTables, [&](std::string_view table) { return path.ends_with(table); });
   }
 

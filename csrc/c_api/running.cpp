@@ -1,5 +1,7 @@
 // Running a merge: on one tensor in memory, or on a whole file.
 
+#include "base/cancellation.h"
+#include "base/os.h"
 #include "c_api/handles.h"
 #include "c_api/staged_file.h"
 #include "cuda/memory.h"
@@ -104,12 +106,13 @@ void write_file(const lorabake_merge& merge, const std::string& path, bool overw
   if (!merge.model_file) throw Error(code::kInvalidArgument, "only a model from lorabake_model_open can be written");
   std::vector<std::shared_ptr<const Source>> inputs = merge.adapter_files;
   inputs.push_back(merge.model_file);
-  StagedFile file(path, overwrite, inputs);
+  StagedFile file(os::path_named(path), overwrite, inputs, merge.model_file->size());
   const std::shared_ptr<Sink> sink = Sink::file(file.descriptor(), path);
 
   // Every tensor stays at its offset, and all that lies around them is copied: the header and the padding.
   std::vector<Task> tasks;
   int64_t end = 0;
+  int64_t total = 0;
   const auto copy_up_to = [&](int64_t next) { sink->copy(end, next - end, *merge.model_file, end); };
   for (size_t index = 0; index < merge.bound.tensors().size(); ++index) {
     const Tensor& tensor = merge.bound.tensors()[index].tensor;
@@ -117,9 +120,16 @@ void write_file(const lorabake_merge& merge, const std::string& path, bool overw
     copy_up_to(tensor.offset());
     tasks.push_back(task_for(index, sink, tensor.offset()));
     end = tensor.offset() + tensor.bytes();
+    total += tensor.bytes();
   }
   copy_up_to(merge.model_file->size());
   run(merge.bound, tasks, options);
+
+  // On a slow disk the flush is the longest part, and can be cancelled too.
+  const std::string last = tasks.empty() ? "" : merge.bound.tensors()[tasks.back().tensor].tensor.name();
+  const CancellationScope scope(now_and_then([&] {
+    if (options.progress) options.progress(last, total, total);
+  }));
   file.commit();
 }
 

@@ -6,7 +6,8 @@
 
 #include "adapter/description.h"
 #include "adapter/keys.h"
-#include "base/error.h"
+#include "base/limits.h"
+#include "base/os.h"
 #include "formats/json.h"
 
 namespace lorabake::c_api {
@@ -26,6 +27,7 @@ constexpr std::string_view kConfigFiles[] = {"adapter_config.json", "lora_config
 // What trainers call the weights that they save with one of those.
 constexpr std::string_view kConfiguredFiles[] = {"adapter_model.safetensors", "adapters.safetensors",
                                                  "lora_weights.safetensors"};
+constexpr std::string_view kConvertedVersion = "lorabake.adapter_version";
 constexpr std::string_view kHeaderConfig = "lora_adapter_metadata";
 // The fields of a PEFT config that are checked one by one, and those that cannot change the merged weights.
 constexpr std::string_view kUnderstoodFields[] = {
@@ -36,7 +38,14 @@ constexpr std::string_view kUnderstoodFields[] = {
     "revision", "runtime_config", "target_modules", "task_type"};
 
 using Roles = std::map<std::string, std::set<std::string_view>>;  // by module
-using Configs = std::map<std::string, Value>;                     // by the prefix of the keys that each is for
+using Configs = std::map<std::string, Value::Object>;             // by the prefix of the keys that each is for
+
+// What a plain config says of each module.
+struct PlainConfig {
+  std::optional<double> alpha;
+  std::optional<double> rank;
+  bool is_dora = false;
+};
 
 template <class... Parts>
 Error needs_config(const AdapterData& adapter, const Parts&... why) {
@@ -86,7 +95,7 @@ void check_keys(const AdapterData& adapter, const Roles& modules) {
 }
 
 void check_folder(const AdapterData& adapter, const Roles& modules, const std::filesystem::path& path) {
-  std::string name = path.filename().string();
+  std::string name = os::name_of(path.filename());
   for (char& letter : name) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
@@ -100,6 +109,22 @@ void check_folder(const AdapterData& adapter, const Roles& modules, const std::f
       throw needs_config(adapter, "has its scale in the ", config, " beside it");
     }
   }
+}
+
+void check_tensors(const AdapterData& adapter, const std::string& path) {
+  Roles modules;
+  for (const Tensor& tensor : adapter.tensors) {
+    const Key key = parse_key(tensor.name());
+    modules[key.module].insert(key.role);
+  }
+  check_keys(adapter, modules);
+  if (!path.empty()) check_folder(adapter, modules, os::path_named(path));
+}
+
+void check_version(const AdapterData& adapter, const Value& metadata) {
+  const auto* version = metadata[kConvertedVersion].as<std::string>();
+  if (version == nullptr || *version == "1") return;
+  throw Error(code::kUnsupported, adapter.name, " was converted by a later lorabake; upgrade it");
 }
 
 // A header's entries are strings, which writers make with Python's json.dumps or str.
@@ -118,6 +143,13 @@ Value flat_value(const Value& entry) {
 // diffusers writes each component's PEFT config into the header: as one JSON entry, or as an entry for each field.
 Configs header_configs(const AdapterData& adapter, const Value& metadata) {
   const auto* document = metadata[kHeaderConfig].as<std::string>();
+  int64_t bytes = 0;
+  const auto count = [&](const std::string& key, const Value& value) {
+    const auto* written = value.as<std::string>();
+    bytes += std::ssize(key) + (written != nullptr ? std::ssize(*written) : 0);
+    limit::kHeaderConfig.check(bytes, "the config in the header of ", adapter.name);
+  };
+  if (document != nullptr) count("", metadata[kHeaderConfig]);
   const Value parsed = document != nullptr ? flat_value({*document}) : Value();
   const auto* entries = (document != nullptr ? parsed : metadata).as<Value::Object>();
   if (entries == nullptr) throw needs_config(adapter, "has a ", kHeaderConfig, " that is no JSON object");
@@ -125,13 +157,13 @@ Configs header_configs(const AdapterData& adapter, const Value& metadata) {
 
   Configs configs;
   for (const auto& [key, value] : *entries) {
-    if (document != nullptr || key.ends_with(".lora_alpha")) configs[prefix_of(key)] = {Value::Object()};
+    if (document != nullptr || key.ends_with(".lora_alpha")) configs.try_emplace(prefix_of(key));
   }
   for (const auto& [key, value] : *entries) {
     const auto config = configs.find(prefix_of(key));
     if (config == configs.end()) continue;
-    std::get<Value::Object>(config->second.content)
-        .push_back({key.substr(config->first.size()), document != nullptr ? value : flat_value(value)});
+    if (document == nullptr) count(key, value);
+    config->second.push_back({key.substr(config->first.size()), document != nullptr ? value : flat_value(value)});
   }
   return configs;
 }
@@ -155,20 +187,24 @@ bool is_plain(const Value& config) {
          (start == nullptr || *start == "gaussian");
 }
 
-bool agrees(const Value& config, const ModuleInfo& module, const std::set<std::string_view>& roles) {
-  const std::optional<double> alpha = config["lora_alpha"].number();
-  if (!alpha || !module.rank || !roles.contains("lora_down.weight")) return false;
+bool agrees(const PlainConfig& config, const ModuleInfo& module, const std::set<std::string_view>& roles) {
+  if (!config.alpha || !module.rank || !roles.contains("lora_down.weight")) return false;
   const bool has_magnitude = roles.contains("lora_magnitude_vector") || roles.contains("dora_scale");
   const auto rank = static_cast<double>(*module.rank);
-  return config["r"].number().value_or(rank) == rank && module.scale == static_cast<float>(*alpha / rank) &&
-         (has_magnitude || is_switched_off(config["use_dora"]));
+  return config.rank.value_or(rank) == rank && module.scale == static_cast<float>(*config.alpha / rank) &&
+         (has_magnitude || !config.is_dora);
 }
 
-void check_header_configs(const AdapterData& adapter, const Configs& configs) {
+void check_header_configs(const AdapterData& adapter, Configs written) {
   const auto differs = [&] {
     return needs_config(adapter, "has a config in its header that may give another scale than its tensors do");
   };
-  if (!std::ranges::all_of(configs, [](const auto& entry) { return is_plain(entry.second); })) throw differs();
+  std::map<std::string, PlainConfig> configs;
+  for (auto& [prefix, fields] : written) {
+    const Value config = {std::move(fields)};
+    if (!is_plain(config)) throw differs();
+    configs[prefix] = {config["lora_alpha"].number(), config["r"].number(), !is_switched_off(config["use_dora"])};
+  }
   for (const ModuleInfo& module : describe(adapter, false)) {
     if (!module.scale) continue;
     const std::set<std::string_view> roles = roles_of(module);
@@ -197,16 +233,11 @@ std::vector<std::string> recorded_alpha_warnings(const AdapterData& adapter, con
 
 std::vector<std::string> check_stands_alone(const AdapterData& adapter, const Value& metadata,
                                             const std::string& path) {
-  Roles modules;
-  for (const Tensor& tensor : adapter.tensors) {
-    const Key key = parse_key(tensor.name());
-    modules[key.module].insert(key.role);
-  }
-  check_keys(adapter, modules);
-  if (!path.empty()) check_folder(adapter, modules, path);
-  const Configs configs = header_configs(adapter, metadata);
+  check_version(adapter, metadata);
+  check_tensors(adapter, path);
+  Configs configs = header_configs(adapter, metadata);
   if (configs.empty()) return recorded_alpha_warnings(adapter, metadata);
-  check_header_configs(adapter, configs);
+  check_header_configs(adapter, std::move(configs));
   return {};
 }
 

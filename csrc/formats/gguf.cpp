@@ -7,11 +7,11 @@
 
 #include <bit>
 #include <cstring>
-#include <unordered_set>
+#include <set>
 
-#include "base/error.h"
+#include "base/limits.h"
+#include "base/text.h"
 #include "formats/header.h"
-#include "formats/json.h"
 
 namespace lorabake {
 namespace {
@@ -21,12 +21,19 @@ enum class ValueType : uint8_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, 
 // The least that a value of each type takes: strings and arrays have a head and then more.
 constexpr int64_t kValueBytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
 
-constexpr int64_t kMostEntries = 1'000'000;
-constexpr int64_t kLongestName = 65'535;
-constexpr int64_t kLargestHeader = int64_t{1} << 29;
 constexpr int64_t kLargestAlignment = 1 << 20;
-constexpr int64_t kLongestEagerArray = 4096;
-constexpr int kDeepest = 8;
+
+// An array or a string that is longer is passed over, and gives null.
+struct Longest {
+  int64_t array = 0;
+  int64_t string = 0;
+};
+
+constexpr Longest kReadAtOnce = {4096, 8 << 20};
+constexpr Longest kReadOnRequest = {INT64_MAX, INT64_MAX};
+
+// A hash table's buckets could be chosen by the file's writer.
+using Names = std::set<std::string>;
 
 class Reader {
  public:
@@ -56,8 +63,8 @@ class Reader {
     return static_cast<int64_t>(claimed);
   }
 
-  std::string string() {
-    std::string result(count(1), '\0');
+  std::string bytes(int64_t size) {
+    std::string result(size, '\0');
     if (window_.contains(Range{position_, position_ + std::ssize(result)})) {
       std::memcpy(result.data(), buffer_.data() + (position_ - window_.begin), result.size());
     } else {
@@ -67,12 +74,18 @@ class Reader {
     return result;
   }
 
-  std::string name(std::unordered_set<std::string>& seen) {
-    std::string result = string();
-    if (std::ssize(result) > kLongestName || !is_utf8(result))
-      throw invalid("the name before byte ", position_, " is not text");
+  std::string name(Names& seen) {
+    const int64_t size = count(1);
+    limit::kName.check(size, "the name at byte ", position_, " of ", source_.label());
+    std::string result = bytes(size);
+    if (!is_utf8(result)) throw invalid("the name before byte ", position_, " is not text");
     if (!seen.insert(result).second) throw invalid(result, " occurs twice");
     return result;
+  }
+
+  void count_text(int64_t size) {
+    text_bytes_ += size;
+    limit::kGgufText.check(text_bytes_, "the metadata of ", source_.label());
   }
 
   ValueType value_type() {
@@ -81,8 +94,8 @@ class Reader {
     return static_cast<ValueType>(id);
   }
 
-  // An array longer than `longest` is passed over, and gives null.
-  Value value(ValueType type, int64_t longest, int depth = 0) {
+  Value value(ValueType type, Longest longest, int depth = 0) {
+    limit::kGgufValues.check(++values_, "the metadata of ", source_.label());
     switch (type) {
       case ValueType::kU8:
         return {int64_t{number<uint8_t>()}};
@@ -106,7 +119,7 @@ class Reader {
       case ValueType::kBool:
         return {number<uint8_t>() != 0};
       case ValueType::kString:
-        return {string()};
+        return string(longest);
       case ValueType::kArray:
         break;
     }
@@ -114,18 +127,29 @@ class Reader {
   }
 
  private:
-  Value array(int64_t longest, int depth) {
-    if (depth > kDeepest) throw invalid("its arrays are nested too deeply");
+  Value string(Longest longest) {
+    const int64_t size = count(1);
+    if (size > longest.string) {
+      skip(size);
+      return {};
+    }
+    count_text(size);
+    return {bytes(size)};
+  }
+
+  Value array(Longest longest, int depth) {
+    limit::kGgufNesting.check(depth + 1, "the metadata of ", source_.label());
     const ValueType type = value_type();
     const int64_t item_bytes = kValueBytes[static_cast<size_t>(type)];
     const int64_t length = count(item_bytes);
-    if (length <= longest) {
+    if (length <= longest.array) {
       Value::Array items;
-      for (int64_t i = 0; i < length; ++i) items.push_back(value(type, longest / length, depth + 1));
+      for (int64_t i = 0; i < length; ++i)
+        items.push_back(value(type, {longest.array / length, longest.string}, depth + 1));
       return {std::move(items)};
     }
     if (type == ValueType::kArray) {
-      for (int64_t i = 0; i < length; ++i) array(0, depth + 1);
+      for (int64_t i = 0; i < length; ++i) array({}, depth + 1);
     } else if (type == ValueType::kString) {
       for (int64_t i = 0; i < length; ++i) skip(count(1));
     } else {
@@ -134,14 +158,14 @@ class Reader {
     return {};
   }
 
-  void skip(int64_t bytes) { position_ += bytes; }
+  void skip(int64_t size) { position_ += size; }
 
   void require(uint64_t items, uint64_t item_bytes) const {
     if (items > static_cast<uint64_t>(source_.size() - position_) / item_bytes) {
       throw Error(code::kTruncated, source_.label(), " is cut short or damaged: its header runs past its ",
                   source_.size(), " bytes; if it was downloaded, download it again");
     }
-    if (position_ + items * item_bytes > kLargestHeader) throw invalid("its header is over ", kLargestHeader, " bytes");
+    limit::kGgufHeader.check(position_ + items * item_bytes, "the header of ", source_.label());
   }
 
   void refill() {
@@ -153,6 +177,8 @@ class Reader {
   int64_t position_;
   std::vector<uint8_t> buffer_ = std::vector<uint8_t>(1 << 16);
   Range window_;
+  int64_t values_ = 0;
+  int64_t text_bytes_ = 0;
 };
 
 struct TensorRecord {
@@ -172,12 +198,13 @@ void check_version(Reader& reader, const std::string& label) {
 }
 
 void read_metadata(Reader& reader, int64_t count, Header& header) {
-  std::unordered_set<std::string> seen;
+  Names seen;
   Value::Object members;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t offset = reader.position();
     std::string key = reader.name(seen);
-    Value value = reader.value(reader.value_type(), kLongestEagerArray);
+    reader.count_text(std::ssize(key));
+    Value value = reader.value(reader.value_type(), kReadAtOnce);
     if (!value.is_null()) members.push_back({key, std::move(value)});
     header.records.push_back({std::move(key), offset, reader.position() - offset});
   }
@@ -194,11 +221,11 @@ int64_t read_alignment(const Reader& reader, const Value& declared) {
   return *alignment;
 }
 
-TensorRecord read_tensor_record(Reader& reader, std::unordered_set<std::string>& seen, const std::string& label) {
+TensorRecord read_tensor_record(Reader& reader, Names& seen, const std::string& label) {
   TensorRecord record;
   record.name = reader.name(seen);
   const auto dimensions = reader.number<uint32_t>();
-  if (dimensions > kMostDimensions) throw reader.invalid("tensor ", record.name, " has ", dimensions, " dimensions");
+  limit::kDimensions.check(dimensions, label, ": tensor ", record.name);
   record.shape.resize(dimensions);
   for (size_t axis = dimensions; axis-- > 0;) record.shape[axis] = reader.number<int64_t>();
   const auto type_id = reader.number<uint32_t>();
@@ -215,8 +242,16 @@ TensorRecord read_tensor_record(Reader& reader, std::unordered_set<std::string>&
   return record;
 }
 
+std::vector<TensorRecord> read_tensor_records(Reader& reader, int64_t count, const std::string& label) {
+  Names seen;
+  std::vector<TensorRecord> records(count);
+  for (TensorRecord& record : records) record = read_tensor_record(reader, seen, label);
+  return records;
+}
+
 void place_tensors(const Reader& reader, std::vector<TensorRecord> records, Header& header) {
   std::ranges::stable_sort(records, {}, &TensorRecord::offset);
+  header.tensors.reserve(records.size());
   int64_t end = 0;
   for (TensorRecord& record : records) {
     if (record.offset >> 62U != 0 || record.offset % header.alignment != 0) {
@@ -237,16 +272,15 @@ Header read_gguf_header(const std::shared_ptr<const Source>& source) {
   check_version(reader, source->label());
   const int64_t tensor_count = reader.count(24);
   const int64_t key_count = reader.count(13);
-  if (std::max(tensor_count, key_count) > kMostEntries) throw reader.invalid("it has over ", kMostEntries, " entries");
+  limit::kTensors.check(tensor_count, source->label());
+  limit::kMetadataEntries.check(key_count, source->label());
 
   Header header;
   header.source = source;
   read_metadata(reader, key_count, header);
   header.alignment = read_alignment(reader, header.metadata["general.alignment"]);
 
-  std::unordered_set<std::string> seen;
-  std::vector<TensorRecord> records(tensor_count);
-  for (TensorRecord& record : records) record = read_tensor_record(reader, seen, source->label());
+  std::vector<TensorRecord> records = read_tensor_records(reader, tensor_count, source->label());
   header.data_offset = divide_up(reader.position(), header.alignment) * header.alignment;
   place_tensors(reader, std::move(records), header);
   return header;
@@ -254,8 +288,9 @@ Header read_gguf_header(const std::shared_ptr<const Source>& source) {
 
 Value read_gguf_value(const Source& source, const Record& record) {
   Reader reader(source, record.offset);
-  reader.string();
-  return reader.value(reader.value_type(), kLargestHeader);
+  Names seen;
+  reader.name(seen);
+  return reader.value(reader.value_type(), kReadOnRequest);
 }
 
 }  // namespace lorabake

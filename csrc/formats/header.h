@@ -24,7 +24,7 @@ struct Header {
   Format format = Format::kGguf;
   std::shared_ptr<const Source> source;
   std::vector<Tensor> tensors;  // in the order of their data
-  // An object. Long GGUF arrays, such as a tokenizer's, are left out: `read_value` fetches them.
+  // An object. Long GGUF arrays and strings, such as a tokenizer's, are left out: `read_value` fetches them.
   Value metadata;
   std::vector<Record> records;
   int64_t alignment = 1;

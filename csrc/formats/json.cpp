@@ -3,13 +3,11 @@
 #include <charconv>
 #include <sstream>
 
-#include "base/error.h"
+#include "base/limits.h"
+#include "base/text.h"
 
 namespace lorabake {
 namespace {
-
-constexpr int kDeepest = 64;
-constexpr int64_t kMostValues = 4'000'000;
 
 void append_utf8(std::string& out, uint32_t point) {
   constexpr uint32_t kLeads[] = {0x00, 0xC0, 0xE0, 0xF0};
@@ -18,164 +16,198 @@ void append_utf8(std::string& out, uint32_t point) {
   for (uint32_t i = trailing; i-- > 0;) out += static_cast<char>(0x80U | (point >> (6 * i) & 0x3FU));
 }
 
-class Parser {
- public:
-  Parser(std::string_view document, const std::string& label) : document_(document), label_(label) {}
-
-  Value whole() {
-    if (!is_utf8(document_)) throw invalid("it is not UTF-8");
-    Value result = value(0);
-    skip_space();
-    if (at_ != document_.size()) throw invalid("text follows its end");
-    return result;
-  }
-
- private:
-  Error invalid(std::string_view why) const {
-    return Error(code::kInvalidFile, label_, " is not valid JSON: ", why, " (at byte ", at_, ")");
-  }
-
-  void skip_space() { at_ = std::min(document_.find_first_not_of(" \t\r\n", at_), document_.size()); }
-
-  bool take_exactly(std::string_view word) {
-    const bool found = document_.substr(at_).starts_with(word);
-    if (found) at_ += word.size();
-    return found;
-  }
-
-  bool take(std::string_view word) {
-    skip_space();
-    return take_exactly(word);
-  }
-
-  void expect(std::string_view word) {
-    if (!take(word)) throw invalid(text("expected ", word));
-  }
-
-  char next() {
-    if (at_ == document_.size()) throw invalid("it ends early");
-    return document_[at_++];
-  }
-
-  Value value(int depth) {
-    if (depth > kDeepest) throw invalid("it is nested too deeply");
-    if (++values_ > kMostValues) throw invalid("it holds too many values");
-    if (take("\"")) return {string()};
-    if (take("{")) return {object(depth)};
-    if (take("[")) return {array(depth)};
-    if (take("true")) return {true};
-    if (take("false")) return {false};
-    if (take("null")) return {};
-    return number();
-  }
-
-  Value::Array array(int depth) {
-    Value::Array items;
-    if (take("]")) return items;
-    for (bool more = true; more; more = take(",")) items.push_back(value(depth + 1));
-    expect("]");
-    return items;
-  }
-
-  Value::Object object(int depth) {
-    Value::Object members;
-    if (take("}")) return members;
-    for (bool more = true; more; more = take(",")) {
-      expect("\"");
-      std::string key = string();
-      expect(":");
-      members.push_back({std::move(key), value(depth + 1)});
-    }
-    expect("}");
-
-    std::vector<std::string_view> keys;
-    keys.reserve(members.size());
-    for (const auto& member : members) keys.emplace_back(member.key);
-    std::ranges::sort(keys);
-    const auto repeated = std::ranges::adjacent_find(keys);
-    if (repeated != keys.end()) throw invalid(text("the key ", *repeated, " is repeated"));
-    return members;
-  }
-
-  std::string string() {
-    constexpr std::string_view kEscapes = "\"\\/bfnrt";
-    constexpr std::string_view kMeanings = "\"\\/\b\f\n\r\t";
-    std::string result;
-    for (char letter = next(); letter != '"'; letter = next()) {
-      if (static_cast<uint8_t>(letter) < ' ') throw invalid("a string holds a control character");
-      if (letter != '\\') {
-        result += letter;
-      } else if (take_exactly("u")) {
-        append_utf8(result, code_point());
-      } else if (const size_t escape = kEscapes.find(next()); escape != std::string_view::npos) {
-        result += kMeanings[escape];
-      } else {
-        throw invalid("unknown escape");
-      }
-    }
-    return result;
-  }
-
-  uint32_t code_unit() {
-    const std::string_view digits = document_.substr(at_, 4);
-    uint32_t unit = 0;
-    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), unit, 16).ptr;
-    if (end - digits.data() != 4) throw invalid("expected four hexadecimal digits");
-    at_ += 4;
-    return unit;
-  }
-
-  // UTF-16 spells a point above 0xFFFF as one unit from 0xD800 and one from 0xDC00, with ten bits in each.
-  uint32_t code_point() {
-    const uint32_t first = code_unit();
-    if (first < 0xD800 || first > 0xDFFF) return first;
-    const uint32_t second = first < 0xDC00 && take_exactly("\\u") ? code_unit() : 0;
-    if (second < 0xDC00 || second > 0xDFFF) throw invalid("half a surrogate pair");
-    return 0x10000 + ((first - 0xD800) << 10U) + (second - 0xDC00);
-  }
-
-  Value number() {
-    const size_t end = std::min(document_.find_first_not_of("+-.0123456789eE", at_), document_.size());
-    const std::string_view token = document_.substr(at_, end - at_);
-    at_ = end;
-    int64_t integer = 0;
-    const auto [stop, failure] = std::from_chars(token.data(), token.data() + token.size(), integer);
-    if (failure == std::errc() && stop == token.data() + token.size()) return {integer};
-
-    // Not every standard library has from_chars for reals, and strtod follows the host's locale.
-    std::istringstream stream{std::string(token)};
-    stream.imbue(std::locale::classic());
-    double real = 0;
-    if (!(stream >> real) || !stream.eof()) throw invalid("expected a value");
-    return {real};
-  }
-
-  std::string_view document_;
-  const std::string& label_;
-  size_t at_ = 0;
-  int64_t values_ = 0;
-};
+bool is_space(char letter) { return letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t'; }
+bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+bool stands_for_itself(char letter) { return static_cast<uint8_t>(letter) >= ' ' && letter != '"' && letter != '\\'; }
 
 }  // namespace
 
-Value parse_json(std::string_view document, const std::string& label) { return Parser(document, label).whole(); }
+JsonReader::JsonReader(std::string_view document, std::string label) : document_(document), label_(std::move(label)) {
+  if (!is_utf8(document_)) fail("it is not UTF-8");
+}
 
-bool is_utf8(std::string_view bytes) {
-  constexpr uint32_t kSmallest[] = {0, 0x80, 0x800, 0x10000};
-  for (size_t at = 0; at < bytes.size();) {
-    const uint32_t lead = static_cast<uint8_t>(bytes[at++]);
-    if (lead < 0x80) continue;
-    const uint32_t trailing = int{lead >= 0xC0} + int{lead >= 0xE0} + int{lead >= 0xF0};
-    if (trailing == 0 || lead >= 0xF8 || bytes.size() - at < trailing) return false;
-    uint32_t point = lead & (0x3FU >> trailing);
-    for (uint32_t i = 0; i < trailing; ++i) {
-      const uint32_t byte = static_cast<uint8_t>(bytes[at++]);
-      if ((byte & 0xC0U) != 0x80) return false;
-      point = point << 6U | (byte & 0x3FU);
-    }
-    if (point < kSmallest[trailing] || point > 0x10FFFF || (point >= 0xD800 && point <= 0xDFFF)) return false;
-  }
+void JsonReader::fail(std::string_view why) const {
+  throw Error(code::kInvalidFile, label_, " is not valid JSON: ", why, " (at byte ", at_, ")");
+}
+
+// The next letter that is no space, or NUL at the end.
+char JsonReader::peek() {
+  while (at_ < document_.size() && is_space(document_[at_])) ++at_;
+  return at_ < document_.size() ? document_[at_] : '\0';
+}
+
+char JsonReader::next() {
+  if (at_ == document_.size()) fail("it ends early");
+  return document_[at_++];
+}
+
+bool JsonReader::take(std::string_view word) {
+  const bool found = document_.substr(at_).starts_with(word);
+  if (found) at_ += word.size();
+  return found;
+}
+
+void JsonReader::expect(char letter) {
+  if (peek() != letter) fail(text("expected ", letter));
+  ++at_;
+}
+
+// From the opening bracket or brace to the closing one.
+template <class ReadItem>
+void JsonReader::sequence(char closer, ReadItem read_item) {
+  ++at_;
+  limit::kJsonNesting.check(++depth_, label_);
+  for (bool has_more = peek() != closer; has_more; has_more = peek() == ',' && take(",")) read_item();
+  expect(closer);
+  --depth_;
+}
+
+Value JsonReader::read(const Taker& take_member) {
+  int64_t count = 0;
+  return value(count, take_member);
+}
+
+bool JsonReader::read_items(const std::function<void()>& read_item) {
+  if (peek() != '[') return false;
+  sequence(']', std::cref(read_item));
   return true;
+}
+
+void JsonReader::skip() {
+  if (peek() == '[') {
+    sequence(']', [this] { skip(); });
+  } else if (peek() == '{') {
+    sequence('}', [this] {
+      key();
+      skip();
+    });
+  } else {
+    read();
+  }
+}
+
+void JsonReader::finish() {
+  peek();
+  if (at_ != document_.size()) fail("text follows its end");
+}
+
+std::string JsonReader::key() {
+  std::string result = string();
+  expect(':');
+  return result;
+}
+
+Value JsonReader::value(int64_t& count, const Taker& take_member) {
+  limit::kJsonValues.check(++count, label_);
+  const char first = peek();
+  if (first == '"') return {string()};
+  if (first == '-' || is_digit(first)) return number();
+  if (first == '{') return {object(count, take_member)};
+  if (first == '[') {
+    Value::Array items;
+    sequence(']', [&] { items.push_back(value(count)); });
+    return {std::move(items)};
+  }
+  if (take("true")) return {true};
+  if (take("false")) return {false};
+  if (!take("null")) fail("expected a value");
+  return {};
+}
+
+Value::Object JsonReader::object(int64_t& count, const Taker& take_member) {
+  Value::Object members;
+  sequence('}', [&] {
+    Member& member = members.emplace_back(Member{key(), {}});
+    if (take_member && take_member(member.key)) {
+      limit::kJsonValues.check(++count, label_);
+    } else {
+      member.value = value(count);
+    }
+  });
+
+  std::vector<std::string_view> keys;
+  keys.reserve(members.size());
+  for (const auto& member : members) keys.emplace_back(member.key);
+  std::ranges::sort(keys);
+  const auto repeated = std::ranges::adjacent_find(keys);
+  if (repeated != keys.end()) fail(text("the key ", repeated->substr(0, limit::kName.most), " is repeated"));
+  return members;
+}
+
+std::string JsonReader::string() {
+  constexpr std::string_view kEscapes = "\"\\/bfnrt";
+  constexpr std::string_view kMeanings = "\"\\/\b\f\n\r\t";
+  expect('"');
+  std::string result;
+  while (true) {
+    const size_t start = at_;
+    while (at_ < document_.size() && stands_for_itself(document_[at_])) ++at_;
+    result += document_.substr(start, at_ - start);
+    const char letter = next();
+    if (letter == '"') return result;
+    if (letter != '\\') fail("a string holds a control character");
+    if (take("u")) {
+      append_utf8(result, code_point());
+    } else if (const size_t escape = kEscapes.find(next()); escape != std::string_view::npos) {
+      result += kMeanings[escape];
+    } else {
+      fail("unknown escape");
+    }
+  }
+}
+
+uint32_t JsonReader::code_unit() {
+  const std::string_view hex = document_.substr(at_, 4);
+  uint32_t unit = 0;
+  const char* end = std::from_chars(hex.data(), hex.data() + hex.size(), unit, 16).ptr;
+  if (end - hex.data() != 4) fail("expected four hexadecimal digits");
+  at_ += 4;
+  return unit;
+}
+
+// UTF-16 spells a point above 0xFFFF as one unit from 0xD800 and one from 0xDC00, with ten bits in each.
+uint32_t JsonReader::code_point() {
+  const uint32_t first = code_unit();
+  if (first < 0xD800 || first > 0xDFFF) return first;
+  const uint32_t second = first < 0xDC00 && take("\\u") ? code_unit() : 0;
+  if (second < 0xDC00 || second > 0xDFFF) fail("half a surrogate pair");
+  return 0x10000 + ((first - 0xD800) << 10U) + (second - 0xDC00);
+}
+
+void JsonReader::digits() {
+  const size_t start = at_;
+  while (at_ < document_.size() && is_digit(document_[at_])) ++at_;
+  if (at_ == start) fail("expected a digit");
+}
+
+Value JsonReader::number() {
+  const size_t start = at_;
+  take("-");
+  if (!take("0")) digits();
+  if (take(".")) digits();
+  if (take("e") || take("E")) {
+    if (!take("+")) take("-");
+    digits();
+  }
+  const std::string_view token = document_.substr(start, at_ - start);
+  int64_t integer = 0;
+  const auto [stop, failure] = std::from_chars(token.data(), token.data() + token.size(), integer);
+  if (failure == std::errc() && stop == token.data() + token.size()) return {integer};
+
+  // Not every standard library has from_chars for reals, and strtod follows the host's locale. A stream is slow.
+  limit::kJsonFractions.check(++fractions_, label_);
+  std::istringstream stream{std::string(token)};
+  stream.imbue(std::locale::classic());
+  double real = 0;
+  if (!(stream >> real)) fail("a number is too large");
+  return {real};
+}
+
+Value parse_json(std::string_view document, std::string label) {
+  JsonReader reader(document, std::move(label));
+  Value result = reader.read();
+  reader.finish();
+  return result;
 }
 
 }  // namespace lorabake

@@ -1,5 +1,7 @@
+// Strict JSON in UTF-8. A repeated key is an error, since readers disagree on which one counts.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -7,9 +9,50 @@
 
 namespace lorabake {
 
-// Strict JSON in UTF-8. A repeated key is an error, since readers disagree on which one counts.
-Value parse_json(std::string_view document, const std::string& label);
+// A `Value` takes up to twenty times the memory of its text, so a large document is read part by part. Each call reads
+// the value that comes next, and a copy of the reader goes on from the same place.
+class JsonReader {
+ public:
+  // Reads the value of this key by itself and returns true, or else leaves it.
+  using Taker = std::function<bool(const std::string& key)>;
 
-bool is_utf8(std::string_view bytes);
+  // Refers to the document.
+  JsonReader(std::string_view document, std::string label);
+
+  // If it is an object, the members that were taken are null in the result.
+  Value read(const Taker& take_member = nullptr);
+  // If it is an array, calls `read_item` for each item. If not, reads nothing and returns false.
+  bool read_items(const std::function<void()>& read_item);
+  void skip();
+  // Throws unless the document ends here.
+  void finish();
+
+ private:
+  [[noreturn]] void fail(std::string_view why) const;
+  char peek();
+  char next();
+  bool take(std::string_view word);
+  void expect(char letter);
+
+  template <class ReadItem>
+  void sequence(char closer, ReadItem read_item);
+  std::string key();
+  Value value(int64_t& count, const Taker& take_member = nullptr);
+  Value::Object object(int64_t& count, const Taker& take_member);
+  std::string string();
+  uint32_t code_unit();
+  uint32_t code_point();
+  void digits();
+  Value number();
+
+  std::string_view document_;
+  std::string label_;
+  size_t at_ = 0;
+  int depth_ = 0;
+  int64_t fractions_ = 0;
+};
+
+// A small document, whole.
+Value parse_json(std::string_view document, std::string label);
 
 }  // namespace lorabake

@@ -2,14 +2,12 @@
 //   "name": {"dtype": "F16", "shape": [rows, columns], "data_offsets": [begin, end]}
 // The tensors fill the data exactly, with no gap, overlap or trailing byte.
 
-#include "base/error.h"
+#include "base/limits.h"
 #include "formats/header.h"
 #include "formats/json.h"
 
 namespace lorabake {
 namespace {
-
-constexpr int64_t kLargestHeader = 100'000'000;  // the reference reader's limit
 
 template <class... Parts>
 Error invalid(const Source& source, const Parts&... why) {
@@ -30,6 +28,7 @@ std::optional<Shape> sizes(const Value& value) {
 
 Tensor read_tensor(const Header& header, const std::string& name, const Value& entry) {
   const Source& source = *header.source;
+  limit::kName.check(std::ssize(name), "a tensor's name in ", source.label());
   const auto* type_name = entry["dtype"].as<std::string>();
   const std::optional<Shape> shape = sizes(entry["shape"]);
   const std::optional<Shape> offsets = sizes(entry["data_offsets"]);
@@ -38,7 +37,7 @@ Tensor read_tensor(const Header& header, const std::string& name, const Value& e
   }
   const Type* type = find_type(*type_name);
   if (type == nullptr || !type->in_safetensors)
-    throw invalid(source, "tensor ", name, " has the unknown type ", *type_name);
+    throw invalid(source, "tensor ", name, " has the unknown type ", type_name->substr(0, limit::kName.most));
 
   Tensor tensor(name, *type, *shape, header.source, header.data_offset + offsets->front());
   if (offsets->back() - offsets->front() != tensor.bytes()) {
@@ -48,14 +47,35 @@ Tensor read_tensor(const Header& header, const std::string& name, const Value& e
   return tensor;
 }
 
-Value read_metadata(const Source& source, const Value& declared) {
+Value checked_metadata(const Source& source, Value declared) {
   if (declared.is_null()) return {Value::Object()};
   const auto* members = declared.as<Value::Object>();
   const auto is_string = [](const Member& member) { return member.value.as<std::string>() != nullptr; };
   if (members == nullptr || !std::ranges::all_of(*members, is_string)) {
     throw invalid(source, "its __metadata__ holds something other than strings");
   }
+  limit::kMetadataEntries.check(std::ssize(*members), source.label());
   return declared;
+}
+
+void read_entries(Header& header) {
+  const Source& source = *header.source;
+  std::string document(header.data_offset - sizeof(uint64_t), '\0');
+  source.read(sizeof(uint64_t), std::ssize(document), document.data());
+  JsonReader json(document, "the header of " + source.label());
+  Value metadata;
+  const Value keys = json.read([&](const std::string& name) {
+    if (name == "__metadata__") {
+      metadata = json.read();
+    } else {
+      limit::kTensors.check(std::ssize(header.tensors) + 1, source.label());
+      header.tensors.push_back(read_tensor(header, name, json.read()));
+    }
+    return true;
+  });
+  json.finish();
+  if (keys.as<Value::Object>() == nullptr) throw invalid(source, "its header is no JSON object");
+  header.metadata = checked_metadata(source, std::move(metadata));
 }
 
 void check_coverage(const Header& header) {
@@ -74,7 +94,7 @@ void check_coverage(const Header& header) {
 Header read_safetensors_header(const std::shared_ptr<const Source>& source) {
   uint64_t length = 0;
   source->read(0, sizeof(length), &length);
-  if (length > kLargestHeader) throw invalid(*source, "its header claims ", length, " bytes");
+  limit::kSafetensorsHeader.check(std::min<uint64_t>(length, INT64_MAX), "the header of ", source->label());
   Header header;
   header.format = Format::kSafetensors;
   header.source = source;
@@ -84,16 +104,7 @@ Header read_safetensors_header(const std::shared_ptr<const Source>& source) {
                 " bytes, but its header alone takes ", header.data_offset, "; if it was downloaded, download it again");
   }
 
-  std::string json(length, '\0');
-  source->read(sizeof(length), std::ssize(json), json.data());
-  const Value document = parse_json(json, "the header of " + source->label());
-  const auto* members = document.as<Value::Object>();
-  if (members == nullptr) throw invalid(*source, "its header is no JSON object");
-
-  header.metadata = read_metadata(*source, document["__metadata__"]);
-  for (const auto& [name, entry] : *members) {
-    if (name != "__metadata__") header.tensors.push_back(read_tensor(header, name, entry));
-  }
+  read_entries(header);
   std::ranges::stable_sort(header.tensors, {},
                            [](const Tensor& tensor) { return std::pair(tensor.offset(), tensor.bytes()); });
   check_coverage(header);

@@ -17,11 +17,14 @@
  *            and apply it to every tensor that it or the last one touches. A merge of no adapters restores the base.
  * Errors     A call that can fail returns a status, and lorabake_last_error() says why. It sets its new handle to NULL.
  *            The library never prints or throws, and checks its input before ggml, which would abort, can see it.
+ *            On a processor that lacks instructions which the build needs, making a handle is LORABAKE_UNSUPPORTED.
+ * Limits     A file or a module past those in docs/limits.md is refused before it can take much time or memory.
  * Ownership  Handles keep what they need of each other, so free them in any order. Freeing NULL does nothing. Arguments
  *            are borrowed for the call only, except for the `data` given to lorabake_model_create().
  * Threads    A handle never changes, so any number of threads may use it at once, until one frees it. Calls at the same
  *            time must not write to the same memory.
- * Text       Strings end in NUL. Paths are UTF-8. Names and messages may quote a stranger's file byte for byte.
+ * Text       Strings end in NUL. Paths are UTF-8. All that the library returns is one line of UTF-8 without control
+ *            codes: messages and keys spell them out, as in \x1b, and a model with one in a tensor's name is refused.
  * Options    NULL means the defaults. Otherwise zero the struct and set its `struct_size` to its sizeof: zero is every
  *            field's default, and later versions only add fields at the end. The other structs never change.
  */
@@ -226,6 +229,7 @@ LORABAKE_API lorabake_status lorabake_merge_apply_cuda(const lorabake_merge* mer
 
 /* Writes the merged model to a file, with its header and types as they are. The model must come from
  * lorabake_model_open(). The file is written beside `path` and renamed when it is whole, so a failure leaves nothing.
+ * Free space is checked first. A killed process leaves .NAME.lorabake-part, which the next write there removes.
  * An existing file is replaced only with `overwrite`, and the model or an adapter never. */
 LORABAKE_API lorabake_status lorabake_merge_write(const lorabake_merge* merge, const char* path, bool overwrite,
                                                   const lorabake_run_options* options);

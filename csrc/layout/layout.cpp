@@ -1,8 +1,9 @@
 #include "layout/layout.h"
 
-#include <span>
+#include <cmath>
+#include <limits>
 
-#include "base/error.h"
+#include "base/limits.h"
 #include "formats/json.h"
 
 namespace lorabake {
@@ -11,23 +12,37 @@ namespace {
 constexpr int64_t kLayoutVersion = 1;
 constexpr int64_t kLargestIndex = int64_t{1} << 40;
 
+// An order, and one more than its largest index.
+struct Order {
+  std::shared_ptr<const std::vector<int64_t>> indices;
+  int64_t reach = 0;
+};
+
 class LayoutReader {
  public:
-  explicit LayoutReader(const std::string& label) : label_(label) {}
+  LayoutReader(const std::string& label, bool is_file) : label_(label), is_file_(is_file) {}
 
-  Layout layout(const Value& document) {
-    if (optional<std::string>(document, "format") != "lorabake-layout") {
-      throw invalid("it was not written by `lorabake layout`");
-    }
-    if (const int64_t version = index(document["version"], "version"); version != kLayoutVersion) {
-      throw Error(code::kUnsupported, label_, " is a version ", version, " layout, and this lorabake reads version ",
-                  kLayoutVersion, "; upgrade it");
-    }
-    for (const Value& order : list(document, "orders")) {
-      orders_.push_back(std::make_shared<const std::vector<int64_t>>(indices(order, "orders")));
-    }
+  Layout layout(std::string_view text) {
+    // The members may come in any order, but the version must be known first, and then the orders.
+    JsonReader json(text, label_);
+    std::optional<JsonReader> orders;
+    std::optional<JsonReader> components;
+    const Value document = json.read([&](const std::string& key) {
+      if (key != "orders" && key != "components") return false;
+      (key == "orders" ? orders : components) = json;
+      json.skip();
+      return true;
+    });
+    json.finish();
+    check_version(document);
+
     Layout result = {optional<std::string>(document, "family"), optional<std::string>(document, "architecture"), {}};
-    for (const Value& entry : list(document, "components")) result.components.push_back(component(entry));
+    if (!orders || !orders->read_items([&] { orders_.push_back(order(*orders)); })) throw missing("orders");
+    const auto add_component = [&] {
+      result.components.push_back(component(*components));
+      limit::kComponents.check(std::ssize(result.components), label_);
+    };
+    if (!components || !components->read_items(add_component)) throw missing("components");
     return result;
   }
 
@@ -37,10 +52,16 @@ class LayoutReader {
     return Error(code::kInvalidConfig, label_, " is not a valid layout: ", why...);
   }
 
+  Error missing(std::string_view what) const { return invalid("\"", what, "\" is missing or of the wrong kind"); }
+
   template <class Kind>
   const Kind& expect(const Value& value, std::string_view what) const {
-    if (const auto* content = value.as<Kind>()) return *content;
-    throw invalid("\"", what, "\" is missing or of the wrong kind");
+    const auto* content = value.as<Kind>();
+    if (content == nullptr) throw missing(what);
+    if constexpr (std::is_same_v<Kind, std::string>) {
+      limit::kLayoutString.check(std::ssize(*content), "a string of \"", what, "\" in ", label_);
+    }
+    return *content;
   }
 
   template <class Kind>
@@ -58,42 +79,85 @@ class LayoutReader {
     return result;
   }
 
-  std::vector<int64_t> indices(const Value& value, std::string_view what) const {
-    std::vector<int64_t> result;
-    for (const Value& item : expect<Value::Array>(value, what)) result.push_back(index(item, what));
-    return result;
-  }
-
   std::vector<std::string> strings(const Value& object, std::string_view key) const {
     std::vector<std::string> result;
     for (const Value& item : list(object, key)) result.push_back(expect<std::string>(item, key));
     return result;
   }
 
-  Component component(const Value& entry) const {
+  void check_version(const Value& document) const {
+    if (optional<std::string>(document, "format") != "lorabake-layout") {
+      throw invalid("it was not written by `lorabake layout`");
+    }
+    if (const int64_t version = index(document["version"], "version"); version != kLayoutVersion) {
+      throw Error(code::kUnsupported, label_, " is a version ", version, " layout, and this lorabake reads version ",
+                  kLayoutVersion, "; upgrade it");
+    }
+  }
+
+  Order order(JsonReader& json) {
+    std::vector<int64_t> indices;
+    const auto add_index = [&] {
+      limit::kOrderIndices.check(++order_indices_, label_);
+      indices.push_back(index(json.read(), "orders"));
+    };
+    if (!json.read_items(add_index)) throw missing("orders");
+    count_entries(1);
+    const int64_t reach = indices.empty() ? 0 : std::ranges::max(indices) + 1;
+    return {std::make_shared<const std::vector<int64_t>>(std::move(indices)), reach};
+  }
+
+  void count_entries(size_t count) {
+    entries_ += static_cast<int64_t>(count);
+    if (is_file_) limit::kLayoutFileEntries.check(entries_, label_);
+  }
+
+  Component component(JsonReader& json) {
     Component result;
+    bool has_targets = false;
+    const Value entry = json.read([&](const std::string& key) {
+      if (key != "targets") return false;
+      has_targets = json.read_items([&] { result.targets.push_back(target(json.read())); });
+      return has_targets;
+    });
+    if (!has_targets) throw missing("targets");
     result.name = expect<std::string>(entry["name"], "name");
     result.role = expect<std::string>(entry["role"], "role");
     result.prefixes = strings(entry, "prefixes");
+    prefixes_ += std::ssize(result.prefixes);
+    limit::kPrefixes.check(prefixes_, label_);
     result.absent_flag = optional<std::string>(entry, "absent_flag");
     result.on_request = optional<bool>(entry, "on_request");
-    for (const Value& item : list(entry, "targets")) result.targets.push_back(target(item));
     return result;
   }
 
-  Target target(const Value& entry) const {
-    Target result;
-    result.names = strings(entry, "names");
-    Shape shape = indices(entry["shape"], "shape");
+  ModuleShape module_shape(const Value& entry) const {
+    Shape shape;
+    for (const Value& size : list(entry, "shape")) shape.push_back(index(size, "shape"));
+    try {
+      limit::kDimensions.check(std::ssize(shape), "a shape");
+      element_count(shape);
+    } catch (const Error& error) {
+      throw invalid(error.what());
+    }
     const bool is_stacked = optional<bool>(entry, "stacked");
     if (is_stacked && shape.size() != 3) throw invalid("a stacked target has the shape ", shape_text(shape));
-    element_count(shape);
-    result.shape = ModuleShape(std::move(shape), is_stacked);
+    return {std::move(shape), is_stacked};
+  }
+
+  Target target(const Value& entry) {
+    const Value::Array& placements = list(entry, "placements");
+    limit::kPlacements.check(std::ssize(placements), "a target of ", label_);
+    count_entries(1 + list(entry, "names").size() + placements.size());
+    Target result;
+    result.names = strings(entry, "names");
+    result.shape = module_shape(entry);
     result.refusal = optional<std::string>(entry, "refusal");
     const auto grows = optional<std::string>(entry, "grows");
     if (!grows.empty() && grows != "rows" && grows != "columns") throw invalid("\"grows\" is ", grows);
     if (!grows.empty()) result.grows = grows == "rows" ? Growth::kRows : Growth::kColumns;
-    for (const Value& item : list(entry, "placements")) result.placements.push_back(placement(item, result.shape));
+    result.placements.reserve(placements.size());
+    for (const Value& item : placements) result.placements.push_back(placement(item, result.shape));
     return result;
   }
 
@@ -105,7 +169,9 @@ class LayoutReader {
     result.rows = span(entry["rows"], result.transposed ? shape.columns : shape.rows, result.tensor);
     result.columns = span(entry["columns"], across, result.tensor);
     result.width = entry["width"].is_null() ? across : index(entry["width"], "width");
-    result.added = static_cast<float>(entry["added"].number().value_or(0));
+    const double added = entry["added"].is_null() ? 0 : entry["added"].number().value_or(NAN);
+    if (!(std::abs(added) <= std::numeric_limits<float>::max())) throw missing("added");
+    result.added = static_cast<float>(added);
     return result;
   }
 
@@ -115,21 +181,28 @@ class LayoutReader {
     if (entry.is_null()) return result;
     const int64_t start = index(entry["start"], "start");
     result.stored = {start, start + index(entry["length"], "length")};
+    int64_t reach = 0;
     if (entry["order"].is_null()) {
       result.from = index(entry["from"], "from");
+      reach = result.from + result.stored.size();
     } else {
-      const int64_t order = index(entry["order"], "order");
-      if (order >= std::ssize(orders_) || std::ssize(*orders_[order]) != result.stored.size()) {
+      const int64_t number = index(entry["order"], "order");
+      if (number >= std::ssize(orders_) || std::ssize(*orders_[number].indices) != result.stored.size()) {
         throw invalid("a span of ", tensor, " has no order of its length");
       }
-      result.order = orders_[order];
+      result.order = orders_[number].indices;
+      reach = orders_[number].reach;
     }
-    if (result.sources().end > axis_length) throw invalid("a span of ", tensor, " reaches past its target's shape");
+    if (reach > axis_length) throw invalid("a span of ", tensor, " reaches past its target's shape");
     return result;
   }
 
   const std::string& label_;
-  std::vector<std::shared_ptr<const std::vector<int64_t>>> orders_;
+  bool is_file_;
+  std::vector<Order> orders_;
+  int64_t order_indices_ = 0;
+  int64_t prefixes_ = 0;
+  int64_t entries_ = 0;
 };
 
 }  // namespace
@@ -139,6 +212,7 @@ Component direct_component(const std::string& role, const std::vector<Tensor>& t
   Component component;
   component.name = component.role = role;
   component.prefixes.assign(kDirectPrefixes.begin(), kDirectPrefixes.end());
+  component.targets.reserve(tensors.size());
   for (const Tensor& tensor : tensors) {
     Target& target = component.targets.emplace_back();
     target.names = {tensor.name()};
@@ -150,8 +224,13 @@ Component direct_component(const std::string& role, const std::vector<Tensor>& t
   return component;
 }
 
-Layout parse_layout(std::string_view json, const std::string& label) {
-  return LayoutReader(label).layout(parse_json(json, label));
+Layout parse_layout(std::string_view json, const std::string& label) { return LayoutReader(label, false).layout(json); }
+
+Layout read_layout(const Source& file) {
+  limit::kLayoutFile.check(file.size(), "the layout ", file.label());
+  std::string json(file.size(), '\0');
+  file.read(0, file.size(), json.data());
+  return LayoutReader(file.label(), true).layout(json);
 }
 
 }  // namespace lorabake

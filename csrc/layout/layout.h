@@ -47,5 +47,7 @@ Component direct_component(const std::string& role, const std::vector<Tensor>& t
 
 // Validates all that can be without the model: every index lies within its module.
 Layout parse_layout(std::string_view json, const std::string& label);
+// The same, within the limits for a stranger's file.
+Layout read_layout(const Source& file);
 
 }  // namespace lorabake

@@ -11,34 +11,38 @@ std::string flatten(std::string_view name) {
   return result;
 }
 
+template <class Entry>
+const Target* look_up(const std::vector<Entry>& sorted, std::string_view name) {
+  const auto found = std::ranges::equal_range(sorted, name, std::less<>(), &Entry::first);
+  if (found.empty()) return nullptr;
+  if (found.front().second != found.back().second) {
+    throw Error(code::kUnsupported, "its name fits more than one of the model's tensors");
+  }
+  return found.front().second;
+}
+
 }  // namespace
 
 NameIndex::NameIndex(const Component& component) : component_(&component) {
-  const auto enter = [](Names& names, std::string name, const Target& target) {
-    const auto [entry, is_new] = names.emplace(std::move(name), &target);
-    if (!is_new && entry->second != &target) entry->second = nullptr;
-  };
   for (const Target& target : component.targets) {
-    for (const std::string& name : target.names) {
-      enter(exact_, name, target);
-      enter(flattened_, flatten(name), target);
-    }
+    for (const std::string& name : target.names) exact_.emplace_back(name, &target);
   }
+  flattened_.reserve(exact_.size());
+  for (const auto& [name, target] : exact_) flattened_.emplace_back(flatten(name), target);
+  std::ranges::sort(exact_);
+  std::ranges::sort(flattened_);
   for (const std::string& prefix : component.prefixes) flattened_prefixes_.push_back(flatten(prefix));
 }
 
 const Target* NameIndex::find(std::string_view module, std::span<const std::string_view> endings,
                               bool flattened) const {
-  const Names& names = flattened ? flattened_ : exact_;
   for (const std::string_view ending : endings) {
     std::string name = std::string(module).append(ending);
     if (flattened) name = flatten(name);
     for (const std::string& prefix : flattened ? flattened_prefixes_ : component_->prefixes) {
-      const auto found = name.starts_with(prefix) ? names.find(name.substr(prefix.size())) : names.end();
-      if (found == names.end()) continue;
-      if (found->second == nullptr)
-        throw Error(code::kUnsupported, "its name fits more than one of the model's tensors");
-      return found->second;
+      if (!name.starts_with(prefix)) continue;
+      const std::string_view rest = std::string_view(name).substr(prefix.size());
+      if (const Target* target = flattened ? look_up(flattened_, rest) : look_up(exact_, rest)) return target;
     }
   }
   return nullptr;

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "layout/layout.h"
@@ -26,11 +26,10 @@ class NameIndex {
   bool has_prefix_of(std::string_view module) const;
 
  private:
-  using Names = std::unordered_map<std::string, const Target*>;  // null: ambiguous
-
   const Component* component_;
-  Names exact_;
-  Names flattened_;
+  // Both sorted: a hash table's buckets could be chosen by whoever chose the names.
+  std::vector<std::pair<std::string_view, const Target*>> exact_;
+  std::vector<std::pair<std::string, const Target*>> flattened_;
   std::vector<std::string> flattened_prefixes_;
 };
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "adapter/algorithms/algorithms.h"
+#include "base/limits.h"
 
 namespace lorabake {
 namespace {
@@ -56,10 +57,12 @@ Patch token_rows_patch(Module& module) {
   const Tensor values = module.require("token_rows");
   const Tensor indices = module.require("token_indices");
   if (values.shape().size() != 2 || values.rows() != indices.elements()) throw module.misshapen();
+  limit::kTrainableTokens.check(indices.elements(), indices.name());
   std::map<int64_t, int64_t> places;
   for (const float token : indices.values()) {
     // f32 holds every integer below 2^24.
-    if (!(token >= 0 && token < 0x1p24F) || !places.emplace(std::llround(token), std::ssize(places)).second) {
+    const bool is_index = token >= 0 && token < 0x1p24F && token == std::floor(token);
+    if (!is_index || !places.emplace(std::llround(token), std::ssize(places)).second) {
       throw Error(code::kUnsupported, "its token index ", token, " is repeated or impossible");
     }
   }
@@ -111,7 +114,7 @@ void recognise_differences(Module& module, std::vector<Patch>& patches) {
 void recognise_reshape(Module& module, std::vector<Patch>& patches) {
   const std::optional<Tensor> sizes = module.take("reshape_weight");
   if (!sizes) return;
-  if (sizes->elements() > int64_t{kMostDimensions}) throw module.misshapen();
+  if (sizes->elements() > limit::kDimensions.most) throw module.misshapen();
   const std::vector<float> shape = sizes->values();
   double columns = 1;
   for (size_t axis = 1; axis < shape.size(); ++axis) columns *= shape[axis];

@@ -1,5 +1,6 @@
 #include "adapter/algorithms/factors.h"
 
+#include "base/limits.h"
 #include "kernels/kernels.h"
 
 namespace lorabake {
@@ -52,7 +53,7 @@ LowRankPiece Factors::fold(const Placement& placement, float scale) const {
 
 int64_t FactorTensors::columns() const {
   const int64_t across = is_down_transposed ? down.rows() : down.columns();
-  return core ? across * (core->columns() / core->shape()[1]) : across;
+  return core ? element_count({across, core->columns() / core->shape()[1]}) : across;
 }
 
 bool FactorTensors::is_consistent() const {
@@ -63,6 +64,11 @@ bool FactorTensors::is_consistent() const {
   if (!core) return inner == rank();
   return core->shape().size() >= 2 && core->rows() == inner && core->shape()[1] == rank() &&
          down.columns() == down.shape()[1];
+}
+
+double FactorTensors::checked_expansion() const {
+  limit::kRank.check(std::max(rank(), core ? core->rows() : 0), up.name());
+  return core ? static_cast<double>(core->rows()) * static_cast<double>(columns()) : 0;
 }
 
 Factors FactorTensors::load(Loader& loader) const {

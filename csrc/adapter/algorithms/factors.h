@@ -29,6 +29,8 @@ struct FactorTensors {
   int64_t rank() const { return is_down_transposed ? down.columns() : down.rows(); }
   int64_t columns() const;
   bool is_consistent() const;
+  // Throws if a rank is over the limit. Returns the number of values that `load` multiplies the core out to.
+  double checked_expansion() const;
   Factors load(Loader& loader) const;
 };
 

@@ -62,6 +62,9 @@ void recognise_glora(Module& module, std::vector<Patch>& patches) {
   patch.extent = {.rows = tensors.added.rows(), .columns = tensors.added.columns(), .channels = tensors.mixing.rows()};
   patch.footprint.reads = Footprint::Reads::kItsRow;
   patch.rank = tensors.added.rank();
+  const int64_t kernel = patch.extent.columns / patch.extent.channels;
+  const double spread_values = static_cast<double>(patch.extent.columns) * *patch.rank * kernel;
+  patch.expanded_values = tensors.added.checked_expansion() + 2 * spread_values;
   patch.scale = module.take_scale(patch.rank);
   patch.load = [tensors, scale = patch.scale->value](Loader& loader, const ModuleShape& shape) {
     const Factors mixing = tensors.mixing.load(loader);

@@ -39,6 +39,7 @@ void recognise_loha(Module& module, std::vector<Patch>& patches) {
   patch.algorithm = "LoHa";
   patch.extent = {.rows = first.rows(), .columns = first.columns()};
   patch.rank = first.rank();
+  patch.expanded_values = first.checked_expansion() + second.checked_expansion();
   patch.scale = module.take_scale(patch.rank);
   patch.load = [=, scale = patch.scale->value](Loader& loader, const ModuleShape&) {
     Factors loaded_first = first.load(loader);

@@ -52,15 +52,15 @@ class Lokr final : public Operator {
   // Row by row: a column of w1's row, times w2's row.
   Graph::Node delta(Graph& graph, Range rows, Graph::Node /*weights*/, float strength) const override {
     const auto& [outer, inner] = *factors_;
-    std::vector<int32_t> outer_rows;
-    std::vector<int32_t> inner_rows;
+    Matrix outer_rows(rows.size(), outer.columns);
+    Matrix inner_rows(rows.size(), inner.columns);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      outer_rows.push_back(static_cast<int32_t>(row / inner.rows));
-      inner_rows.push_back(static_cast<int32_t>(row % inner.rows));
+      std::copy_n(outer.row(row / inner.rows), outer.columns, outer_rows.row(row - rows.begin));
+      std::copy_n(inner.row(row % inner.rows), inner.columns, inner_rows.row(row - rows.begin));
     }
     ggml_context* context = graph.context();
-    Graph::Node left = ggml_get_rows(context, graph.input(outer), graph.indices(outer_rows));
-    Graph::Node right = ggml_get_rows(context, graph.input(inner), graph.indices(inner_rows));
+    Graph::Node left = graph.input(std::move(outer_rows));
+    Graph::Node right = graph.input(std::move(inner_rows));
     Graph::Node products = graph.product(ggml_reshape_3d(context, left, 1, outer.columns, rows.size()),
                                          ggml_reshape_3d(context, right, inner.columns, 1, rows.size()));
     return graph.scaled(ggml_reshape_2d(context, products, outer.columns * inner.columns, rows.size()),
@@ -96,6 +96,11 @@ class StoredFactor {
     return product == nullptr ? std::nullopt : std::optional(product->rank());
   }
 
+  double checked_expansion() const {
+    const auto* product = std::get_if<FactorTensors>(&stored_);
+    return product == nullptr ? 0 : product->checked_expansion() + static_cast<double>(rows()) * columns();
+  }
+
   Matrix load(Loader& loader) const {
     if (const auto* whole = std::get_if<Tensor>(&stored_)) return loader.matrix(*whole);
     const Factors factors = std::get<FactorTensors>(stored_).load(loader);
@@ -119,6 +124,7 @@ void recognise_lokr(Module& module, std::vector<Patch>& patches) {
   patch.extent = {.rows = element_count({outer.rows(), inner.rows()}),
                   .columns = element_count({outer.columns(), inner.columns()})};
   patch.rank = inner.rank() ? inner.rank() : outer.rank();
+  patch.expanded_values = outer.checked_expansion() + inner.checked_expansion();
   patch.scale = module.take_scale(patch.rank);
   patch.load = [=, scale = patch.scale->value](Loader& loader, const ModuleShape&) {
     return std::make_unique<Lokr>(KroneckerFactors{outer.load(loader), inner.load(loader)}, scale);

@@ -2,6 +2,7 @@
 
 #include "adapter/algorithms/algorithms.h"
 #include "adapter/algorithms/factors.h"
+#include "base/limits.h"
 
 namespace lorabake {
 namespace {
@@ -77,6 +78,7 @@ Patch lora_patch(Module& module, const FactorTensors& tensors) {
   patch.algorithm = tensors.down.shape().size() > 2 ? "LoCon" : "LoRA";
   patch.extent = {.rows = tensors.rows(), .columns = tensors.columns()};
   patch.rank = tensors.rank();
+  patch.expanded_values = tensors.checked_expansion();
   patch.scale = module.take_scale(patch.rank);
   patch.load = [tensors, scale = patch.scale->value](Loader& loader, const ModuleShape&) {
     return std::make_unique<Lora>(tensors.load(loader), scale);
@@ -94,6 +96,7 @@ bool is_stack(const Shape& up, const Shape& down) {
 Patch expert_patch(Module& module, const Tensor& up, const Tensor& down) {
   const int64_t experts = up.rows();
   const int64_t rank = up.shape()[2];
+  limit::kRank.check(rank, up.name());
   Patch patch;
   patch.algorithm = "LoRA";
   patch.extent = {.rows = experts * up.shape()[1], .columns = down.shape()[2], .experts = experts};

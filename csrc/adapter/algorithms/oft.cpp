@@ -6,6 +6,7 @@
 
 #include "adapter/algorithms/algorithms.h"
 #include "adapter/algorithms/rotations.h"
+#include "base/limits.h"
 
 namespace lorabake {
 namespace {
@@ -106,7 +107,8 @@ void recognise_oft(Module& module, std::vector<Patch>& patches) {
       (rescale && rescale->elements() != rows)) {
     throw module.misshapen();
   }
-  const float limit = module.take_number("alpha").value_or(0) * static_cast<float>(rows);
+  limit::kRotation.check(size, blocks->name());
+  const float largest_norm = module.take_number("alpha").value_or(0) * static_cast<float>(rows);
 
   Patch& patch = patches.emplace_back();
   patch.algorithm = is_butterfly ? "BOFT" : "OFT";
@@ -114,7 +116,8 @@ void recognise_oft(Module& module, std::vector<Patch>& patches) {
   patch.footprint = {Footprint::Reads::kItsGroup, size << (stages - 1)};
   patch.load = [=, tensor = *blocks](Loader& loader, const ModuleShape&) {
     const Matrix loaded = loader.matrix(tensor, stages * rows);
-    return std::make_unique<Oft>(loaded, limit, rows, is_butterfly, rescale ? loader.matrix(*rescale, rows) : Matrix());
+    return std::make_unique<Oft>(loaded, largest_norm, rows, is_butterfly,
+                                 rescale ? loader.matrix(*rescale, rows) : Matrix());
   };
 }
 

@@ -5,12 +5,12 @@
 
 #include "adapter/algorithms/algorithms.h"
 #include "adapter/algorithms/rotations.h"
+#include "base/limits.h"
 
 namespace lorabake {
 namespace {
 
 constexpr float kDefaultTerms = 5;
-constexpr float kMostTerms = 64;
 
 Matrix skew_from_triangle(const float* triangle, int64_t size) {
   Matrix skew(size, size);
@@ -73,7 +73,9 @@ void recognise_peft_oft(Module& module, std::vector<Patch>& patches) {
   if (triangles->shape().size() != 2 || size * (size - 1) / 2 != triangles->columns()) throw module.misshapen();
   const std::optional<float> declared = module.take_number("oft_series_terms");
   const float terms = declared.value_or(kDefaultTerms);
-  if (terms < 0 || terms > kMostTerms) throw Error(code::kUnsupported, "its series has ", terms, " terms");
+  if (terms < 0 || terms != std::floor(terms)) throw Error(code::kUnsupported, "its series has ", terms, " terms");
+  limit::kSeriesTerms.check(std::llround(std::min(terms, 0x1p62F)), "its series");
+  limit::kRotation.check(size, triangles->name());
 
   Patch& patch = patches.emplace_back();
   patch.algorithm = "OFT";

@@ -1,5 +1,7 @@
 #include "adapter/algorithms/rotations.h"
 
+#include "base/cancellation.h"
+
 namespace lorabake {
 
 // Equal to 2 · (I − Q)⁻¹ − I. Gauss-Jordan needs no pivoting here: the symmetric part of I − Q is I, so every pivot
@@ -10,6 +12,7 @@ Matrix cayley(const Matrix& skew) {
   for (int64_t i = 0; i < size * size; ++i) inverse[i] = (i % (size + 1) == 0 ? 1.0 : 0.0) - skew.values[i];
 
   for (int64_t k = 0; k < size; ++k) {
+    cancellation_point();
     double* pivot_row = &inverse[k * size];
     const double reciprocal = 1 / pivot_row[k];
     pivot_row[k] = 1;

@@ -1,0 +1,20 @@
+// Text from strangers' files.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace lorabake {
+
+bool is_utf8(std::string_view bytes);
+
+// Whether it is UTF-8 with nothing that a terminal would obey: no control code, line break or direction override.
+bool is_printable(std::string_view bytes);
+// With all else spelled out byte by byte, as in \x1b.
+std::string printable(std::string_view bytes);
+// The same, with no memory but `out`, which holds at least 8 bytes. The result ends in NUL. A text that does not fit
+// loses its middle, since a message ends with the remedy.
+void write_printable(std::string_view bytes, std::span<char> out);
+
+}  // namespace lorabake
