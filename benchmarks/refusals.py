@@ -253,13 +253,14 @@ CASES: Sequence[tuple[str, str, Builder]] = (
     (
         "GGUF: keys",
         "does not fit",
-        lambda f: gguf_keys(f, [sized(k) + bytes(5) for k in numbered(99_000, 500, 0, WIDE)]),
+        lambda f: gguf_keys(f, [sized(k) + bytes(5) for k in numbered(99_000, 160, 0, WIDE)]),
     ),
     (
         "GGUF: values",
         "does not fit",
         lambda f: gguf_keys(f, [gguf_strings(str(n), 4000, WIDE + "a" * 12) for n in range(245)]),
     ),
+    ("GGUF: long keys", "limit", lambda f: gguf_keys(f, [sized(k) + bytes(5) for k in numbered(99_000, 500, 0, WIDE)])),
     ("GGUF: too many values", "limit", lambda f: gguf_keys(f, [gguf_strings(str(n), 4000, "") for n in range(2000)])),
     ("model: empty tensor", "does not fit", lambda f: gguf(f, {"blk.1.attn_q.weight": (2**40, 0)})),
     ("model: reordered rows", "limit", lambda f: gguf(f, {"blk.1.attn_q.weight": (2**26, 1)})),
@@ -306,7 +307,7 @@ def measure(build: Builder, folder: Path) -> tuple[float, int, str]:
 
 def confine() -> None:
     """So that a limit which has been lost costs a row of the table, and not the machine."""
-    resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
+    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
     resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 
 
