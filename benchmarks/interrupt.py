@@ -1,11 +1,13 @@
 """Times how long the command takes to end after Ctrl-C, in the longest steps that a run has.
 
 The model is a single F16 tensor of 512 MiB, so that no step ends soon by reaching the next tensor. The time is from the
-signal to the end of the process, with the removal of the unfinished output. It needs 1.6 GB of disk, and POSIX.
+signal to the end of the process, with the removal of the unfinished output. The CPU time in that span is shown too,
+since other work on the machine stretches the wait but not that. It needs Linux and 1.6 GB of disk.
 """
 
 import argparse
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -21,7 +23,7 @@ from workloads import normal
 
 SIDE = 16384
 MODULE = "double_blocks.0.img_attn.proj"
-DELAYS = (0.05, 0.2, 0.5, 1.0)  # in seconds, from the first progress event
+DELAYS = (0.05, 0.4, 1.0)  # in seconds of CPU time, from the first progress event
 
 
 class Case(NamedTuple):
@@ -37,7 +39,7 @@ CASES = (
     Case("Building ggml's IQ2_S table", "lora", ("--type", "iq2_s")),
     Case("DoRA's norm pass", "dora"),
     Case("OFT, inverting blocks of 1024", "oft"),
-    Case("BOFT, one graph over all rows", "boft"),
+    Case("BOFT, with 1 GiB of change held whole", "boft"),
     Case("Loading and hashing a 512 MiB adapter", "difference"),
     Case("The final flush", "lora", waits_for_last_tensor=True),
 )
@@ -58,8 +60,18 @@ def write_inputs(folder: Path) -> None:
         save_file({f"{MODULE}.{role}": values for role, values in tensors.items()}, folder / f"{name}.safetensors")
 
 
-def seconds_to_stop(folder: Path, case: Case, delay: float) -> float | None:
-    """None if the run was over before the signal."""
+def cpu_seconds(process: subprocess.Popen) -> float:
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def has_ended(process: subprocess.Popen, flags: int = 0) -> bool:
+    """Leaves it in /proc."""
+    return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | flags) is not None
+
+
+def seconds_to_stop(folder: Path, case: Case, delay: float) -> tuple[float, float] | None:
+    """By the clock, and of CPU time. None if the run was over before the signal."""
     output = folder / "merged.gguf"
     inputs = ["-m", folder / "model.safetensors", "--lora", folder / f"{case.adapter}.safetensors"]
     command = [sys.executable, "-m", "lorabake", *inputs, "-o", output, "--events", *case.options]
@@ -69,11 +81,13 @@ def seconds_to_stop(folder: Path, case: Case, delay: float) -> float | None:
                 raise RuntimeError(event)
             if event["done"] == event["total"] or not case.waits_for_last_tensor:
                 break
-        time.sleep(delay)
-        start = time.perf_counter()
-        process.send_signal(signal.SIGINT)
-        process.communicate()
-        seconds = time.perf_counter() - start
+        due = cpu_seconds(process) + delay
+        while cpu_seconds(process) < due and not has_ended(process, os.WNOHANG):
+            time.sleep(0.01)
+        start, cpu_start = time.perf_counter(), cpu_seconds(process)
+        os.kill(process.pid, signal.SIGINT)
+        has_ended(process)
+        seconds = time.perf_counter() - start, cpu_seconds(process) - cpu_start
     if output.exists():
         output.unlink()
         return None
@@ -88,11 +102,12 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # if we ignored it, so would the command
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
         write_inputs(Path(name))
-        print("| Step | Signals | Longest wait |\n|---|---|---|")
+        print("| Step | Signals | Longest wait | Most CPU time |\n|---|---|---|---|")
         for case in CASES:
-            delays = (0.0, 0.01) if case.waits_for_last_tensor else DELAYS
+            delays = (0.0, 0.0) if case.waits_for_last_tensor else DELAYS
             times = [seconds for delay in delays if (seconds := seconds_to_stop(Path(name), case, delay))]
-            print(f"| {case.title} | {len(times)} | {max(times, default=float('nan')):.2f} s |", flush=True)
+            longest = " | ".join(f"{max(column):.2f} s" for column in zip(*times, strict=True))
+            print(f"| {case.title} | {len(times)} | {longest} |", flush=True)
 
 
 if __name__ == "__main__":
