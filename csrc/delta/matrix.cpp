@@ -5,6 +5,17 @@
 
 namespace lorabake {
 
+// In steps, since touching a gigabyte of fresh pages takes over a second.
+Matrix::Matrix(int64_t row_count, int64_t column_count) : rows(row_count), columns(column_count) {
+  constexpr int64_t kStep = 1 << 22;
+  values.reserve(rows * columns);
+  for (int64_t size = kStep; size < rows * columns; size += kStep) {
+    values.resize(size);
+    cancellation_point();
+  }
+  values.resize(rows * columns);
+}
+
 Matrix Matrix::identity(int64_t size) {
   Matrix result(size, size);
   for (int64_t i = 0; i < size; ++i) result.row(i)[i] = 1;
@@ -20,6 +31,7 @@ Matrix Matrix::slice(Range wanted_rows) const {
 Matrix Matrix::transposed() const {
   Matrix result(columns, rows);
   for (int64_t i = 0; i < rows; ++i) {
+    cancellation_point();
     for (int64_t j = 0; j < columns; ++j) result.row(j)[i] = row(i)[j];
   }
   return result;

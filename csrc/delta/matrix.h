@@ -14,8 +14,8 @@ struct Matrix {
   std::vector<float> values;
 
   Matrix() = default;
-  Matrix(int64_t row_count, int64_t column_count)
-      : rows(row_count), columns(column_count), values(row_count * column_count) {}
+  // Of zeros.
+  Matrix(int64_t row_count, int64_t column_count);
 
   static Matrix identity(int64_t size);
 
