@@ -248,7 +248,7 @@ CASES: Sequence[tuple[str, str, Builder]] = (
     ("safetensors: nesting", "limit", lambda f: lone_header(f, '{"a":' + "[" * 30 * MIB)),
     ("safetensors: name", "limit", lambda f: lone(f, {"a" * 31 * MIB: (1,)})),
     ("safetensors: dimensions", "dimensions", lambda f: lone(f, {"a": (1,) * 499_000})),
-    ("GGUF: tensors", "download", lambda f: gguf(f, numbered(199_000, 170, (1,) * 16), is_cut=True)),
+    ("GGUF: tensors", "download", lambda f: gguf(f, numbered(199_000, 80, (1,) * 16), is_cut=True)),
     ("GGUF: header", "does not fit", lambda f: gguf_keys(f, [gguf_strings("a", 8 * MIB - 99, "")])),
     (
         "GGUF: keys",
