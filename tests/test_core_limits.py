@@ -82,6 +82,11 @@ def test_a_file_is_read_up_to_each_limit(case):
     assert raised.value.code == "invalid_file"
 
 
+def test_names_count_as_text():
+    with pytest.raises(LorabakeError, match=f"limit of {16 * MIB} bytes of text"):
+        read(gguf_bytes(*((b"%512d" % index, [0], 0, 0) for index in range(16 * MIB // 512 + 1))))
+
+
 def test_what_was_passed_over_has_the_same_limits():
     header = read(with_entries((STRING, string(b"t" * (8 * MIB + 1))), byte_array(1_000_000)))
     assert header.metadata == {}

@@ -24,6 +24,8 @@ namespace limit {
 
 // Any file of tensors. A LoRA on each of 512 experts in 48 layers has 147,456.
 inline constexpr Limit kTensors = {200'000, "tensors", code::kInvalidFile};
+// A model that the C library opens. Larger ones come in shards, and each tensor costs a target and its index.
+inline constexpr Limit kModelFileTensors = {32'768, "tensors in a model's file", code::kInvalidFile};
 inline constexpr Limit kName = {512, "bytes", code::kInvalidFile};
 inline constexpr Limit kDimensions = {16, "dimensions", code::kInvalidFile};
 inline constexpr Limit kMetadataEntries = {100'000, "metadata entries", code::kInvalidFile};

@@ -143,6 +143,7 @@ lorabake_model make_model(const Description& model, const lorabake_model_options
 
 Description describe_file(const std::string& path) {
   Header header = read_header(Source::file(path));
+  limit::kModelFileTensors.check(std::ssize(header.tensors), path);
   // Only the first part has the metadata, which may forbid a merge.
   if (header.metadata["split.count"].number().value_or(0) > 1) {
     throw Error(code::kUnsupported, path, " is one part of a split GGUF. Merge it with the lorabake command, or join",

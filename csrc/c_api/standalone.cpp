@@ -216,10 +216,12 @@ void check_header_configs(const AdapterData& adapter, Configs written) {
 
 // A training record outlives a conversion that folds alpha into the factors, so it is never applied.
 std::vector<std::string> recorded_alpha_warnings(const AdapterData& adapter, const Value& metadata) {
+  std::vector<ModuleInfo> modules;
   for (const char* entry : {"ss_network_alpha", "lora_alpha"}) {
     const double alpha = flat_value(metadata[entry]).number().value_or(0);
     if (alpha == 0) continue;
-    for (const ModuleInfo& module : describe(adapter, false)) {
+    if (modules.empty()) modules = describe(adapter, false);
+    for (const ModuleInfo& module : modules) {
       if (!module.rank || !lacks_scale(roles_of(module)) || alpha == *module.rank) continue;
       return {text("it has no alpha tensors and is merged at scale 1, but its header records ", entry, " ", alpha,
                    " for rank ", *module.rank, ". If no conversion has folded that into the factors, multiply the",

@@ -77,15 +77,11 @@ class Reader {
   std::string name(Names& seen) {
     const int64_t size = count(1);
     limit::kName.check(size, "the name at byte ", position_, " of ", source_.label());
+    count_text(size);
     std::string result = bytes(size);
     if (!is_utf8(result)) throw invalid("the name before byte ", position_, " is not text");
     if (!seen.insert(result).second) throw invalid(result, " occurs twice");
     return result;
-  }
-
-  void count_text(int64_t size) {
-    text_bytes_ += size;
-    limit::kGgufText.check(text_bytes_, "the metadata of ", source_.label());
   }
 
   ValueType value_type() {
@@ -127,6 +123,11 @@ class Reader {
   }
 
  private:
+  void count_text(int64_t size) {
+    text_bytes_ += size;
+    limit::kGgufText.check(text_bytes_, "the header of ", source_.label());
+  }
+
   Value string(Longest longest) {
     const int64_t size = count(1);
     if (size > longest.string) {
@@ -203,7 +204,6 @@ void read_metadata(Reader& reader, int64_t count, Header& header) {
   for (int64_t i = 0; i < count; ++i) {
     const int64_t offset = reader.position();
     std::string key = reader.name(seen);
-    reader.count_text(std::ssize(key));
     Value value = reader.value(reader.value_type(), kReadAtOnce);
     if (!value.is_null()) members.push_back({key, std::move(value)});
     header.records.push_back({std::move(key), offset, reader.position() - offset});

@@ -198,7 +198,10 @@ static void malformed_files(const char* path, const char* scratch) {
 static void messages(void) {
   static char long_message[10001];
   for (size_t i = 0; i + 2 < sizeof(long_message); i += 2) memcpy(long_message + i, "\xC3\xA9", 2);
-  CHECK(lorabake_fail(LORABAKE_IO_ERROR, long_message) == LORABAKE_IO_ERROR && strlen(lorabake_last_error()) % 2 == 0);
+  strcpy(long_message + sizeof(long_message) - 9, "\033remedy");
+  /* It loses its middle, between characters. */
+  FAILS(lorabake_fail(LORABAKE_IO_ERROR, long_message), LORABAKE_IO_ERROR, "\xC3\xA9...\xC3\xA9");
+  FAILS(lorabake_fail(LORABAKE_IO_ERROR, lorabake_last_error()), LORABAKE_IO_ERROR, "\xC3\xA9\\x1bremedy");
   FAILS(lorabake_fail(LORABAKE_IO_ERROR, NULL), LORABAKE_IO_ERROR, "io_error");
   CHECK(strcmp(lorabake_status_name(-1), "unknown") == 0 && strcmp(lorabake_status_name(1000), "unknown") == 0);
 }

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 
 import gguf
 import ml_dtypes
@@ -12,6 +13,7 @@ from support import command
 from support.algorithms import make_case
 from support.diffusion_adapters import kohya_pair
 from support.files import lora_pair, normal, read_tensors, write_gguf, write_safetensors
+from support.headers import gguf_bytes
 from support.merging import UP, contents, llama_gguf
 
 SHAPE = (16, 32)
@@ -100,6 +102,51 @@ def test_config_in_the_header(library, model, tmp_path, style):
     assert merged["layer.weight"] == expected["layer.weight"].data
 
 
+def test_config_in_the_header_has_a_limit(library, model, tmp_path):
+    for metadata in ({"lora_adapter_metadata": "{}".ljust(2**21 + 1)}, {"a.lora_alpha": "4", "a.b": " " * 2**21}):
+        path = write_safetensors(tmp_path / "a.safetensors", kohya_pair("layer", SHAPE)[0], metadata)
+        assert "limit of 2097152 bytes" in library.refusal("invalid_config", model, path)
+
+
+def test_adapter_from_a_later_converter(library, model, tmp_path):
+    def converted(version):
+        return write_safetensors(
+            tmp_path / version, kohya_pair("layer", SHAPE)[0], {"lorabake.adapter_version": version}
+        )
+
+    assert library.merge(model, converted("1")).touched == ["layer.weight"]
+    assert "upgrade" in library.refusal("unsupported", model, converted("2"))
+
+
+def test_layout_file_has_limits(library, model, tmp_path):
+    path = tmp_path / "layout.json"
+    target = {"names": [""] * 250_000, "shape": [], "placements": []}
+    component = {"name": "", "role": "", "prefixes": [], "targets": [target] * 3}
+    path.write_text(json.dumps({"format": "lorabake-layout", "version": 1, "orders": [], "components": [component]}))
+    assert "limit of 750000 " in library.refusal("invalid_config", model, layout=path)
+    os.truncate(path, 2**25 + 1)
+    assert "limit of 33554432 bytes" in library.refusal("invalid_config", model, layout=path)
+
+
+def test_model_file_has_a_limit(library, tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(
+        gguf_bytes(*((b"%d" % index, [0], 0, 0) for index in range(2**15 + 1)))
+    )
+    assert "limit of 32768 tensors" in library.refusal("invalid_file", path)
+
+
+def test_control_codes_are_spelled_out(library, model, tmp_path):
+    name, shown = "é\x1b[2J\n\x9b\u202e", r"é\x1b[2J\x0a\xc2\x9b\xe2\x80\xae"
+    tensors = kohya_pair("layer", SHAPE)[0] | {f"{name}.diff": ONE, "emb_params": ONE}
+    adapter = write_safetensors(tmp_path / name, tensors)
+    assert f"first {shown}.diff" in library.refusal("unmatched_keys", model, adapter)
+    outcome = library.merge(model, adapter, skip_unmatched=True)
+    assert outcome.unmatched == [(0, f"{shown}.diff", f"the model has no tensor for {shown}")]
+    assert outcome.warnings[0].startswith(f"{tmp_path}/{shown}: ")
+    assert shown in library.refusal("invalid_file", write_safetensors(tmp_path / "model", {name: WEIGHT}))
+    assert r"\xff" in library.refusal("not_found", os.fsdecode(b"absent\xff"))
+
+
 def test_recorded_alpha_is_a_warning(library, model, tmp_path):
     path = write_safetensors(tmp_path / "a.safetensors", lora_pair("layer", *SHAPE)[0], {"ss_network_alpha": "1.0"})
     assert "multiply the strength by 0.25" in library.merge(model, path).warnings[0]
@@ -144,9 +191,13 @@ def test_stored_values_that_are_not_the_weights(library, adapter, tmp_path, tens
 def test_quantized_checkpoints(library, adapter, tmp_path):
     gptq = {"layer.qweight": np.zeros((4, 16), np.int32), "layer.scales": normal(1, 1, 16)}
     library.refusal("wrong_model", write_safetensors(tmp_path / "gptq.safetensors", gptq), adapter)
-    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
     shard = write_safetensors(tmp_path / "shard.safetensors", {"layer.weight": FP8})
-    assert "config.json" in library.refusal("unsupported", shard, adapter)
+    for encoding in ("utf-8", "utf-16"):
+        (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}', encoding)
+        assert "config.json" in library.refusal("unsupported", shard, adapter)
+    (tmp_path / "config.json").unlink()
+    os.mkfifo(tmp_path / "config.json")  # opening it would wait for ever
+    assert library.merge(shard, adapter).touched == ["layer.weight"]
 
 
 def test_part_of_a_split_gguf(library, tmp_path):
