@@ -1,5 +1,5 @@
 # The one build that `pytest --native` needs: the example host, with lorabake under AddressSanitizer and UBSan, and the
-# test programs.
+# test programs, one of them under ThreadSanitizer.
 #
 #   cmake -S tests/native -B build/native -G Ninja -DHOST_GGML_DIR=path/to/ggml && cmake --build build/native
 #   LORABAKE_NATIVE_BUILD=build/native pytest --native tests/native
@@ -36,3 +36,25 @@ add_test_program(switching lorabake-shared Threads::Threads)
 # As a host with static libraries gets it: one ggml for both.
 add_test_program(ggml_buffers lorabake-static ggml)
 target_compile_definitions(ggml_buffers PRIVATE GGML_MAX_NAME=128)
+
+# The fuzz targets, as seeded property tests. Their own code is not what is being tested, so it is compiled quickly.
+set(fuzz_sources merging.cpp mutations.cpp samples.cpp seeded.cpp targets.cpp)
+list(TRANSFORM fuzz_sources PREPEND ../fuzz/native/)
+set_source_files_properties(${fuzz_sources} PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=undefined")
+add_executable(seeded ${fuzz_sources})
+target_link_libraries(seeded PRIVATE lorabake-static lorabake-core)
+
+# ThreadSanitizer cannot be combined with the others, so the library is compiled once more: unoptimised, and with the
+# baseline kernels alone. ggml is reused as it is, since each of its graphs runs on one thread.
+get_filename_component(csrc ../../csrc ABSOLUTE)
+file(GLOB library_sources CONFIGURE_DEPENDS "${csrc}/*/*.cpp" "${csrc}/adapter/algorithms/*.cpp")
+list(FILTER library_sources EXCLUDE REGEX "/csrc/(bindings/|cuda/emulator)")
+add_executable(threads threads.c ${library_sources})
+target_compile_features(threads PRIVATE cxx_std_20)
+target_include_directories(threads PRIVATE "${csrc}" "${csrc}/include")
+target_compile_definitions(threads PRIVATE LORABAKE_ISA=baseline
+                                           $<TARGET_PROPERTY:lorabake-settings,INTERFACE_COMPILE_DEFINITIONS>)
+target_compile_options(threads PRIVATE -O0 -g1 -fsanitize=thread)
+target_precompile_headers(threads PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}/precompiled.h>")
+target_link_libraries(threads PRIVATE lorabake-ggml Threads::Threads)
+set_target_properties(threads PROPERTIES LINK_OPTIONS -fsanitize=thread)
