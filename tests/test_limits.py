@@ -128,6 +128,12 @@ def test_an_adapters_keys(tmp_path, model, keys, words):
     assert words in refusal(tmp_path, "invalid_file", model, adapter, "out")
 
 
+@pytest.mark.parametrize("shape", [(), (2**40, 0)])
+def test_a_new_head_has_weights(tmp_path, model, shape):
+    adapter = write_peft(tmp_path / "style", PAIR | {"score.weight": np.zeros(shape, "f")}, r=4, task_type="SEQ_CLS")
+    assert "saves a new head" in refusal(tmp_path, "invalid_config", model, adapter, "out")
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
 def test_a_pipe_in_place_of_a_config_is_not_waited_for(tmp_path, model, adapter):
     (adapter / "adapter_config.json").unlink()

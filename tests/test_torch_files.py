@@ -95,6 +95,11 @@ def test_what_is_no_state_dict(base, path, members, code, message):
     base.refuses(write_torch(path, PAIR, members=members), code, message)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_bad_escape_is_a_refusal_where_warnings_are_errors(base, path):
+    base.refuses(write_torch(path, PAIR, members={"data.pkl": b"c\\(\nx\n."}), "invalid_file", "malformed escape")
+
+
 def test_opcodes_are_counted(base, path, monkeypatch):
     monkeypatch.setattr(_pickle, "MAX_OPCODES", 20)
     base.refuses(write_torch(path, PAIR), "invalid_file", "over 20 opcodes")

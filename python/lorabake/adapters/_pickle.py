@@ -150,5 +150,7 @@ def load_inert(content: bytes) -> tuple[object, set[str]]:
         return machine.stack[-1], set(machine.names)
     except (IndexError, KeyError):
         raise ValueError("it refers to a value that it never made") from None
+    except DeprecationWarning:  # in a program that makes warnings errors
+        raise ValueError("it holds a malformed escape") from None
     except OverflowError:
         raise ValueError("it holds an impossible length") from None

@@ -92,6 +92,13 @@ def _layer_scale(module: PeftModule, config: PeftConfig) -> float:
     return config.scale_of(module, module.path.removesuffix(".out_proj")) * (2 if was_added_twice else 1)
 
 
+def _check_head(tensors: Sequence[Tensor], config: PeftConfig) -> None:
+    """Its weight's rows become the model's labels, and an empty tensor can claim any number of rows."""
+    for tensor in tensors:
+        if tensor.name.endswith(".weight") and not (tensor.shape and tensor.nbytes):
+            raise config.disagreement(f"saves a new head, but {tensor.name} has the shape {list(tensor.shape)}")
+
+
 def _take_new_heads(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> list[Tensor]:
     """Saved top-level modules of which the base has nothing."""
     task_heads = _TASK_HEADS.get(config.fields.text("task_type") or "", ())
@@ -105,6 +112,7 @@ def _take_new_heads(modules: Sequence[PeftModule], config: PeftConfig, model: Mo
         if not root.endswith(saved) or root in _NEVER_NEW or any(member.algorithm for member in members):
             continue
         if not any(model.parameter(tensor.name) for tensor in tensors):
+            _check_head(tensors, config)
             new_tensors += [renamed(tensor, tensor.name.removeprefix(PEFT_PREFIX)) for tensor in tensors]
             for member in members:
                 member.parts.clear()
