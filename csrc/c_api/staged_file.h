@@ -16,7 +16,7 @@ class StagedFile {
   using Inputs = std::vector<std::shared_ptr<const Source>>;
 
   // The `inputs` are never replaced, under any name. The disk must have room for `size` bytes.
-  StagedFile(std::filesystem::path path, bool overwrite, const Inputs& inputs, int64_t size = 0);
+  StagedFile(std::filesystem::path path, bool overwrite, const Inputs& inputs, int64_t size);
   StagedFile(const StagedFile&) = delete;
   StagedFile& operator=(const StagedFile&) = delete;
   // Removes the file, unless it was committed.
