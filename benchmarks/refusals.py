@@ -19,8 +19,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 MOST_SECONDS, MOST_BYTES = 2.0, 300e6
-# Sound, so only binding it shows the misfit, and that costs what a dry run does. It is measured, and is no miss.
-LARGEST_MISFIT = "adapter: 200,000 tensors for another model"
 MIB = 2**20
 WIDE = "😀"  # one of these makes Python spend four bytes on each character of a string
 SLOW = r"(.|..|...)*(.|..)*(.*)*(.*)*\3\4\3\4\d"
@@ -285,7 +283,7 @@ CASES: Sequence[tuple[str, str, Builder]] = (
         ),
     ),
     ("adapter: 20,000 tensors for another model", "does not fit", lambda f: peft(f, pairs(10_000))),
-    (LARGEST_MISFIT, "does not fit", lambda f: peft(f, pairs(100_000))),
+    ("adapter: 200,000 tensors for another model", "does not fit", lambda f: peft(f, pairs(100_000))),
 )
 
 
@@ -322,7 +320,7 @@ def main() -> int:
         remark = "" if seconds < MOST_SECONDS and peak < MOST_BYTES else "too costly"
         remark = remark if is_right else f"wrong: {message[-300:]!r}"
         print(f"{name:<44} {seconds:5.2f} s {peak / 1e6:5.0f} MB  {remark}", flush=True)
-        misses += not is_right or (bool(remark) and name != LARGEST_MISFIT)
+        misses += bool(remark)
     return int(misses > 0)
 
 

@@ -65,6 +65,11 @@ if(LORABAKE_PYTHON)
   if(SKBUILD AND LORABAKE_GGML_LICENSE)
     install(FILES "${LORABAKE_GGML_LICENSE}" DESTINATION "${SKBUILD_METADATA_DIR}/licenses/ggml" COMPONENT python)
   endif()
+  if(SKBUILD)
+    # Its code is compiled into the module. pip keeps its licence beside the package.
+    file(GLOB notice "${pybind11_DIR}/../../../../pybind11-*.dist-info/licenses/LICENSE")
+    install(FILES ${notice} DESTINATION "${SKBUILD_METADATA_DIR}/licenses/pybind11" COMPONENT python)
+  endif()
 endif()
 
 if(LORABAKE_LIBRARY)

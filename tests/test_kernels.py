@@ -38,13 +38,17 @@ def test_nearest_is_the_cast_or_ggmls_quantization_of_the_sum(type_name, rank, m
 @pytest.mark.parametrize("rank", [1, 3, 130])
 @pytest.mark.parametrize("type_name", TYPES)
 def test_the_tuned_path_rounds_as_the_graph_does(type_name, rank, rounding, monkeypatch):
-    stored, adapter, change = awkward_case(type_name, rank)
+    stored, adapter, _ = awkward_case(type_name, rank)
+    # Sums of multiples of 2^-18 are exact in any order. A last bit can send a block to another grid.
+    down, up = (np.round(adapter[f"x.lora_{half}.weight"] * 512) / 512 for half in "AB")
+    adapter |= {"x.lora_A.weight": down, "x.lora_B.weight": up}
+    change = 1.5 * up.astype(np.float64) @ down
     base = values_of(stored)
     tuned = merge_one(stored, adapter, rounding=rounding)
     monkeypatch.setenv("LORABAKE_FORCE_GRAPH", "1")
     graph = merge_one(stored, adapter, rounding=rounding)
 
-    assert np.mean(np.abs(tuned.values - graph.values) < 1e-7) > 0.97
+    assert tuned.data == graph.data
     assert kept(base, tuned.values, change) == pytest.approx(1, abs=0.06)
     assert tuned.result.share.kept == pytest.approx(kept(base, tuned.values, change), abs=1e-4)
     noise = np.linalg.norm(tuned.values - base - change) / np.linalg.norm(base)

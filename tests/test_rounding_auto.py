@@ -143,3 +143,11 @@ def test_a_change_of_a_hundredth_of_the_weights_survives_in_the_outputs(strength
     # The inputs that the adapter responds to.
     inputs = np.linalg.svd(change)[2][:4].T
     assert noise(movement @ inputs, intended @ inputs) < np.sum((intended @ inputs) ** 2)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_1", "Q4_K", "Q5_K", "Q6_K"])
+def test_a_fresh_grid_does_not_hang_on_the_last_bit(type_name):
+    """Or processors that sum in different orders would give visibly different files."""
+    stored, change = tensor("x.weight", normal(0, 256, 1024), type_name), normal(1, 256, 1024)
+    first, second = (merge_one(stored, {"x.diff": one}).values for one in (change, np.nextafter(change, np.inf)))
+    assert np.mean(first == second) > 0.995

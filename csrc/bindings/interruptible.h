@@ -11,12 +11,12 @@ inline void check_signals() {
 }
 
 // A call guard for long work on the caller's thread: other threads run meanwhile, and Ctrl-C stops it.
-struct Interruptible {
-  CancellationScope scope{now_and_then([] {
+class Interruptible {
+  CancellationScope scope_{now_and_then([] {
     const py::gil_scoped_acquire gil;
     check_signals();
   })};
-  py::gil_scoped_release unlocked{};
+  py::gil_scoped_release unlocked_;
 };
 
 }  // namespace lorabake::bindings

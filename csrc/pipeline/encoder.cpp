@@ -114,10 +114,12 @@ Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) cons
 double Encoder::kept_by_nearest(const RowSample& sample) const {
   Matrix weights = sample.weights;
   Matrix delta = sample.delta;
-  for (int64_t row = 0; const Range run : task_.scale_out ? sample.runs : std::vector<Range>()) {
-    for (Matrix* matrix : {&weights, &delta})
-      task_.scale_out->divide(run.scaled(stored_.width), row_length_, matrix->row(row));
-    row += run.size();
+  if (const std::optional<ValueScale>& scale = task_.scale_out) {
+    int64_t row = 0;
+    for (const Range run : sample.runs) {
+      for (Matrix* matrix : {&weights, &delta}) scale->divide(run.scaled(stored_.width), row_length_, matrix->row(row));
+      row += run.size();
+    }
   }
   const int64_t count = std::ssize(weights.values);
   Matrix result = weights;

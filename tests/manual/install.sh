@@ -50,7 +50,7 @@ step_contents() {
   local core=(unpacked/lorabake/_core.*.so)
   diff <(cd clone/python && git ls-files) <(cd unpacked && find lorabake* -type f ! -name '_core.*.so' \
     ! -path '*.dist-info/*' | LC_ALL=C sort)
-  ls unpacked/*.dist-info/licenses/{LICENSE,ggml/LICENSE}
+  ls unpacked/*.dist-info/licenses/{,ggml/,pybind11/}LICENSE
   [ "$(nm --dynamic --defined-only --just-symbols "${core[0]}")" = PyInit__core ] || fail "more than the module is exported"
   objdump --disassemble "${core[0]}" | grep --count zmm || fail "the wheel has no AVX-512 code"
 }
