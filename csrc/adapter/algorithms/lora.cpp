@@ -115,16 +115,21 @@ Patch expert_patch(Module& module, const Tensor& up, const Tensor& down) {
 void recognise_lora(Module& module, std::vector<Patch>& patches) {
   if (module.has_any({"lora_embedding_A", "lora_embedding_B"})) {
     // D = (B · A)ᵀ, for a table of [vocabulary, width].
-    patches.push_back(
-        lora_patch(module, {module.require("lora_embedding_A"), module.require("lora_embedding_B"), {}, true, true}));
+    const Tensor first = module.require("lora_embedding_A");
+    const Tensor second = module.require("lora_embedding_B");
+    patches.push_back(lora_patch(module, {first, second, {}, true, true}));
     patches.back().is_embedding = true;
   }
   if (!module.has_any({"lora_up.weight", "lora_down.weight", "lora_mid.weight", "lora_up.bias"})) return;
   const Tensor up = module.require("lora_up.weight");
   const Tensor down = module.require("lora_down.weight");
-  patches.push_back(is_stack(up.shape(), down.shape())
-                        ? expert_patch(module, up, down)
-                        : lora_patch(module, {up, down, module.take("lora_mid.weight")}));
+  if (is_stack(up.shape(), down.shape())) {
+    patches.push_back(expert_patch(module, up, down));
+  } else {
+    // Named, because GCC 12 unwinds a half-built temporary aggregate after its storage has ended.
+    const FactorTensors factors = {up, down, module.take("lora_mid.weight")};
+    patches.push_back(lora_patch(module, factors));
+  }
   if (const std::optional<Tensor> bias = module.take("lora_up.bias")) {
     patches.push_back(difference_patch("bias", Parameter::kBias, *bias, module.take_scale(patches.back().rank).value));
   }
