@@ -7,19 +7,20 @@ target_compile_definitions(lorabake-settings INTERFACE LORABAKE_VERSION="${PROJE
 target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     adapter/*.cpp backends/*.cpp base/*.cpp delta/*.cpp formats/*.cpp layout/*.cpp pipeline/*.cpp)
-add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources} kernels/dispatch.cpp)
+     base/*.cpp formats/*.cpp layout/*.cpp quant/*.cpp device/*.cpp adapter/*.cpp checks/*.cpp merge/*.cpp output/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/(quant/kernels/kernels|device/cuda/emulator)\\.cpp$") # compiled below
+add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources})
 target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
 
 # Most of a small file's compile time is these.
 set(standard_headers <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <sstream> <variant> <vector>)
 target_precompile_headers(lorabake-core PRIVATE ${standard_headers})
 
-add_subdirectory(cuda)
+add_subdirectory(device/cuda)
 
-# One source, compiled once for each instruction set. kernels/dispatch.cpp picks among them at run time.
+# One source, compiled once for each instruction set. quant/kernels/dispatch.cpp picks among them at run time.
 function(lorabake_add_kernels name)
-  add_library(lorabake-kernels-${name} OBJECT EXCLUDE_FROM_ALL kernels/kernels.cpp)
+  add_library(lorabake-kernels-${name} OBJECT EXCLUDE_FROM_ALL quant/kernels/kernels.cpp)
   target_link_libraries(lorabake-kernels-${name} PRIVATE lorabake-settings)
   target_compile_definitions(lorabake-kernels-${name} PRIVATE LORABAKE_ISA=${name})
   target_compile_options(lorabake-kernels-${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

@@ -6,6 +6,7 @@
 
 #include "adapter/adapter_data.h"
 #include "base/limits.h"
+#include "quant/codec.h"
 
 namespace lorabake {
 namespace {
@@ -23,7 +24,7 @@ class Decoded final : public Source {
   void read_within(int64_t offset, int64_t size, uint8_t* out) const override {
     const Range elements = {offset / kValueBytes, divide_up(offset + size, kValueBytes)};
     std::vector<float> values(elements.size());
-    tensor_.read_values(elements, values.data());
+    read_values(tensor_, elements, values.data());
     std::memcpy(out, reinterpret_cast<const uint8_t*>(values.data()) + offset % kValueBytes, size);
   }
 

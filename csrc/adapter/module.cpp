@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "adapter/keys.h"
+#include "quant/codec.h"
 
 namespace lorabake {
 
@@ -49,7 +50,7 @@ std::optional<float> Module::take_number(std::string_view role) {
   if (tensor->elements() != 1) {
     throw Error(code::kShapeMismatch, tensor->name(), " should be one number, but is ", shape_text(tensor->shape()));
   }
-  const float number = tensor->values().front();
+  const float number = read_values(*tensor).front();
   if (!std::isfinite(number)) {
     throw Error(code::kNotFinite, adapter_->name, ": ", tensor->name(), " is NaN or infinite; the adapter is damaged");
   }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "adapter/algorithms/algorithms.h"
+#include "quant/codec.h"
 
 namespace lorabake {
 namespace {
@@ -35,7 +36,7 @@ Matrix Loader::read_rows(const Tensor& tensor, Range rows, int64_t columns) {
                 ", which does not hold weights");
   }
   Matrix result(rows.size(), columns);
-  tensor.read_values(rows.scaled(columns), result.values.data());
+  read_values(tensor, rows.scaled(columns), result.values.data());
   int bad = 0;  // counted rather than searched for, so that the loop vectorises
   for (const float value : result.values) bad |= static_cast<int>(!std::isfinite(value));
   if (bad != 0) {

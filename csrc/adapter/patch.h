@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "adapter/graph.h"
 #include "adapter/module.h"
+#include "adapter/term.h"
 #include "base/hash.h"
-#include "delta/graph.h"
-#include "delta/term.h"
 #include "layout/placement.h"
 
 namespace lorabake {

@@ -126,25 +126,6 @@ void Tensor::read_strided(Range elements, uint8_t* out) const {
   }
 }
 
-void Tensor::read_values(Range elements, float* out) const {
-  const Range blocks = elements.aligned(type_->block_weights);
-  std::vector<uint8_t> data(type_->bytes(blocks.size()));
-  read_bytes(blocks, data.data());
-  if (blocks.size() == elements.size()) {
-    decode(*type_, data.data(), out, elements.size());
-    return;
-  }
-  std::vector<float> whole(blocks.size());
-  decode(*type_, data.data(), whole.data(), blocks.size());
-  std::copy_n(whole.begin() + (elements.begin - blocks.begin), elements.size(), out);
-}
-
-std::vector<float> Tensor::values() const {
-  std::vector<float> result(elements_);
-  read_values({0, elements_}, result.data());
-  return result;
-}
-
 bool same_bytes(const Tensor& first, const Tensor& second) {
   if (&first.type() != &second.type() || first.elements() != second.elements()) return false;
   constexpr int64_t kChunk = 1 << 18;  // a multiple of every block

@@ -44,8 +44,6 @@ class Tensor {
 
   // Elements in their own type. The range holds whole blocks.
   void read_bytes(Range elements, uint8_t* out) const;
-  void read_values(Range elements, float* out) const;
-  std::vector<float> values() const;
 
  private:
   void read_strided(Range elements, uint8_t* out) const;

@@ -6,8 +6,6 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/kernels.h"
-
 namespace lorabake {
 
 // There is one object for each type, so they may be compared by address.
@@ -24,21 +22,11 @@ struct Type {
   bool is_blocked() const { return block_weights > 1; }
   int64_t bytes(int64_t weights) const { return weights / block_weights * block_bytes; }
   double bits() const { return 8.0 * static_cast<double>(block_bytes) / static_cast<double>(block_weights); }
-  // Our own vector code for this type, if there is any.
-  const Codec* codec() const;
 };
 
 const std::vector<Type>& all_types();
 const Type* find_type(std::string_view name);
 const Type* find_ggml_type(int64_t id);
 const Type& type_named(std::string_view name);
-
-// The values of `count` elements, a whole number of blocks. Integers are converted.
-void decode(const Type& type, const uint8_t* data, float* values, int64_t count);
-
-// ggml's own encoding of whole rows. `importance` has one value for each column, or is null. False if the values do
-// not fit the type.
-[[nodiscard]] bool quantize(const Type& type, const float* values, uint8_t* data, int64_t rows, int64_t columns,
-                            const float* importance);
 
 }  // namespace lorabake

@@ -1,6 +1,6 @@
-#include "backends/choice.h"
 #include "bindings/bindings.h"
-#include "cuda/memory.h"
+#include "device/cuda/memory.h"
+#include "merge/backend.h"
 
 namespace lorabake::bindings {
 namespace {

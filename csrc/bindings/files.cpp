@@ -5,6 +5,7 @@
 #include "bindings/bindings.h"
 #include "bindings/interruptible.h"
 #include "formats/header.h"
+#include "quant/codec.h"
 
 namespace lorabake::bindings {
 namespace {
@@ -58,7 +59,7 @@ void bind_types(py::module_& module) {
       .def_readonly("decodable", &Type::decodable)
       .def_readonly("encodable", &Type::encodable)
       .def_readonly("needs_importance", &Type::needs_importance)
-      .def_property_readonly("has_unbiased_rounding", [](const Type& type) { return type.codec() != nullptr; });
+      .def_property_readonly("has_unbiased_rounding", [](const Type& type) { return find_codec(type) != nullptr; });
   module.def("types", [] {
     py::dict types;
     for (const Type& type : all_types())
@@ -124,7 +125,7 @@ void bind_tensor(py::module_& module) {
              tensor.read_bytes({0, tensor.elements()}, data.data());
              return bytes_of(data);
            })
-      .def("read_f32", [](const Tensor& tensor) { return bytes_of(tensor.values()); });
+      .def("read_f32", [](const Tensor& tensor) { return bytes_of(read_values(tensor)); });
   module.def("same_bytes", same_bytes, "first"_a, "second"_a, py::call_guard<Interruptible>());
 }
 

@@ -3,8 +3,8 @@
 #include "base/drain.h"
 #include "bindings/bindings.h"
 #include "bindings/interruptible.h"
-#include "delta/tensor_delta.h"
-#include "pipeline/run.h"
+#include "merge/run.h"
+#include "merge/tensor_delta.h"
 
 namespace lorabake::bindings {
 namespace {

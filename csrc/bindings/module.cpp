@@ -1,9 +1,9 @@
 #include <cstring>
 
-#include "backends/processor.h"
 #include "base/error.h"
 #include "bindings/bindings.h"
-#include "kernels/kernels.h"
+#include "device/processor.h"
+#include "quant/kernels/kernels.h"
 
 namespace lorabake::bindings {
 namespace {

@@ -5,7 +5,8 @@
 #include "base/error.h"
 #include "base/types.h"
 #include "bindings/bindings.h"
-#include "kernels/kernels.h"
+#include "quant/codec.h"
+#include "quant/kernels/kernels.h"
 
 namespace lorabake::bindings {
 namespace {
@@ -18,7 +19,7 @@ void repeat_encoder(const std::string& type_name, const py::buffer& blocks, cons
   const std::shared_ptr<Py_buffer> original = hold_buffer(blocks, false);
   const std::vector<float> delta = floats_from(change);
   const int64_t count = std::ssize(delta);
-  if (type.codec() == nullptr || columns <= 0 || columns % type.block_weights != 0 || count % columns != 0 ||
+  if (find_codec(type) == nullptr || columns <= 0 || columns % type.block_weights != 0 || count % columns != 0 ||
       type.bytes(count) != original->len) {
     throw Error(code::kInvalidArgument, "the blocks and the change are not one tile of ", type.name);
   }
@@ -33,7 +34,7 @@ void repeat_encoder(const std::string& type_name, const py::buffer& blocks, cons
   const py::gil_scoped_release unlocked;
   for (int64_t i = 0; i < repeats; ++i, job.first_index += count) {
     std::copy_n(static_cast<const uint8_t*>(original->buf), original->len, data.data());
-    if (!type.codec()->encode(job)) throw Error(code::kOverflow, "the result is too large for ", type.name);
+    if (!find_codec(type)->encode(job)) throw Error(code::kOverflow, "the result is too large for ", type.name);
   }
 }
 

@@ -13,9 +13,9 @@
 #include <span>
 #include <string_view>
 
-#include "backends/processor.h"
 #include "base/error.h"
 #include "base/tensor.h"
+#include "device/processor.h"
 
 namespace lorabake::c_api {
 

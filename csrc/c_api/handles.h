@@ -9,7 +9,7 @@
 #include "adapter/lora_model.h"
 #include "c_api/boundary.h"
 #include "formats/header.h"
-#include "kernels/kernels.h"
+#include "quant/kernels/kernels.h"
 
 struct lorabake_adapter {
   lorabake::AdapterData data;

@@ -4,7 +4,8 @@
 
 #include "base/text.h"
 #include "c_api/handles.h"
-#include "pipeline/encoder.h"
+#include "merge/encoder.h"
+#include "quant/codec.h"
 
 namespace lorabake::c_api {
 namespace {
@@ -82,7 +83,7 @@ void check_can_change(const ModelTensor& stored, const lorabake_merge& merge) {
     throw Error(code::kUnsupported, "an adapter enlarges ", tensor.name(), " from ", shape_text(tensor.shape()), " to ",
                 shape_text(stored.shape), ", and this library keeps every shape. Merge it with the lorabake command");
   }
-  if (tensor.type().codec() == nullptr && merge.rounding == Rounding::kAuto && !stored.is_replaced()) {
+  if (find_codec(tensor.type()) == nullptr && merge.rounding == Rounding::kAuto && !stored.is_replaced()) {
     throw Error(kAdapterLost, tensor.name(), " is ", tensor.type().name, ", which can only be rounded to nearest, and",
                 " that may lose the adapter. Use another quantization of the model, or the lorabake command, which",
                 " measures the loss and can widen the type");

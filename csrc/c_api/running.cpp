@@ -4,8 +4,8 @@
 #include "base/os.h"
 #include "c_api/handles.h"
 #include "c_api/staged_file.h"
-#include "cuda/memory.h"
-#include "pipeline/run.h"
+#include "device/cuda/memory.h"
+#include "merge/run.h"
 
 namespace lorabake::c_api {
 namespace {

@@ -47,8 +47,8 @@ target_link_libraries(seeded PRIVATE lorabake-static lorabake-core)
 # ThreadSanitizer cannot be combined with the others, so the library is compiled once more: unoptimised, and with the
 # baseline kernels alone. ggml is reused as it is, since each of its graphs runs on one thread.
 get_filename_component(csrc ../../csrc ABSOLUTE)
-file(GLOB library_sources CONFIGURE_DEPENDS "${csrc}/*/*.cpp" "${csrc}/adapter/algorithms/*.cpp")
-list(FILTER library_sources EXCLUDE REGEX "/csrc/(bindings/|cuda/emulator)")
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS "${csrc}/*.cpp")
+list(FILTER library_sources EXCLUDE REGEX "/csrc/(bindings/|device/cuda/emulator)")
 add_executable(threads threads.c ${library_sources})
 target_compile_features(threads PRIVATE cxx_std_20)
 target_include_directories(threads PRIVATE "${csrc}" "${csrc}/include")

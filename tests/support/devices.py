@@ -1,4 +1,4 @@
-"""For tests/backends: its programs, and CUDA tensors that are PyTorch's own or lie in csrc/cuda/emulator.cpp."""
+"""For tests/backends: its programs, and CUDA tensors that are PyTorch's own or lie in the emulated device."""
 
 import os
 from pathlib import Path

@@ -6,6 +6,7 @@
 
 #include "adapter/algorithms/algorithms.h"
 #include "base/limits.h"
+#include "quant/codec.h"
 
 namespace lorabake {
 namespace {
@@ -59,7 +60,7 @@ Patch token_rows_patch(Module& module) {
   if (values.shape().size() != 2 || values.rows() != indices.elements()) throw module.misshapen();
   limit::kTrainableTokens.check(indices.elements(), indices.name());
   std::map<int64_t, int64_t> places;
-  for (const float token : indices.values()) {
+  for (const float token : read_values(indices)) {
     // f32 holds every integer below 2^24.
     const bool is_index = token >= 0 && token < 0x1p24F && token == std::floor(token);
     if (!is_index || !places.emplace(std::llround(token), std::ssize(places)).second) {
@@ -115,7 +116,7 @@ void recognise_reshape(Module& module, std::vector<Patch>& patches) {
   const std::optional<Tensor> sizes = module.take("reshape_weight");
   if (!sizes) return;
   if (sizes->elements() > limit::kDimensions.most) throw module.misshapen();
-  const std::vector<float> shape = sizes->values();
+  const std::vector<float> shape = read_values(*sizes);
   double columns = 1;
   for (size_t axis = 1; axis < shape.size(); ++axis) columns *= shape[axis];
   for (Patch& patch : patches) {

@@ -1,11 +1,11 @@
 // DoRA wraps an additive patch: with V = W + D, the trained weight is V ⊙ g / ‖V‖, row by row or channel by channel.
 // Strength m gives W + m · (V ⊙ g / ‖V‖ − W), the one convention that is linear and returns the base at 0.
-// The norms come from a pass over the weights (delta/tensor_delta.cpp), which leaves the factors f = g / ‖V‖.
+// The norms come from a pass over the weights (merge/tensor_delta.cpp), which leaves the factors f = g / ‖V‖.
 
 #include <limits>
 
 #include "adapter/algorithms/algorithms.h"
-#include "kernels/kernels.h"
+#include "quant/kernels/kernels.h"
 
 namespace lorabake {
 namespace {

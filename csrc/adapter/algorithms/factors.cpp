@@ -1,7 +1,7 @@
 #include "adapter/algorithms/factors.h"
 
 #include "base/limits.h"
-#include "kernels/kernels.h"
+#include "quant/kernels/kernels.h"
 
 namespace lorabake {
 namespace {

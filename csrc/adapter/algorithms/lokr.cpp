@@ -5,7 +5,7 @@
 
 #include "adapter/algorithms/algorithms.h"
 #include "adapter/algorithms/factors.h"
-#include "kernels/kernels.h"
+#include "quant/kernels/kernels.h"
 
 namespace lorabake {
 namespace {

@@ -1,7 +1,7 @@
 // What the orthogonal algorithms share.
 #pragma once
 
-#include "delta/matrix.h"
+#include "adapter/matrix.h"
 
 namespace lorabake {
 

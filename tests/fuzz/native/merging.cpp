@@ -8,7 +8,8 @@
 
 #include "adapter/description.h"
 #include "fuzzing.h"
-#include "pipeline/run.h"
+#include "merge/run.h"
+#include "quant/codec.h"
 
 namespace fuzz {
 namespace {
@@ -81,7 +82,7 @@ std::vector<lorabake::Tensor> core_tensors(const Tensors& tensors) {
 
 void require_finite(const Stored& merged) {
   const auto is_finite = [](float value) { return std::isfinite(value); };
-  require(std::ranges::all_of(core_tensor(merged).values(), is_finite), "a merged tensor is finite");
+  require(std::ranges::all_of(read_values(core_tensor(merged)), is_finite), "a merged tensor is finite");
 }
 
 float any_strength(Choices& choices) {

@@ -5,6 +5,7 @@
 
 #include "fuzzing.h"
 #include "layout/layout.h"
+#include "quant/codec.h"
 
 namespace fuzz {
 namespace {

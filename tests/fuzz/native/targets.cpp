@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "formats/header.h"
 #include "fuzzing.h"
+#include "quant/codec.h"
 
 namespace fuzz {
 namespace {
@@ -39,7 +40,7 @@ void require_sound(const lorabake::Header& header) {
     require(tensor.offset() >= end && tensor.offset() % header.alignment == 0, "tensors are apart and aligned");
     end = tensor.offset() + tensor.bytes();
     require(end <= header.source->size(), "tensors lie within the file");
-    if (tensor.type().decodable) tensor.values();
+    if (tensor.type().decodable) read_values(tensor);
   }
   for (const lorabake::Record& record : header.records) {
     require(record.offset + record.size <= header.data_offset, "records lie within the header");

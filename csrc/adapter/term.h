@@ -1,0 +1,52 @@
+// One patch's change to one stored tensor, ready to be added to any tile of it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "adapter/matrix.h"
+#include "base/range.h"
+
+namespace lorabake {
+
+// A rectangle of a stored tensor, as contiguous f32. Its first column is a multiple of kPanelColumns.
+struct Tile {
+  Range rows;
+  Range columns;
+  float* values = nullptr;
+
+  int64_t size() const { return rows.size() * columns.size(); }
+  int64_t offset(int64_t row, int64_t column) const {
+    return (row - rows.begin) * columns.size() + column - columns.begin;
+  }
+  float* at(int64_t row, int64_t column) const { return values + offset(row, column); }
+  Tile over(float* other_values) const { return {rows, columns, other_values}; }
+};
+
+class Term {
+ public:
+  Term() = default;
+  Term(const Term&) = delete;
+  Term& operator=(const Term&) = delete;
+  virtual ~Term() = default;
+
+  // `weights` is the same rectangle with all earlier patches applied, if the term reads it.
+  virtual void add(const Tile& delta, const float* weights) const = 0;
+  virtual bool reads_weights() const { return false; }
+};
+
+// up · down, at these rows and columns of the stored tensor.
+struct LowRankPiece {
+  Range rows;
+  Range columns;
+  Matrix up;
+  Matrix down;
+};
+
+std::unique_ptr<Term> low_rank_term(std::vector<LowRankPiece> pieces);
+// The two terms multiplied weight by weight.
+std::unique_ptr<Term> hadamard_term(std::unique_ptr<Term> first, std::unique_ptr<Term> second);
+// Values that are already there, such as a graph's.
+std::unique_ptr<Term> dense_term(Range rows, Range columns, Matrix values);
+
+}  // namespace lorabake

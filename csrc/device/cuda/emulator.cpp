@@ -1,0 +1,80 @@
+// A CUDA device on the host, for testing the kernel and all around it where there is no GPU.
+//
+// It exists while LORABAKE_EMULATE_CUDA holds the size of the largest allocation that is to succeed. A device address
+// is a host address with kDeviceBit set, so code that follows one crashes, as it would with a real device. A stream is
+// null or the address of a 64-bit count of its calls.
+
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+#include "device/cuda/kernel.h"
+#include "device/cuda/runtime.h"
+
+namespace lorabake::cuda {
+namespace {
+
+constexpr uintptr_t kDeviceBit = uintptr_t{1} << 54U;
+constexpr std::align_val_t kAllocationAlignment{256};
+
+// Flips the bit: a host address that reaches the kernel crashes too.
+template <class Element>
+Element* other_side(Element* address) {
+  return reinterpret_cast<Element*>(reinterpret_cast<uintptr_t>(address) ^ kDeviceBit);  // NOLINT(*-no-int-to-ptr)
+}
+
+bool is_on_device(const void* address) { return (reinterpret_cast<uintptr_t>(address) & kDeviceBit) != 0; }
+
+const char* setting() { return std::getenv("LORABAKE_EMULATE_CUDA"); }
+
+class Emulator final : public Runtime {
+ public:
+  std::optional<int> device_of(const void* address) const override {
+    return is_on_device(address) ? std::optional(0) : std::nullopt;
+  }
+
+  void wait(Queue queue) const override {
+    if (queue.stream != nullptr) __atomic_add_fetch(static_cast<int64_t*>(queue.stream), 1, __ATOMIC_RELAXED);
+  }
+
+  void copy(Queue queue, void* to, const void* from, int64_t size) const override {
+    wait(queue);
+    std::memcpy(is_on_device(to) ? other_side(to) : to, is_on_device(from) ? other_side(from) : from, size);
+  }
+
+  void* allocate(Queue /*queue*/, int64_t size) const override {
+    const char* limit = setting();
+    if (limit == nullptr || size > std::strtoll(limit, nullptr, 10)) return nullptr;
+    return other_side(::operator new(size, kAllocationAlignment));
+  }
+
+  void release(Queue /*queue*/, void* address) const noexcept override {
+    ::operator delete(other_side(address), kAllocationAlignment);
+  }
+
+  bool run(Queue queue, const Launch& given) const override {
+    wait(queue);
+    Launch launch = given;
+    launch.source = other_side(given.source);
+    launch.destination = other_side(given.destination);
+    launch.pieces = other_side(given.pieces);
+    launch.factors = other_side(given.factors);
+    launch.faults = other_side(given.faults);
+    LORABAKE_ISA::Kernels::choose(launch, [&launch]<class Geometry>(Geometry) {
+      for (int block = 0; block < Geometry::block_count(launch); ++block) {
+        for (int thread = 0; thread < LORABAKE_ISA::kBlockThreads; ++thread)
+          Geometry::run_thread(launch, block, thread);
+      }
+    });
+    return true;
+  }
+};
+
+}  // namespace
+
+const Runtime* emulated_runtime() {
+  static const Emulator emulator;
+  return setting() == nullptr ? nullptr : &emulator;
+}
+
+}  // namespace lorabake::cuda

@@ -1,0 +1,45 @@
+// All that lorabake asks of CUDA. runtime.cu answers with the real thing, and emulator.cpp for the tests.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "device/cuda/launch.h"
+
+namespace lorabake::cuda {
+
+struct Queue {
+  int device;
+  void* stream;  // a cudaStream_t
+};
+
+// Any thread may call. Each call takes its turn on the stream, and returns when it is done.
+class Runtime {
+ public:
+  Runtime() = default;
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  virtual ~Runtime() = default;
+
+  // Nothing for the host's memory.
+  virtual std::optional<int> device_of(const void* address) const = 0;
+  virtual void wait(Queue queue) const = 0;
+  // Either side may be the host's.
+  virtual void copy(Queue queue, void* to, const void* from, int64_t size) const = 0;
+  // Null if there is no room.
+  virtual void* allocate(Queue queue, int64_t size) const = 0;
+  virtual void release(Queue queue, void* address) const noexcept = 0;
+  // False, with nothing written, if there is no room for the threads' stacks.
+  virtual bool run(Queue queue, const Launch& launch) const = 0;
+};
+
+// Whether this build has the real one.
+bool is_built();
+// Throws in a build that has neither.
+const Runtime& runtime();
+
+const Runtime& real_runtime();
+// Null unless the environment asks for it.
+const Runtime* emulated_runtime();
+
+}  // namespace lorabake::cuda

@@ -1,0 +1,168 @@
+#include "device/device.h"
+
+#include <ggml-cpp.h>
+#include <ggml-cpu.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "base/error.h"
+
+namespace lorabake {
+namespace {
+
+// ggml reports a buffer that it cannot get, but ends the process if a backend's own scratch space runs out. So each
+// session is counted at far more than its graph takes.
+constexpr size_t kSessionBytes = size_t{128} << 20U;
+// Enough to keep the bus busy in both directions.
+constexpr size_t kMostSessions = 16;
+// Smaller graphs than this spend their time waiting for the device.
+constexpr int64_t kLeastSplitWeights = 1 << 14;
+
+size_t sessions_that_fit(ggml_backend_dev_t device) {
+  size_t free = 0;
+  size_t total = 0;
+  ggml_backend_dev_memory(device, &free, &total);
+  return total == 0 ? 1 : std::min(free / kSessionBytes, kMostSessions);  // 0: the backend cannot tell
+}
+
+// ggml's RPC device claims every operation, so the tests name one that it is to lack.
+bool is_withheld(const ggml_tensor* tensor) {
+  const char* name = std::getenv("LORABAKE_DEVICE_LACKS");
+  return name != nullptr && std::string_view(name) == ggml_op_name(tensor->op);
+}
+
+std::vector<ggml_tensor*> tensors_of(ggml_context* context) {
+  std::vector<ggml_tensor*> tensors;
+  for (ggml_tensor* each = ggml_get_first_tensor(context); each != nullptr; each = ggml_get_next_tensor(context, each))
+    tensors.push_back(each);
+  return tensors;
+}
+
+// Operations, shapes and connections.
+std::vector<int64_t> structure_of(const std::vector<ggml_tensor*>& tensors) {
+  std::vector<int64_t> structure;
+  for (const ggml_tensor* tensor : tensors) {
+    structure.push_back(tensor->op);
+    structure.insert(structure.end(), std::begin(tensor->ne), std::end(tensor->ne));
+    for (const ggml_tensor* source : tensor->src) {
+      if (source != nullptr) structure.push_back(std::ranges::find(tensors, source) - tensors.begin());
+    }
+  }
+  return structure;
+}
+
+}  // namespace
+
+// A backend instance has its own stream or queue, so one thread's transfers overlap another's arithmetic.
+class Device::Session {
+ public:
+  explicit Session(ggml_backend_ptr device) : device_(std::move(device)), cpu_(ggml_backend_cpu_init()) {
+    ggml_backend_cpu_set_n_threads(cpu_.get(), 1);
+  }
+
+  bool compute(const Work& work) {
+    const std::vector<ggml_tensor*> tensors = tensors_of(work.context);
+    prepare_scheduler(tensors);
+    for (ggml_tensor* tensor : tensors) {
+      if (tensor->view_src != nullptr) continue;  // a view lies where its source does
+      const bool is_able =
+          tensor->op == GGML_OP_NONE || (ggml_backend_supports_op(device_.get(), tensor) && !is_withheld(tensor));
+      ggml_backend_sched_set_tensor_backend(scheduler_.get(), tensor, is_able ? device_.get() : cpu_.get());
+    }
+    bool is_done = ggml_backend_sched_alloc_graph(scheduler_.get(), work.graph);
+    if (is_done) {
+      work.upload();
+      const ggml_status status = ggml_backend_sched_graph_compute(scheduler_.get(), work.graph);
+      if (status != GGML_STATUS_SUCCESS && status != GGML_STATUS_ALLOC_FAILED) {
+        throw Error(code::kIoError, "the device ", ggml_backend_name(device_.get()), " failed; try --backend cpu");
+      }
+      is_done = status == GGML_STATUS_SUCCESS;
+    }
+    if (is_done) work.download();
+    if (!is_done) scheduler_.reset();
+    return is_done;
+  }
+
+ private:
+  // A scheduler keeps its buffers, but also reuses its plan of them for any graph of as many nodes that fit. That is
+  // right only for the same structure, which the bands of a tensor have.
+  void prepare_scheduler(const std::vector<ggml_tensor*>& tensors) {
+    std::vector<int64_t> structure = structure_of(tensors);
+    if (scheduler_ && structure == structure_) {
+      ggml_backend_sched_reset(scheduler_.get());
+      return;
+    }
+    structure_ = std::move(structure);
+    ggml_backend_t backends[] = {device_.get(), cpu_.get()};
+    scheduler_.reset();
+    // Room for a copy of each tensor on either side.
+    scheduler_.reset(ggml_backend_sched_new(backends, nullptr, 2, 4 * tensors.size(), false, false));
+  }
+
+  ggml_backend_ptr device_;
+  ggml_backend_ptr cpu_;
+  ggml_backend_sched_ptr scheduler_;
+  std::vector<int64_t> structure_;
+};
+
+Device::Device(ggml_backend_dev_t handle, std::string name)
+    : handle_(handle), name_(std::move(name)), most_sessions_(sessions_that_fit(handle)) {}
+
+Device::~Device() = default;
+
+bool Device::compute(const Work& work) {
+  std::unique_ptr<Session> session = borrow();
+  if (!session) return false;
+  try {
+    const bool is_done = session->compute(work);
+    give_back(std::move(session));
+    return is_done;
+  } catch (...) {
+    give_back(nullptr);
+    throw;
+  }
+}
+
+std::unique_ptr<Device::Session> Device::borrow() {
+  if (most_sessions_ == 0) return nullptr;
+  std::unique_lock lock(mutex_);
+  returned_.wait(lock, [this] { return !idle_.empty() || session_count_ < most_sessions_; });
+  if (idle_.empty()) {
+    ggml_backend_ptr backend(ggml_backend_dev_init(handle_, nullptr));
+    if (!backend) throw Error(code::kUnsupported, "the device ", name_, " cannot be started; try --backend cpu");
+    idle_.push_back(std::make_unique<Session>(std::move(backend)));
+    ++session_count_;
+  }
+  std::unique_ptr<Session> session = std::move(idle_.back());
+  idle_.pop_back();
+  return session;
+}
+
+void Device::give_back(std::unique_ptr<Session> session) {
+  const std::scoped_lock lock(mutex_);
+  if (session) {
+    idle_.push_back(std::move(session));
+  } else {
+    --session_count_;
+  }
+  returned_.notify_all();
+}
+
+bool Device::should_split(int64_t weights) const {
+  return most_sessions_ > 0 && weights >= smallest_misfit_ && weights >= 2 * kLeastSplitWeights;
+}
+
+void Device::note_misfit(int64_t weights) {
+  const std::scoped_lock lock(mutex_);
+  smallest_misfit_ = std::min<int64_t>(smallest_misfit_, weights);
+}
+
+std::vector<std::string> Device::warnings() const {
+  if (left_ == 0) return {};
+  const double share = static_cast<double>(left_) / static_cast<double>(left_ + computed_);
+  return {text(name_, " has too little free memory, so the CPU did ", std::ceil(100 * share), "% of its work.")};
+}
+
+}  // namespace lorabake

@@ -1,0 +1,190 @@
+#include "merge/encoder.h"
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include "quant/codec.h"
+
+namespace lorabake {
+namespace {
+
+// Floats are rounded to nearest, as in PEFT, unless that would keep less of the change than this.
+constexpr double kLeastKeptByNearest = 0.9;
+constexpr int64_t kProbeRuns = 48;
+constexpr int64_t kSuperBlock = 256;
+
+// The patches, and some of the weights that they land on: merging the same adapter a second time then draws anew,
+// instead of moving the same codes again.
+uint64_t seed_of(const TensorDelta& delta) {
+  constexpr int64_t kWeightsHashed = 1 << 15;
+  const Weights& weights = delta.weights();
+  const ModelTensor& stored = *weights.stored;
+  if (stored.applications.empty()) return 0;
+  const int64_t first = std::min(stored.applications.front().placement().rows.stored.begin * stored.input_width,
+                                 weights.tensor.elements());
+  const Range elements = Range{first, first + kWeightsHashed}
+                             .aligned(weights.tensor.type().block_weights)
+                             .intersect({0, weights.tensor.elements()});
+  std::vector<uint8_t> data(weights.tensor.type().bytes(elements.size()));
+  weights.tensor.read_bytes(elements, data.data());
+  Hash hash;
+  hash.add(delta.content_hash());
+  hash.add(data.data(), data.size());
+  return hash.value();
+}
+
+void check_importance(const Task& task, const ModelTensor& stored, int64_t row_length) {
+  const int64_t count = std::ssize(task.importance);
+  if (count % row_length != 0 || element_count(stored.shape) % count != 0) {
+    throw Error(code::kShapeMismatch, "the importance matrix has ", count, " values for ", stored.tensor.name(),
+                ", whose rows have ", row_length, "; it was made for another model");
+  }
+  if (!std::ranges::all_of(task.importance, [](float value) { return value >= 0 && value < 1e20F; })) {
+    throw Error(code::kNotFinite, "the importance matrix has a negative or non-finite value for ",
+                stored.tensor.name());
+  }
+}
+
+// Each expert's columns, scaled to a mean of 1. One that the calibration text never reached has equal columns.
+std::vector<float> relative_to_mean(std::vector<float> importance, int64_t row_length) {
+  for (auto row = importance.begin(); row != importance.end(); row += row_length) {
+    const double mean = std::accumulate(row, row + row_length, 0.0) / row_length;
+    std::transform(row, row + row_length, row, [mean](float value) { return mean > 0 ? value / mean : 1; });
+  }
+  return importance;
+}
+
+}  // namespace
+
+const Type& output_type(const Task& task, const ModelTensor& stored) {
+  if (task.compare) return task.compare->type();
+  return task.type != nullptr ? *task.type : stored.tensor.type();
+}
+
+bool starts_afresh(const Task& task, const ModelTensor& stored) {
+  return &output_type(task, stored) != &stored.tensor.type() || task.scale_in != task.scale_out;
+}
+
+void check_encodable(const Task& task, const ModelTensor& stored, Rounding rounding) {
+  const Type& type = output_type(task, stored);
+  const std::string& name = stored.tensor.name();
+  const int64_t row_length = stored.shape.empty() ? 1 : stored.shape.back();
+  if (!type.encodable) throw Error(code::kUnsupported, name, " cannot be written as ", type.name);
+  if (row_length % type.block_weights != 0) {
+    throw Error(code::kUnsupported, name, " has rows of ", row_length, " weights, but ", type.name,
+                " needs a multiple of ", type.block_weights, "; choose another type");
+  }
+  if (type.needs_importance && task.importance.empty()) {
+    throw Error(code::kUnsupported, name, " cannot be written as ", type.name,
+                " without an importance matrix; pass --imatrix, or choose another type with --merged-type");
+  }
+  if (rounding == Rounding::kStochastic && find_codec(type) == nullptr && !stored.applications.empty()) {
+    throw Error(code::kUnsupported, name, " is ", type.name,
+                ", which has no unbiased rounding; choose a wider type with --merged-type");
+  }
+  if (!task.importance.empty()) check_importance(task, stored, row_length);
+}
+
+Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
+    : task_(task),
+      stored_(*delta.weights().stored),
+      type_(output_type(task, stored_)),
+      row_length_(delta.weights().row_length()),
+      is_fresh_(starts_afresh(task, stored_)),
+      rounding_(choose_rounding(delta, rounding)),
+      codec_(type_.is_blocked() && rounding_ == Rounding::kNearest ? nullptr : find_codec(type_)),
+      seed_(rounding_ == Rounding::kNearest ? 0 : seed_of(delta)),
+      relative_importance_(relative_to_mean(task.importance, row_length_)) {}
+
+Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) const {
+  if (find_codec(type_) == nullptr) return Rounding::kNearest;
+  // Given blocks of zeros, the codec searches for a fresh grid. For the types with sub-scales its search is as good as
+  // ggml's and many times faster; with an importance matrix, ggml's is the one that was tuned on models.
+  const bool narrows = type_.bits() < stored_.tensor.type().bits();
+  if (asked == Rounding::kAuto && narrows && type_.block_weights == kSuperBlock && task_.importance.empty())
+    return asked;
+  if (stored_.applications.empty()) return Rounding::kNearest;
+  if (asked != Rounding::kAuto) return asked;
+  // A replacement's values, and those of a finer type, lie anywhere between the new levels: nearest has no bias then.
+  if (stored_.is_replaced() || narrows) return Rounding::kNearest;
+  if (type_.is_blocked()) return is_fresh_ ? Rounding::kStochastic : Rounding::kAuto;
+  if (type_.block_bytes == sizeof(float)) return Rounding::kNearest;
+  return kept_by_nearest(delta.sample(kProbeRuns)) < kLeastKeptByNearest ? Rounding::kStochastic : Rounding::kNearest;
+}
+
+double Encoder::kept_by_nearest(const RowSample& sample) const {
+  Matrix weights = sample.weights;
+  Matrix delta = sample.delta;
+  if (const std::optional<ValueScale>& scale = task_.scale_out) {
+    int64_t row = 0;
+    for (const Range run : sample.runs) {
+      for (Matrix* matrix : {&weights, &delta}) scale->divide(run.scaled(stored_.width), row_length_, matrix->row(row));
+      row += run.size();
+    }
+  }
+  const int64_t count = std::ssize(weights.values);
+  Matrix result = weights;
+  result.add(delta, 1);
+  std::vector<uint8_t> data(type_.bytes(count));
+  find_codec(type_)->encode({data.data(), 0, result.values.data(), 1, count, 0, 0, 0, nullptr, Rounding::kNearest});
+  decode(type_, data.data(), result.values.data(), count);
+  result.add(weights, -1);
+  const double intended = kernels().dot(delta.values.data(), delta.values.data(), count);
+  return intended == 0 ? 1 : kernels().dot(result.values.data(), delta.values.data(), count) / intended;
+}
+
+Tiling Encoder::tiling() const {
+  const Type& input = stored_.tensor.type();
+  const double bits = std::max(input.bits(), type_.bits());
+  // Importance goes by stored rows, and with it ggml looks at a whole row to quantize any of it.
+  if (type_.is_blocked() && !task_.importance.empty() && (codec_ == nullptr || stored_.width != row_length_)) {
+    return {stored_.rows(), stored_.width, row_length_, true, bits};
+  }
+  return {stored_.rows(), stored_.width, std::max(input.block_weights, type_.block_weights), false, bits};
+}
+
+const float* Encoder::importance(const std::vector<float>& columns, const Slab& slab) const {
+  if (columns.empty() || !type_.is_blocked()) return nullptr;
+  const int64_t experts = std::ssize(columns) / row_length_;
+  const int64_t expert = slab.first_index / (element_count(stored_.shape) / experts);
+  return &columns[expert * row_length_ + slab.first_index % row_length_];
+}
+
+bool Encoder::encode(const Slab& slab, uint8_t* data, const float* weights, const float* delta) const {
+  // What the encoder is given: the change alone, or the whole value; in the output's own scale.
+  const float* given = delta;
+  std::vector<float> values;
+  if (reads_weights() || task_.scale_out) {
+    values.assign(delta, delta + slab.size());
+    if (reads_weights()) kernels().add_scaled(values.data(), weights, 1, slab.size());
+    for (int64_t row = 0; row < slab.rows && task_.scale_out; ++row) {
+      task_.scale_out->divide(slab.elements(row), row_length_, &values[row * slab.columns]);
+    }
+    given = values.data();
+  }
+  if (codec_ == nullptr) return encode_with_ggml(slab, data, given, delta);
+
+  const int64_t row_bytes = type_.bytes(slab.row_indices);
+  for (int64_t row = 0; row < slab.rows && is_fresh_; ++row)
+    std::memset(data + row * row_bytes, 0, type_.bytes(slab.columns));
+  return codec_->encode({data, row_bytes, given, slab.rows, slab.columns, seed_, slab.first_index, slab.row_indices,
+                         importance(relative_importance_, slab), rounding_});
+}
+
+bool Encoder::encode_with_ggml(const Slab& slab, uint8_t* data, const float* values, const float* delta) const {
+  const auto is_kept = [&](int64_t first, int64_t count) {
+    return !is_fresh_ && std::all_of(delta + first, delta + first + count, [](float change) { return change == 0; });
+  };
+  if (is_kept(0, slab.size())) return true;
+  std::vector<uint8_t> blocks(type_.bytes(slab.size()));
+  if (!quantize(type_, values, blocks.data(), slab.rows, slab.columns, importance(task_.importance, slab)))
+    return false;
+  for (int64_t first = 0; first < slab.size(); first += type_.block_weights) {
+    if (is_kept(first, type_.block_weights)) continue;
+    std::memcpy(data + type_.bytes(first / slab.columns * slab.row_indices + first % slab.columns),
+                &blocks[type_.bytes(first)], type_.block_bytes);
+  }
+  return true;
+}
+
+}  // namespace lorabake

@@ -1,0 +1,234 @@
+#include "merge/fused_job.h"
+
+#include <cstring>
+#include <functional>
+
+#include "device/cuda/memory.h"
+#include "merge/encoder.h"
+#include "quant/codec.h"
+
+namespace lorabake::cuda {
+namespace {
+
+// The statistics are the host's work, and each run of rows is two transfers.
+constexpr int64_t kSampleWeights = 1 << 17;
+constexpr int64_t kLeastSampleRuns = 8;
+constexpr int64_t kMostSampleRuns = 64;
+// The kernel counts rows and columns in 32 bits.
+constexpr int64_t kLargestSide = 1 << 30;
+
+using Allocation = std::unique_ptr<uint8_t, std::function<void(uint8_t*)>>;
+
+Allocation allocate(Queue queue, int64_t size) {
+  const Runtime& cuda = runtime();
+  return {static_cast<uint8_t*>(cuda.allocate(queue, size)),
+          [&cuda, queue](uint8_t* own) { cuda.release(queue, own); }};
+}
+
+bool is_aligned(const uint8_t* address) { return reinterpret_cast<uintptr_t>(address) % kAlignment == 0; }
+
+int index_of(const Type& type) {
+  return static_cast<int>(std::ranges::find(kFusedTypes, type.name) - std::begin(kFusedTypes));
+}
+
+// From types and shapes. Blocks that are rounded to nearest are ggml's to quantize.
+bool suits_the_kernel(const Task& task, const ModelTensor& stored, const RunOptions& options) {
+  const Type& type = stored.tensor.type();
+  const auto reads_nothing = [](const Application& application) {
+    return application.bound->patch.footprint.reads == Footprint::Reads::kNothing;
+  };
+  return options.mode == Mode::kMerge && !task.compare && !task.scale_in && !starts_afresh(task, stored) &&
+         index_of(type) < std::ssize(kFusedTypes) && stored.shape == stored.tensor.shape() &&
+         stored.tensor.strides().empty() && stored.width % type.block_weights == 0 &&
+         std::max(stored.rows(), stored.width) <= kLargestSide &&
+         std::ranges::all_of(stored.applications, reads_nothing) &&
+         (!type.is_blocked() || (task.importance.empty() && options.rounding != Rounding::kNearest));
+}
+
+std::optional<std::vector<LowRankPiece>> pieces_of(const ModelTensor& stored) {
+  try {
+    return low_rank_pieces(stored);
+  } catch (const Error& error) {
+    if (error.code() != code::kUnsupported) throw;
+    return std::nullopt;
+  }
+}
+
+// All that the kernel reads but the weights, for one transfer: Faults, the Pieces, then their factors.
+class Parcel {
+ public:
+  explicit Parcel(const std::vector<LowRankPiece>& pieces)
+      : piece_count_(static_cast<int32_t>(pieces.size())),
+        factors_start_(Range{0, kPiecesStart + piece_count_ * int64_t{sizeof(Piece)}}.aligned(kAlignment).end),
+        words_(factors_start_ / sizeof(float)) {
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const Piece piece = pack(pieces[i]);
+      std::memcpy(&words_[(kPiecesStart + i * sizeof(Piece)) / sizeof(float)], &piece, sizeof(piece));
+    }
+  }
+
+  int64_t bytes() const { return std::ssize(words_) * int64_t{sizeof(float)}; }
+
+  void deliver(Queue queue, uint8_t* address, Launch& launch) const {
+    runtime().copy(queue, address, words_.data(), bytes());
+    launch.faults = reinterpret_cast<Faults*>(address);
+    launch.pieces = reinterpret_cast<const Piece*>(address + kPiecesStart);
+    launch.piece_count = piece_count_;
+    launch.factors = reinterpret_cast<const float*>(address + factors_start_);
+  }
+
+ private:
+  static constexpr int64_t kPiecesStart = kAlignment;
+
+  Piece pack(const LowRankPiece& piece) {
+    const Range rows = piece.rows.aligned(kPieceRows);
+    const Range columns = piece.columns.aligned(kPieceColumns);
+    return {.up = append(piece.up.transposed(), piece.rows, rows),
+            .down = append(piece.down, piece.columns, columns),
+            .rank = static_cast<int32_t>(piece.down.rows),
+            .first_row = static_cast<int32_t>(rows.begin),
+            .rows = static_cast<int32_t>(rows.size()),
+            .first_column = static_cast<int32_t>(columns.begin),
+            .columns = static_cast<int32_t>(columns.size())};
+  }
+
+  int64_t append(const Matrix& factor, Range own, Range padded) {
+    const int64_t start = std::ssize(words_);
+    words_.resize(start + factor.rows * padded.size());
+    for (int64_t k = 0; k < factor.rows; ++k)
+      std::copy_n(factor.row(k), own.size(), &words_[start + k * padded.size() + own.begin - padded.begin]);
+    return start - factors_start_ / int64_t{sizeof(float)};
+  }
+
+  int32_t piece_count_;
+  int64_t factors_start_;
+  std::vector<float> words_;
+};
+
+// Compares some rows of the device's result with the change that the host computes for them.
+class Gauge {
+ public:
+  Gauge(const TensorDelta& delta, size_t adapter_count)
+      : delta_(delta),
+        stored_(*delta.weights().stored),
+        adapter_count_(adapter_count),
+        sample_(delta.sample(std::clamp(kSampleWeights / stored_.width, kLeastSampleRuns, kMostSampleRuns))) {}
+
+  Statistics measure(Queue queue, const uint8_t* result) const {
+    const Type& type = stored_.tensor.type();
+    Statistics changed(adapter_count_);
+    for (int64_t row = 0; const Range run : sample_.runs) {
+      const Range elements = run.scaled(stored_.width);
+      std::vector<uint8_t> data(type.bytes(elements.size()) + kBlockSlack);
+      runtime().copy(queue, data.data(), result + type.bytes(elements.begin), type.bytes(elements.size()));
+      std::vector<float> merged(elements.size());
+      decode(type, data.data(), merged.data(), elements.size());
+      changed.add_tile(sample_.weights.row(row), sample_.delta.row(row), by_adapter(run), merged.data(),
+                       elements.size());
+      row += run.size();
+    }
+    return extrapolate(changed);
+  }
+
+ private:
+  Matrix by_adapter(Range run) const {
+    if (adapter_count_ == 1) return {};
+    Matrix sum(run.size(), stored_.width);
+    Matrix parts(static_cast<int64_t>(adapter_count_), std::ssize(sum.values));
+    delta_.band(run).add_to({run, {0, stored_.width}, sum.values.data()}, nullptr, &parts);
+    return parts;
+  }
+
+  // Rows that stay as they are are taken to be as large as the sample's.
+  Statistics extrapolate(const Statistics& changed) const {
+    double touched = 0;
+    for (int64_t row = 0; row < stored_.rows(); ++row) touched += delta_.touches({row, row + 1}) ? 1 : 0;
+    const auto sampled = static_cast<double>(std::max<int64_t>(sample_.weights.rows, 1));
+    Statistics unchanged(adapter_count_);
+    unchanged.add_unchanged(sample_.weights);
+    Statistics all(adapter_count_);
+    all.add(changed, std::max(touched / sampled, 1.0));
+    all.add(unchanged, (static_cast<double>(stored_.rows()) - std::max(touched, sampled)) / sampled);
+    return all;
+  }
+
+  const TensorDelta& delta_;
+  const ModelTensor& stored_;
+  size_t adapter_count_;
+  RowSample sample_;
+};
+
+class FinishedJob final : public Job {
+ public:
+  FinishedJob(int64_t bytes, Statistics statistics) : bytes_(bytes), statistics_(std::move(statistics)) {}
+
+  int64_t band_count() const override { return 1; }
+  int64_t run_band(int64_t /*band*/, Workspace& /*workspace*/) override { return bytes_; }
+  void finish(JobOutcome& outcome) const override { outcome.statistics = statistics_; }
+
+ private:
+  int64_t bytes_;
+  Statistics statistics_;
+};
+
+void check_faults(Queue queue, const Launch& launch, const Tensor& tensor) {
+  Faults faults = {};
+  runtime().copy(queue, &faults, launch.faults, sizeof(faults));
+  if (faults.is_damaged != 0) {
+    throw Error(code::kNotFinite, tensor.source()->label(), ": ", tensor.name(),
+                " holds NaN or infinity; the model is damaged");
+  }
+  if (faults.overflows != 0) {
+    throw Error(code::kOverflow, "the result for ", tensor.name(), " is too large for ", tensor.type().name,
+                "; lower the strength");
+  }
+}
+
+// The input, if the kernel can read it where it lies.
+const uint8_t* address_on(Queue queue, const Tensor& input) {
+  const Memory* memory = memory_of(*input.source());
+  const bool is_there = memory != nullptr && memory->queue().device == queue.device;
+  return is_there && is_aligned(memory->address() + input.offset()) ? memory->address() + input.offset() : nullptr;
+}
+
+}  // namespace
+
+std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context) {
+  const Weights& weights = context.weights[task.tensor];
+  const ModelTensor& stored = *weights.stored;
+  const Tensor& input = weights.tensor;
+  const Memory* home = task.sink ? memory_of(*task.sink) : memory_of(*input.source());
+  if (home == nullptr || !suits_the_kernel(task, stored, context.options)) return nullptr;
+  const Queue queue = home->queue();
+  const uint8_t* source = address_on(queue, input);
+  if (task.sink ? !is_aligned(home->address() + task.offset) : source == nullptr) return nullptr;
+  const std::optional<std::vector<LowRankPiece>> pieces = pieces_of(stored);
+  if (!pieces) return nullptr;
+
+  const Parcel parcel(*pieces);
+  const Allocation room = allocate(queue, parcel.bytes());
+  const Allocation dropped = task.sink ? nullptr : allocate(queue, input.bytes());
+  uint8_t* destination = task.sink ? home->address() + task.offset : dropped.get();
+  if (!room || destination == nullptr) return nullptr;
+
+  // These read the input, and so come before it may be overwritten.
+  const TensorDelta delta(context.weights, weights);
+  const Encoder encoder(task, delta, context.options.rounding);
+  const Gauge gauge(delta, context.adapter_count);
+
+  if (source == nullptr) task.sink->copy(task.offset, input.bytes(), *input.source(), input.offset());
+  Launch launch = {};
+  launch.type = index_of(input.type());
+  launch.source = source == nullptr ? destination : source;
+  launch.destination = destination;
+  launch.rows = static_cast<int32_t>(stored.rows());
+  launch.width = static_cast<int32_t>(stored.width);
+  launch.seed = encoder.seed();
+  launch.is_stochastic = encoder.rounding() == Rounding::kStochastic;
+  parcel.deliver(queue, room.get(), launch);
+  if (!runtime().run(queue, launch)) return nullptr;
+  check_faults(queue, launch, input);
+  return std::make_unique<FinishedJob>(input.bytes(), gauge.measure(queue, destination));
+}
+
+}  // namespace lorabake::cuda

@@ -1,0 +1,52 @@
+// One task, prepared, as bands that any thread may do in any order.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "merge/statistics.h"
+#include "merge/task.h"
+
+namespace lorabake {
+
+// A thread's buffers, kept from band to band.
+struct Workspace {
+  std::vector<uint8_t> input;
+  std::vector<uint8_t> output;
+  std::vector<float> tiles;
+};
+
+struct JobOutcome {
+  Statistics statistics;
+  std::vector<float> peaks;
+};
+
+class Job {
+ public:
+  Job() = default;
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  virtual ~Job() = default;
+
+  virtual int64_t band_count() const = 0;
+  // Returns the bytes of output that the band stands for.
+  virtual int64_t run_band(int64_t band, Workspace& workspace) = 0;
+  virtual void finish(JobOutcome& /*outcome*/) const {}
+};
+
+// What all the jobs of a run share.
+struct RunContext {
+  const RunOptions& options;
+  size_t adapter_count;
+  std::vector<Weights> weights;  // of every tensor of the model
+  Device* device;                // where the changes are computed; null: the CPU
+};
+
+bool is_plain_copy(const Task& task, const ModelTensor& stored);
+bool overwrites_its_input(const Task& task, const Tensor& input);
+
+std::unique_ptr<Job> copy_job(const Task& task, const RunContext& context);
+std::unique_ptr<Job> merge_job(const Task& task, const RunContext& context);
+std::unique_ptr<Job> peaks_job(const Task& task, const RunContext& context);
+
+}  // namespace lorabake

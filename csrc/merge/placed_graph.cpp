@@ -1,0 +1,95 @@
+#include "merge/placed_graph.h"
+
+#include "base/cancellation.h"
+#include "device/device.h"
+
+namespace lorabake {
+namespace {
+
+// Bounds the memory of one graph.
+constexpr int64_t kChunkWeights = 1 << 19;
+
+// The runs of stored rows that hold any of these rows of the module.
+std::vector<Range> stored_runs(const Placement& placement, Range module_rows) {
+  const Span& span = placement.module_rows();
+  std::vector<Range> runs;
+  for (int64_t i = span.stored.begin; i < span.stored.end; ++i) {
+    if (!module_rows.contains(span.source(i))) continue;
+    if (placement.transposed) return {placement.rows.stored};
+    if (runs.empty() || runs.back().end != i) runs.push_back({i, i});
+    ++runs.back().end;
+  }
+  return runs;
+}
+
+Matrix gather(const PlacedGraph& placed, Range module_rows) {
+  Matrix result(module_rows.size(), placed.bound.shape.columns);
+  for (const Site& site : placed.bound.sites) {
+    for (const Range run : stored_runs(site.placement, module_rows)) {
+      const Matrix stored = placed.read(site.tensor, run);
+      if (stored.rows == 0) continue;
+      site.placement.clipped(run).for_each_weight(
+          module_rows, [&](int64_t row, int64_t column, int64_t out, int64_t in) {
+            result.row(out - module_rows.begin)[in] = stored.row(row - run.begin)[column] - site.placement.added;
+          });
+    }
+  }
+  return result;
+}
+
+Graph::Node build(const PlacedGraph& placed, Graph& graph, Range chunk, float strength) {
+  Graph::Node weights = placed.reads_weights ? graph.input(gather(placed, chunk)) : nullptr;
+  return placed.loaded.delta(graph, chunk, weights, strength);
+}
+
+// What does not fit the device is cut in half, and left to the CPU when it cannot be.
+Matrix compute(const PlacedGraph& placed, Range chunk, float strength) {
+  if (Device* device = placed.device) {
+    const int64_t weights = chunk.size() * placed.bound.shape.columns;
+    const int64_t group = placed.bound.patch.footprint.row_group;
+    const int64_t middle = chunk.begin + chunk.size() / group / 2 * group;
+    const auto should_split = [&] { return middle > chunk.begin && device->should_split(weights); };
+    if (!should_split()) {
+      Graph graph(device);
+      if (std::optional<Matrix> delta = graph.compute_on_device(build(placed, graph, chunk, strength))) {
+        device->count(weights, true);
+        return std::move(*delta);
+      }
+      device->note_misfit(weights);
+    }
+    if (should_split()) {
+      Matrix delta = compute(placed, {chunk.begin, middle}, strength);
+      const Matrix rest = compute(placed, {middle, chunk.end}, strength);
+      delta.values.insert(delta.values.end(), rest.values.begin(), rest.values.end());
+      delta.rows += rest.rows;
+      return delta;
+    }
+    device->count(weights, false);
+  }
+  Graph graph;
+  return graph.compute(build(placed, graph, chunk, strength));
+}
+
+}  // namespace
+
+std::unique_ptr<Term> PlacedGraph::evaluate(const Placement& placement, float strength) const {
+  const Range rows = placement.rows.stored;
+  const Range columns = placement.columns.stored;
+  const int64_t group = bound.patch.footprint.row_group;
+  const Range needed = placement.module_rows().sources().aligned(group);
+  const int64_t chunk_rows = divide_up(divide_up(kChunkWeights, bound.shape.columns), group) * group;
+
+  Matrix result(rows.size(), columns.size());
+  for (int64_t begin = needed.begin; begin < needed.end; begin += chunk_rows) {
+    const Range chunk = needed.intersect({begin, begin + chunk_rows});
+    if (stored_runs(placement, chunk).empty()) continue;
+    cancellation_point();
+    const Matrix delta = compute(*this, chunk, strength);
+    placement.for_each_weight(chunk, [&](int64_t row, int64_t column, int64_t out, int64_t in) {
+      result.row(row - rows.begin)[column - columns.begin] = delta.row(out - chunk.begin)[in];
+    });
+  }
+  return dense_term(rows, columns, std::move(result));
+}
+
+}  // namespace lorabake

@@ -1,0 +1,152 @@
+#include "merge/run.h"
+
+#include <atomic>
+#include <set>
+
+#include "device/device.h"
+#include "merge/backend.h"
+#include "merge/encoder.h"
+#include "merge/fused_job.h"
+#include "merge/job.h"
+#include "merge/scheduler.h"
+#include "quant/codebooks.h"
+
+namespace lorabake {
+namespace {
+
+int64_t output_bytes(const Task& task, const ModelTensor& stored) {
+  return output_type(task, stored).bytes(element_count(stored.shape));
+}
+
+void check_comparable(const Tensor& finished, const ModelTensor& stored) {
+  if (finished.elements() != element_count(stored.shape)) {
+    throw Error(code::kShapeMismatch, finished.source()->label(), ": ", finished.name(), " is ",
+                shape_text(finished.shape()), ", but should be ", shape_text(stored.shape));
+  }
+  if (!finished.type().decodable)
+    throw Error(code::kUnsupported, finished.name(), " is of type ", finished.type().name,
+                ", which does not hold weights");
+}
+
+void check(const Task& task, const ModelTensor& stored, const RunOptions& options) {
+  if (task.sink) task.sink->check(task.offset, output_bytes(task, stored));
+  if (is_plain_copy(task, stored)) return;
+  const Tensor& input = stored.tensor;
+  if (!input.type().decodable)
+    throw Error(code::kUnsupported, input.name(), " is of type ", input.type().name, ", which does not hold weights");
+  if (task.scale_in) task.scale_in->check(stored);
+  if (task.scale_out) task.scale_out->check(stored);
+  if (overwrites_its_input(task, input) && output_bytes(task, stored) != input.bytes()) {
+    throw Error(code::kUnsupported, input.name(), " changes its size, and so cannot be merged in place");
+  }
+  if (task.compare) {
+    check_comparable(*task.compare, stored);
+  } else if (options.mode != Mode::kPeaks) {
+    check_encodable(task, stored, options.rounding);
+  }
+}
+
+std::vector<Weights> base_weights(const LoraModel& model, const std::vector<Task>& tasks) {
+  std::vector<Weights> weights;
+  std::set<size_t> read_by_others;
+  for (const ModelTensor& stored : model.tensors()) {
+    weights.push_back({&stored, stored.tensor, std::nullopt});
+    for (const Application& application : stored.applications) {
+      if (!application.bound->spans_tensors) continue;
+      for (const Site& site : application.bound->sites) read_by_others.insert(site.tensor);
+    }
+  }
+  for (const Task& task : tasks) {
+    Weights& own = weights[task.tensor];
+    if (task.scale_in) task.scale_in->check(*own.stored);
+    own.scale = task.scale_in;
+    if (read_by_others.contains(task.tensor) && overwrites_its_input(task, own.tensor))
+      own.tensor = own.tensor.snapshot();
+  }
+  return weights;
+}
+
+// The kinds of job that have computed a change.
+struct Routes {
+  std::atomic<bool> is_fused = false;
+  std::atomic<bool> is_banded = false;
+
+  std::string describe(const Device* device) const {
+    std::string banded = device != nullptr && device->has_computed() ? device->name() : "cpu";
+    if (!is_fused) return banded;
+    return is_banded ? "fused+" + banded : "fused";
+  }
+};
+
+std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, Routes& routes) {
+  const ModelTensor& stored = *context.weights[task.tensor].stored;
+  if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
+    return peaks_job(task, context);
+  if (is_plain_copy(task, stored)) return copy_job(task, context);
+  std::unique_ptr<Job> fused = context.options.backend == "cpu" ? nullptr : cuda::fused_job(task, context);
+  (fused ? routes.is_fused : routes.is_banded) = true;
+  return fused ? std::move(fused) : merge_job(task, context);
+}
+
+void build_codebooks(const LoraModel& model, const std::vector<Task>& tasks, const RunOptions& options,
+                     const Schedule& schedule) {
+  std::set<const Type*> built;
+  for (size_t job = 0; job < tasks.size() && options.mode != Mode::kPeaks; ++job) {
+    const ModelTensor& stored = model.tensors()[tasks[job].tensor];
+    const Type& type = output_type(tasks[job], stored);
+    if (tasks[job].compare || is_plain_copy(tasks[job], stored) || !built.insert(&type).second) continue;
+    build_codebook(type, [&] { schedule.report(job, 0); }, options.may_abandon_threads);
+  }
+}
+
+RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std::vector<JobOutcome>& outcomes) {
+  RunResult result;
+  Statistics overall(model.adapter_count());
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const Statistics& own = outcomes[i].statistics;
+    result.tensors.push_back({own.share(), own.noise(), own.adapter_shares(), std::move(outcomes[i].peaks)});
+    // Replacing quantized weights "intends" to undo their quantization error too, which no merge can.
+    const ModelTensor& stored = model.tensors()[tasks[i].tensor];
+    if (!stored.is_replaced() || output_type(tasks[i], stored).bits() >= 16) overall.add(own);
+  }
+  result.adapters = overall.adapter_shares();
+  return result;
+}
+
+}  // namespace
+
+RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunOptions& options) {
+  if (options.threads < 0) throw Error(code::kInvalidArgument, "the number of threads cannot be negative");
+  int64_t total_bytes = 0;
+  std::set<Sink*> files;
+  for (const Task& task : tasks) {
+    const ModelTensor& stored = model.tensors().at(task.tensor);
+    check(task, stored, options);
+    total_bytes += output_bytes(task, stored);
+    if (task.sink && task.sink->address() == nullptr) files.insert(task.sink.get());
+  }
+
+  const std::optional<DeviceInfo> chosen = choose_device(options.backend, model, options.threads);
+  const auto device = chosen ? std::make_unique<Device>(chosen->handle, chosen->name) : nullptr;
+  const RunContext context = {options, model.adapter_count(), base_weights(model, tasks), device.get()};
+  Routes routes;
+  std::vector<JobOutcome> outcomes(tasks.size(), {Statistics(model.adapter_count()), {}});
+  Schedule schedule;
+  schedule.job_count = tasks.size();
+  schedule.threads = options.threads;
+  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context, routes); };
+  schedule.finish = [&](size_t job, const Job& done) { done.finish(outcomes[job]); };
+  schedule.report = [&](size_t job, int64_t bytes) {
+    if (options.progress)
+      options.progress(model.tensors()[tasks[job].tensor].tensor.name(), std::min(bytes, total_bytes), total_bytes);
+  };
+  if (!files.empty()) schedule.background = [&] { return std::ranges::count_if(files, &Sink::write_back) != 0; };
+  build_codebooks(model, tasks, options, schedule);
+  run_schedule(schedule);
+  RunResult result = summarise(model, tasks, outcomes);
+  result.backend = routes.describe(device.get());
+  if (device) result.warnings = device->warnings();
+  return result;
+}
+
+}  // namespace lorabake

@@ -1,0 +1,105 @@
+#include "merge/statistics.h"
+
+#include <cmath>
+
+namespace lorabake {
+namespace {
+
+double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
+
+// Solves a symmetric, positive definite system, whose last column is the right-hand side, into that column.
+void solve(std::vector<std::vector<double>>& system) {
+  for (size_t k = 0; k < system.size(); ++k) {
+    const double pivot = system[k][k];
+    for (double& value : system[k]) value /= pivot;
+    for (size_t i = 0; i < system.size(); ++i) {
+      const double factor = i == k ? 0 : system[i][k];
+      for (size_t j = 0; j < system[i].size(); ++j) system[i][j] -= factor * system[k][j];
+    }
+  }
+}
+
+}  // namespace
+
+void Statistics::Sums::add_tile(const float* change, const float* moved, const float* error, int64_t count) {
+  intended += dot(change, change, count);
+  achieved += dot(change, moved, count);
+  std::vector<float> products(count);
+  kernels().add_multiplied(products.data(), change, error, count);
+  scatter += dot(products.data(), products.data(), count);
+}
+
+void Statistics::Sums::add(const Sums& other, double factor) {
+  intended += factor * other.intended;
+  achieved += factor * other.achieved;
+  scatter += factor * factor * other.scatter;
+}
+
+Share Statistics::Sums::share() const {
+  if (intended == 0) return {};
+  return {achieved / intended, std::sqrt(scatter) / intended};
+}
+
+Statistics::Statistics(size_t adapter_count) : adapters_(adapter_count), overlaps_(adapter_count * adapter_count) {}
+
+void Statistics::add_tile(const float* weights, const float* delta, const Matrix& by_adapter, float* merged,
+                          int64_t count) {
+  float* moved = merged;
+  kernels().add_scaled(moved, weights, -1, count);
+  std::vector<float> error(moved, moved + count);
+  kernels().add_scaled(error.data(), delta, -1, count);
+  weight_squares_ += dot(weights, weights, count);
+  error_squares_ += dot(error.data(), error.data(), count);
+  total_.add_tile(delta, moved, error.data(), count);
+
+  const int64_t adapters = std::ssize(adapters_);
+  if (adapters == 1) adapters_.front() = total_;
+  for (int64_t a = 0; a < by_adapter.rows; ++a) {
+    adapters_[a].add_tile(by_adapter.row(a), moved, error.data(), count);
+    for (int64_t b = a + 1; b < adapters; ++b)
+      overlaps_[a * adapters + b] += dot(by_adapter.row(a), by_adapter.row(b), count);
+  }
+}
+
+void Statistics::add_unchanged(const Matrix& weights) {
+  weight_squares_ += dot(weights.values.data(), weights.values.data(), std::ssize(weights.values));
+}
+
+void Statistics::add(const Statistics& other, double factor) {
+  weight_squares_ += factor * other.weight_squares_;
+  error_squares_ += factor * other.error_squares_;
+  total_.add(other.total_, factor);
+  for (size_t a = 0; a < adapters_.size(); ++a) adapters_[a].add(other.adapters_[a], factor);
+  for (size_t i = 0; i < overlaps_.size(); ++i) overlaps_[i] += factor * other.overlaps_[i];
+}
+
+Share Statistics::share() const { return total_.share(); }
+
+std::optional<double> Statistics::noise() const {
+  const double ratio = std::sqrt(error_squares_ / weight_squares_);
+  return std::isfinite(ratio) ? std::optional(ratio) : std::nullopt;
+}
+
+std::vector<Share> Statistics::adapter_shares() const {
+  // Adapters with the same change cannot be told apart. A slight pull towards the common figure gives it to both.
+  constexpr double kPull = 1e-4;
+  const double common = share().kept.value_or(1);
+  const size_t count = adapters_.size();
+  std::vector<std::vector<double>> system(count, std::vector<double>(count + 1));
+  for (size_t a = 0; a < count; ++a) {
+    const Sums& own = adapters_[a];
+    for (size_t b = 0; b < count; ++b) system[a][b] = overlaps_[std::min(a, b) * count + std::max(a, b)];
+    system[a][a] = own.intended == 0 ? 1 : own.intended * (1 + kPull);
+    system[a][count] = own.achieved + own.intended * kPull * common;
+  }
+  solve(system);
+
+  std::vector<Share> shares;
+  for (size_t a = 0; a < count; ++a) {
+    Share& own = shares.emplace_back(adapters_[a].share());
+    if (own.kept) own.kept = system[a][count];
+  }
+  return shares;
+}
+
+}  // namespace lorabake

@@ -1,0 +1,64 @@
+// What a run is asked to do, and what it reports.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "merge/weights.h"
+#include "quant/kernels/kernels.h"
+
+namespace lorabake {
+
+// One output tensor. It is copied if no patch touches it and its type stays.
+struct Task {
+  size_t tensor = 0;
+  std::shared_ptr<Sink> sink;  // null: the result is computed and dropped
+  int64_t offset = 0;
+  const Type* type = nullptr;     // null: the input's
+  std::vector<float> importance;  // one for each column, expert after expert in a stack; or none
+  std::optional<ValueScale> scale_in;
+  std::optional<ValueScale> scale_out;
+  std::optional<Tensor> compare;  // a finished tensor to measure, instead of making one
+};
+
+enum class Mode : uint8_t {
+  kMerge,
+  kSample,  // only the rows that the statistics use, and nothing is written
+  kPeaks,   // the largest magnitude of the result under each value of `scale_in`, before any rounding
+};
+
+struct RunOptions {
+  Rounding rounding = Rounding::kAuto;
+  Mode mode = Mode::kMerge;
+  int threads = 0;              // 0: all cores
+  std::string backend = "cpu";  // or "auto", a backend or a device; "cpu" also rules out the fused CUDA kernel
+  // Tensor, bytes done, bytes in all. Called on the caller's thread about ten times a second; an exception cancels.
+  std::function<void(const std::string&, int64_t, int64_t)> progress;
+  // Whether a thread may outlive a cancelled run, which is safe only if this code is never unloaded.
+  bool may_abandon_threads = false;
+};
+
+// How much of a change D is in the result M: kept = <M − W, D> / <D, D>. Nothing where D is zero.
+struct Share {
+  std::optional<double> kept;
+  std::optional<double> standard_error;  // what rounding noise alone would move `kept` by
+};
+
+struct TensorResult {
+  Share share;
+  std::optional<double> noise;  // |M − W − D| / |W|
+  std::vector<Share> adapters;
+  std::vector<float> peaks;
+};
+
+struct RunResult {
+  std::vector<TensorResult> tensors;  // one for each task
+  std::vector<Share> adapters;        // over all tasks
+  std::string backend;                // what computed the changes: "cpu", a device, "fused", or several joined by +
+  std::vector<std::string> warnings;
+};
+
+}  // namespace lorabake

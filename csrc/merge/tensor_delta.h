@@ -1,0 +1,82 @@
+// The first stage: the sum of all patches on one stored tensor, in f32, tile by tile.
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "merge/placed_graph.h"
+#include "merge/weights.h"
+
+namespace lorabake {
+
+inline constexpr size_t kAllPatches = std::numeric_limits<size_t>::max();
+
+// The terms that reach one band of rows, in order. It belongs to the thread that made it.
+class BandDelta {
+ public:
+  bool reads_weights() const;
+  // Adds the change to a tile of zeros. `weights` is the same rectangle of the base, if a term reads it. With
+  // `by_adapter`, each adapter's own change is added to the row of its index as well.
+  void add_to(const Tile& delta, const float* weights, Matrix* by_adapter = nullptr, size_t before = kAllPatches) const;
+
+ private:
+  friend class TensorDelta;
+
+  struct Part {
+    const BoundPatch* bound;
+    Range rows;
+    std::shared_ptr<const Term> term;
+  };
+
+  std::vector<Part> parts_;
+};
+
+// Some rows of a tensor, spread over those that change.
+struct RowSample {
+  std::vector<Range> runs;
+  Matrix weights;
+  Matrix delta;
+};
+
+// Making one reads the factors and does any pass that needs the whole module. It is then shared by all threads.
+class TensorDelta {
+ public:
+  // `model` has the weights of every tensor, since a module may span several. Patches from `before` on are left out.
+  // With a device, every change comes from its graph there.
+  TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device = nullptr,
+              size_t before = kAllPatches);
+
+  const Weights& weights() const { return weights_; }
+  // Of the patches' factors and strengths, whatever their names.
+  uint64_t content_hash() const { return hash_.value(); }
+  bool touches(Range rows) const;
+  BandDelta band(Range rows, size_t before = kAllPatches) const;
+  // The weights with the patches applied, not yet rounded.
+  Matrix current(Range rows, size_t before = kAllPatches) const { return current(rows, band(rows, before), before); }
+  RowSample sample(int64_t run_count) const;
+
+ private:
+  struct Step {
+    Application application;
+    std::shared_ptr<const Operator> loaded;
+    std::shared_ptr<const Term> term;  // null: its graph is run for each band
+  };
+
+  void add_patch(const std::vector<Weights>& model, std::span<const Application> applications);
+  Matrix current(Range rows, const BandDelta& band, size_t before) const;
+
+  Weights weights_;
+  Device* device_;
+  std::vector<Step> steps_;
+  Hash hash_;
+};
+
+// Whether some band's change depends on weights outside the band, which must then not be overwritten yet.
+bool reads_across_bands(const ModelTensor& stored);
+
+// A tensor's change as products of factors. Throws, naming the algorithm, if it has no such form.
+std::vector<LowRankPiece> low_rank_pieces(const ModelTensor& stored);
+
+}  // namespace lorabake

@@ -1,0 +1,70 @@
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+#include "quant/kernels/kernels.h"
+
+namespace lorabake {
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+namespace {
+
+struct KernelSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+std::vector<KernelSet> find_sets() {
+  std::vector<KernelSet> sets;
+#ifdef LORABAKE_X86_KERNELS
+  // Every processor with AVX2 has F16C, for which not every compiler can ask.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  if (has_avx2 && has_avx512) sets.push_back({"avx512", &avx512::kKernels});
+  if (has_avx2) sets.push_back({"avx2", &avx2::kKernels});
+#endif
+#ifdef __ARM_NEON
+  sets.push_back({"neon", &baseline::kKernels});
+#else
+  sets.push_back({"portable", &baseline::kKernels});
+#endif
+  return sets;
+}
+
+const std::vector<KernelSet>& runnable_sets() {
+  static const std::vector<KernelSet> sets = find_sets();
+  return sets;
+}
+
+const Kernels& choose() {
+  const char* wanted = std::getenv("LORABAKE_KERNELS");
+  if (wanted == nullptr || *wanted == '\0') return *runnable_sets().front().kernels;
+  for (const KernelSet& set : runnable_sets()) {
+    if (std::string_view(wanted) == set.name) return *set.kernels;
+  }
+  throw Error(code::kInvalidArgument, "LORABAKE_KERNELS names ", wanted, ", which this processor cannot run");
+}
+
+}  // namespace
+
+const Kernels& kernels() {
+  static const Kernels& chosen = choose();
+  return chosen;
+}
+
+const char* kernel_set_name(int index) {
+  return index < std::ssize(runnable_sets()) ? runnable_sets()[index].name : nullptr;
+}
+
+}  // namespace lorabake

@@ -1,0 +1,57 @@
+// The hot loops, behind a table that is filled once for each instruction set.
+//
+// This header is compiled with every set's flags, so it holds plain data only: an inline function here could be
+// linked in its AVX-512 form and then called on a processor without it.
+#pragma once
+
+#include <cstdint>
+
+namespace lorabake {
+
+// The right-hand factor of a product is packed as [panel][rank][kPanelColumns], padded with zeros.
+inline constexpr int64_t kPanelColumns = 32;
+
+// Codecs may read, but never write, this far past the last block.
+inline constexpr int64_t kBlockSlack = 64;
+
+enum class Rounding : uint8_t { kAuto, kNearest, kStochastic };
+
+// Rows of stored weights, and the change to round into them.
+struct EncodeJob {
+  uint8_t* data;       // updated in place; weights and blocks whose change is zero keep their bytes
+  int64_t row_bytes;   // from one row of `data` to the next
+  const float* delta;  // [rows][columns]
+  int64_t rows;
+  int64_t columns;  // a whole number of blocks
+  // A weight's random draw depends on the seed and on its index in the tensor, and on nothing else.
+  uint64_t seed;
+  int64_t first_index;
+  int64_t row_indices;      // from one row's first index to the next
+  const float* importance;  // [columns], 1 for the tensor's average column; or null
+  // Blocks take kAuto or kStochastic (ggml does their nearest); floats take kNearest or kStochastic.
+  Rounding rounding;
+};
+
+struct Codec {
+  const char* type;
+  void (*decode)(const uint8_t* data, int64_t row_bytes, float* values, int64_t rows, int64_t columns);
+  bool (*encode)(const EncodeJob& job);  // false if a result is not finite in this type
+};
+
+struct Kernels {
+  // out[rows][columns], `stride` apart, += left[rows][rank] · panels
+  void (*add_product)(const float* left, const float* panels, int64_t rank, float* out, int64_t stride, int64_t rows,
+                      int64_t columns);
+  void (*add_scaled)(float* out, const float* values, float factor, int64_t count);
+  void (*add_multiplied)(float* out, const float* first, const float* second, int64_t count);
+  float (*dot)(const float* first, const float* second, int64_t count);
+  const Codec* codecs;
+  int codec_count;
+};
+
+// The best set for this processor, unless the environment variable LORABAKE_KERNELS names another.
+const Kernels& kernels();
+// The names of the sets that this processor can run, best first; null past the last.
+const char* kernel_set_name(int index);
+
+}  // namespace lorabake

@@ -1,0 +1,65 @@
+// Between random moves and rounding to nearest: moving only the codes that have furthest to go.
+//
+// The moves are multiplied by a gain and rounded to nearest, with the gain at which the block keeps as much of the
+// change as the moves themselves would. That has about half the noise of random moves, and the gain tends to 1 as
+// the change grows. The price is a bias towards the columns that change most.
+#pragma once
+
+#include "quant/rounding/block.h"
+
+namespace lorabake::LORABAKE_ISA {
+
+template <class Levels>
+LORABAKE_INLINE F nearest_move(F level, F move) {
+  return nearest_level<Levels>(level + move) - level;
+}
+
+// <result − weight, change>, if each level moves by `move_of(i)`.
+template <class Grid, class Move>
+LORABAKE_INLINE F kept_by(const Block<Grid>& block, const F (&delta)[Grid::kWeights], Move move_of) {
+  F kept = {};
+  for (int group = 0, i = 0; group < Grid::kGroups; ++group) {
+    F sum = {};
+    for (int n = 0; n < Grid::kGroupWeights; ++n, ++i) sum += move_of(i) * delta[i];
+    kept += sum * block.step(group);
+  }
+  return kept;
+}
+
+// Takes `moves`, in steps, the share `sharpness` of the way to whole moves.
+template <class Grid>
+LORABAKE_RULE void sharpen(const Block<Grid>& block, const F (&delta)[Grid::kWeights], F sharpness,
+                           F (&moves)[Grid::kWeights]) {
+  using Levels = typename Grid::Levels;
+  constexpr int kHalvings = 6;
+  const F wanted = kept_by(block, delta, [&](int i) { return moves[i]; });
+
+  // Bisects 1 / gain, for one gain that keeps too little and one that keeps enough.
+  F low_gain = {};
+  F low_kept = {};
+  F high_gain = {};
+  F high_kept = {};
+  F inverse = splat(0.75F);
+  float stride = 0.375F;
+  for (int halving = 0; halving < kHalvings; ++halving, stride /= 2) {
+    const F gain = 1.0F / inverse;
+    const F kept = kept_by(block, delta, [&](int i) { return nearest_move<Levels>(block.level[i], gain * moves[i]); });
+    const I is_enough = kept >= wanted;
+    low_gain = is_enough ? low_gain : gain;
+    low_kept = is_enough ? low_kept : kept;
+    high_gain = is_enough ? gain : high_gain;
+    high_kept = is_enough ? kept : high_kept;
+    inverse += is_enough ? splat(stride) : splat(-stride);
+  }
+
+  // The mixture of the two that keeps exactly what is wanted.
+  const F high_share = divide_or_zero(wanted - low_kept, high_kept - low_kept);
+  sharpness = high_kept > low_kept ? sharpness : F{};
+  for (int i = 0; i < Grid::kWeights; ++i) {
+    const F low = nearest_move<Levels>(block.level[i], low_gain * moves[i]);
+    const F high = nearest_move<Levels>(block.level[i], high_gain * moves[i]);
+    moves[i] += sharpness * (low + high_share * (high - low) - moves[i]);
+  }
+}
+
+}  // namespace lorabake::LORABAKE_ISA

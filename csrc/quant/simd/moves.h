@@ -1,0 +1,121 @@
+// Moving data between memory and lanes, and across lanes.
+#pragma once
+
+#include <utility>
+
+#include "quant/simd/lanes.h"
+
+namespace lorabake::LORABAKE_ISA {
+
+template <class Vector>
+LORABAKE_INLINE Vector load(const void* from) {
+  Vector result;
+  std::memcpy(&result, from, sizeof(result));
+  return result;
+}
+
+template <class Vector>
+LORABAKE_INLINE void store(void* to, Vector value) {
+  std::memcpy(to, &value, sizeof(value));
+}
+
+// kLanes unsigned integers of 8, 16 or 32 bits. GCC 12 does the portable conversions in halves, hence the intrinsics.
+template <class Word>
+LORABAKE_INLINE U load_widened(const void* from) {
+  if constexpr (sizeof(Word) == 4) return load<U>(from);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Word) == 2)
+    return __builtin_bit_cast(U, _mm512_maskz_cvtepu16_epi32(kEveryLane, load<__m256i>(from)));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Word) == 2) return __builtin_bit_cast(U, _mm256_cvtepu16_epi32(load<__m128i>(from)));
+#endif
+  typedef Word Narrow __attribute__((vector_size(sizeof(Word) * kLanes)));  // NOLINT(modernize-use-using): GCC needs it
+  return __builtin_convertvector(load<Narrow>(from), U);
+}
+
+template <class Word>
+LORABAKE_INLINE void store_narrowed(void* to, U value) {
+  typedef Word Narrow __attribute__((vector_size(sizeof(Word) * kLanes)));  // NOLINT(modernize-use-using): GCC needs it
+  store(to, __builtin_convertvector(value, Narrow));
+}
+
+LORABAKE_INLINE U lane_numbers() {
+  U result;
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = lane;
+  return result;
+}
+
+// Within each run of Run lanes: a[Start], b[Start], a[Start + 1], b[Start + 1], ...
+template <int Run, int Start, int... Lane>
+LORABAKE_INLINE U interleave(U a, U b, std::integer_sequence<int, Lane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Lane / Run * Run + Start + Lane % Run / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, U{(Lane / Run * Run + Start + Lane % Run / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+// Transposes the squares of Side lanes that lie side by side in Side rows. Each round of interleaving rotates the bits
+// of an element's (row, lane) index by one.
+template <int Side>
+LORABAKE_INLINE void transpose_squares(U* rows) {
+  constexpr auto kIndices = std::make_integer_sequence<int, kLanes>();
+#pragma GCC unroll 4
+  for (int round = 1; round < Side; round *= 2) {
+    U mixed[Side];
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; i += 2) {
+      mixed[i] = interleave<Side, 0>(rows[i / 2], rows[(i + Side) / 2], kIndices);
+      mixed[i + 1] = interleave<Side, Side / 2>(rows[i / 2], rows[(i + Side) / 2], kIndices);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i) rows[i] = mixed[i];
+  }
+}
+
+LORABAKE_INLINE void transpose(U (&rows)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // AVX2 interleaves only within each half of a register. So two quarters change places, and each is turned in itself.
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const auto upper = __builtin_bit_cast(__m256i, rows[i]);
+    const auto lower = __builtin_bit_cast(__m256i, rows[i + 4]);
+    rows[i] = __builtin_bit_cast(U, _mm256_permute2x128_si256(upper, lower, 0x20));
+    rows[i + 4] = __builtin_bit_cast(U, _mm256_permute2x128_si256(upper, lower, 0x31));
+  }
+  transpose_squares<4>(rows);
+  transpose_squares<4>(rows + 4);
+#else
+  transpose_squares<kLanes>(rows);
+#endif
+}
+
+// Word w of row r goes to lane r of columns[w]. Lanes past the last row repeat it. `words` is a multiple of kLanes.
+[[gnu::noinline]] inline void rows_to_lanes(const void* from, int64_t row_bytes, int rows, void* columns, int words) {
+  const uint8_t* starts[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    starts[lane] = static_cast<const uint8_t*>(from) + (lane < rows ? lane : rows - 1) * row_bytes;
+  }
+  for (int64_t word = 0; word < words; word += kLanes) {
+    U square[kLanes];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) square[lane] = load<U>(starts[lane] + 4 * word);
+    transpose(square);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) store(static_cast<U*>(columns) + word + i, square[i]);
+  }
+}
+
+// The reverse, into kLanes rows of `words` words, one after another.
+[[gnu::noinline]] inline void lanes_to_rows(const void* columns, int words, void* to) {
+  for (int64_t word = 0; word < words; word += kLanes) {
+    U square[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = load<U>(static_cast<const U*>(columns) + word + i);
+    transpose(square);
+#pragma GCC unroll 16
+    for (int64_t lane = 0; lane < kLanes; ++lane) store(static_cast<uint32_t*>(to) + lane * words + word, square[lane]);
+  }
+}
+
+}  // namespace lorabake::LORABAKE_ISA
