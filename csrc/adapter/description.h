@@ -15,12 +15,12 @@ struct ModuleInfo {
   std::string algorithm;  // empty if the keys make no patch
   std::string problem;    // why they make none
   std::optional<int64_t> rank;
-  std::optional<float> scale;
-  std::string scale_source;
+  std::optional<float> scaling;
+  std::string scaling_source;
   std::optional<double> change_rms;  // of the scaled delta, unless it depends on the base or is costly
 };
 
-// `measure` reads the factors, for `change_rms`.
+// Describes each module. `measure` reads the factors, for `change_rms`.
 std::vector<ModuleInfo> describe(const AdapterData& adapter, bool measure);
 
 }  // namespace lorabake

@@ -86,7 +86,7 @@ AdapterData gguf_adapter(std::string name, const Header& header) {
     adapter.tensors.push_back(factor.renamed(module + (is_up == is_embedding ? ".lora_A" : ".lora_B")));
     if (architecture != nullptr) adapter.architecture = *architecture;
     if (is_up && alpha != 0 && tensor.elements() > 0 && !tensor.shape().empty()) {
-      adapter.scales[module] = alpha / static_cast<double>(tensor.shape().back());
+      adapter.scalings[module] = alpha / static_cast<double>(tensor.shape().back());
     }
   }
   return adapter;

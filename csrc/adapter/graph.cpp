@@ -15,7 +15,7 @@ namespace lorabake {
 namespace {
 
 // The largest graph is BOFT's, with about fifteen nodes for each of its stages.
-constexpr size_t kMostNodes = 1024;
+constexpr size_t kMaxNodes = 1024;
 
 // The bits of magnitudes are in the same order as their values, and integers are compared many at a time.
 float largest_magnitude(const std::vector<float>& values) {
@@ -45,10 +45,9 @@ Matrix download(Graph::Node node) {
 
 Graph::Graph(Device* device)
     : device_(device),
-      context_(
-          ggml_init({.mem_size = kMostNodes * ggml_tensor_overhead() + ggml_graph_overhead_custom(kMostNodes, false),
-                     .mem_buffer = nullptr,
-                     .no_alloc = true})) {}
+      context_(ggml_init({.mem_size = kMaxNodes * ggml_tensor_overhead() + ggml_graph_overhead_custom(kMaxNodes, false),
+                          .mem_buffer = nullptr,
+                          .no_alloc = true})) {}
 
 Graph::Node Graph::input(Matrix matrix) {
   Node node = ggml_new_tensor_2d(context(), GGML_TYPE_F32, matrix.columns, matrix.rows);
@@ -81,10 +80,10 @@ Graph::Node Graph::product_by_rows(Node left, Node right) {
 // The power of two, and so the exact factor, that brings a node's bound near the top of half's range.
 float Graph::normaliser(Node node) {
   constexpr int kTopExponent = 14;
-  constexpr int kLargestShift = 60;  // two of them still multiply to a float
+  constexpr int kMaxShift = 60;  // two of them still multiply to a float
   const double largest = bound(node);
   if (!std::isnormal(largest)) return 1;
-  return std::ldexp(1.0F, std::clamp(kTopExponent - std::ilogb(largest), -kLargestShift, kLargestShift));
+  return std::ldexp(1.0F, std::clamp(kTopExponent - std::ilogb(largest), -kMaxShift, kMaxShift));
 }
 
 // No element of the node is larger than this in magnitude.
@@ -117,7 +116,7 @@ double Graph::bound(Node node) {
 
 ggml_cgraph* Graph::finish(Node result) const {
   ggml_set_output(result);
-  ggml_cgraph* graph = ggml_new_graph_custom(context(), kMostNodes, false);
+  ggml_cgraph* graph = ggml_new_graph_custom(context(), kMaxNodes, false);
   ggml_build_forward_expand(graph, result);
   return graph;
 }

@@ -15,7 +15,8 @@ namespace lorabake {
 
 class Device;
 
-// ggml ends the process on a shape that does not fit, so algorithms check theirs before they build anything.
+// Owns a graph's nodes and inputs. ggml ends the process on a shape that does not fit, so algorithms check theirs
+// before they build anything.
 class Graph {
  public:
   using Node = ggml_tensor*;
@@ -38,7 +39,7 @@ class Graph {
   }
 
   Matrix compute(Node result);
-  // Nothing if the device has no memory for it.
+  // The result, or nothing if the device has no memory for it.
   std::optional<Matrix> compute_on_device(Node result);
 
  private:

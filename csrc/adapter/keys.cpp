@@ -6,11 +6,11 @@ namespace lorabake {
 namespace {
 
 struct Spelling {
+  std::string_view spelling;
   std::string_view suffix;
-  std::string_view role;
 };
 
-// Each may be followed by PEFT's name for the adapter, and by ".weight". A suffix precedes any that it ends with.
+// Each may be followed by PEFT's name for the adapter, and by ".weight". A spelling precedes any that it ends with.
 constexpr Spelling kSpellings[] = {
     {".lora_down", "lora_down.weight"},
     {".lora_up", "lora_up.weight"},
@@ -33,8 +33,8 @@ constexpr Spelling kSpellings[] = {
     {".p_layer", "p_layer"},
 };
 
-// Roles with one spelling, which only the adapter's name may follow.
-constexpr std::string_view kRoles[] = {
+// Suffixes with one spelling, which only the adapter's name may follow.
+constexpr std::string_view kSuffixes[] = {
     "alpha", "scale", "lora_embedding_A", "lora_embedding_B", "dora_scale", "magnitude", "hada_w1_a", "hada_w1_b",
     "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2", "lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a",
     "lokr_w2_b", "lokr_t2", "oft_blocks", "rescale", "oft_series_terms", "on_input", "ia3_l", "diff", "diff_b",
@@ -46,26 +46,26 @@ std::string_view without(std::string_view name, std::string_view ending) {
   return name.ends_with(ending) ? name.substr(0, name.size() - ending.size()) : name;
 }
 
-Key make_key(std::string_view module, std::string_view role) {
+Key make_key(std::string_view module, std::string_view suffix) {
   // Old diffusers files hang the factors on the attention's processor, which no model has as a module.
   constexpr std::string_view kProcessor = ".processor.";
   std::string name(module);
   if (const size_t at = name.find(kProcessor); at != std::string::npos) name.erase(at, kProcessor.size() - 1);
-  return {std::move(name), role};
+  return {std::move(name), suffix};
 }
 
 std::optional<Key> by_spelling(std::string_view stem) {
-  for (const auto& [suffix, role] : kSpellings) {
-    if (stem.ends_with(suffix)) return make_key(without(stem, suffix), role);
+  for (const auto& [spelling, suffix] : kSpellings) {
+    if (stem.ends_with(spelling)) return make_key(without(stem, spelling), suffix);
   }
   return std::nullopt;
 }
 
-std::optional<Key> by_role(std::string_view stem) {
+std::optional<Key> by_suffix(std::string_view stem) {
   const size_t dot = stem.rfind('.');
   if (dot == std::string_view::npos) return std::nullopt;
-  for (const std::string_view role : kRoles) {
-    if (stem.substr(dot + 1) == role) return make_key(stem.substr(0, dot), role);
+  for (const std::string_view suffix : kSuffixes) {
+    if (stem.substr(dot + 1) == suffix) return make_key(stem.substr(0, dot), suffix);
   }
   return std::nullopt;
 }
@@ -90,16 +90,16 @@ std::optional<Key> by_xlabs_spelling(std::string_view stem) {
 Key parse_key(std::string_view key) {
   for (const std::string_view ending : {".scale_weight", ".weight_scale", ".weight_scale_inv"}) {
     const Key factor = key.ends_with(ending) ? parse_key(without(key, ending)) : Key{};
-    if (!factor.role.empty()) return {factor.module, "factor_scale"};
+    if (!factor.suffix.empty()) return {factor.module, "factor_scale"};
   }
   if (key.ends_with(".bias")) {
     const std::optional<Key> owner = by_spelling(without_adapter_name(without(key, ".bias")));
-    return owner && owner->role == "lora_up.weight" ? Key{owner->module, "lora_up.bias"} : Key{std::string(key), {}};
+    return owner && owner->suffix == "lora_up.weight" ? Key{owner->module, "lora_up.bias"} : Key{std::string(key), {}};
   }
   const std::string_view stem = without_adapter_name(without(key, ".weight"));
   if (auto found = by_spelling(stem)) return *found;
   if (auto found = by_xlabs_spelling(stem)) return *found;
-  if (auto found = by_role(without(key, ".default"))) return *found;
+  if (auto found = by_suffix(without(key, ".default"))) return *found;
   return {std::string(key), {}};
 }
 

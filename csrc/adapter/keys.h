@@ -1,4 +1,4 @@
-// An adapter's key is a module, with its prefix, and a suffix that gives the tensor's role in it.
+// An adapter's key is a module, with its prefix, and a suffix that says which of the module's tensors it is.
 #pragma once
 
 #include <string>
@@ -8,9 +8,10 @@ namespace lorabake {
 
 struct Key {
   std::string module;
-  std::string_view role;  // the suffix's one canonical spelling; empty if it has none that we know
+  std::string_view suffix;  // in its canonical spelling; empty if it has none that we know
 };
 
+// Splits a key in any trainer's spelling. One without a known suffix is all module.
 Key parse_key(std::string_view key);
 
 }  // namespace lorabake

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "adapter/fitting.h"
+#include "adapter/shape_checks.h"
 #include "base/limits.h"
 
 namespace lorabake {
@@ -26,14 +26,14 @@ bool is_bundled_embedding(const Module& module) {
   return module.name().starts_with("bundle_emb.") || module.name() == "emb_params";
 }
 
-// Faults of one module, which the caller may choose to skip. Anything else spoils the whole adapter.
+// Whether the error is the fault of one module, which the caller may skip. Anything else spoils the whole adapter.
 bool is_skippable(const Error& error) {
   return error.code() == code::kUnmatchedKeys || error.code() == code::kShapeMismatch ||
          error.code() == code::kIncompleteAdapter || error.code() == code::kUnsupported;
 }
 
 Error not_found(const Module& module, Parameter parameter) {
-  if (module.is_bare()) {
+  if (module.is_full_parameter()) {
     return Error(code::kUnmatchedKeys, "it is neither part of a known algorithm nor the name of a tensor of the model");
   }
   const char* what = parameter == Parameter::kBias ? "bias" : "tensor";
@@ -46,7 +46,7 @@ std::shared_ptr<const Layout> direct_layout(const std::map<std::string, std::vec
   return layout;
 }
 
-// A whole placement that is larger than its tensor makes the tensor grow.
+// Whether the patch makes the tensor grow: its one placement is whole, and larger than the tensor.
 bool outgrows(const BoundPatch& bound, const ModelTensor& stored) {
   return bound.sites.size() == 1 && bound.sites.front().placement.is_whole(bound.shape) &&
          bound.shape.axes.size() == stored.shape.size() && element_count(bound.shape.axes) > stored.tensor.elements();
@@ -56,14 +56,14 @@ int64_t input_width(const BoundPatch& bound, const Site& site, const ModelTensor
   return outgrows(bound, stored) ? stored.tensor.columns() : site.placement.width;
 }
 
-// All patches on a tensor must see it as the same matrix: those of earlier modules, and those of this one.
+// Throws unless all patches on a tensor see it as the same matrix: those of earlier modules, and those of this one.
 void check_widths(const std::vector<BoundPatch>& placed, const std::vector<ModelTensor>& tensors) {
   std::map<size_t, int64_t> widths;
   for (const BoundPatch& bound : placed) {
     for (const Site& site : bound.sites) {
       const ModelTensor& stored = tensors[site.tensor];
       const int64_t width = input_width(bound, site, stored);
-      if (widths.try_emplace(site.tensor, stored.is_viewed ? stored.input_width : width).first->second == width)
+      if (widths.try_emplace(site.tensor, stored.has_fixed_width ? stored.input_width : width).first->second == width)
         continue;
       throw Error(code::kUnsupported, "another patch sees ", stored.tensor.name(),
                   " in a different shape; merge them one after the other");
@@ -82,12 +82,12 @@ void grow(ModelTensor& stored, const ModuleShape& shape, Binding& binding) {
 }  // namespace
 
 bool ModelTensor::is_replaced() const {
-  return std::ranges::any_of(applications, [](const Application& each) { return each.bound->patch.replaces; });
+  return std::ranges::any_of(patches, [](const AppliedPatch& each) { return each.bound->patch.replaces; });
 }
 
 std::set<size_t> ModelTensor::adapters() const {
   std::set<size_t> result;
-  for (const Application& application : applications) result.insert(application.bound->adapter);
+  for (const AppliedPatch& applied : patches) result.insert(applied.bound->adapter);
   return result;
 }
 
@@ -112,7 +112,7 @@ size_t LoraModel::index_of(const std::string& role, const std::string& name) con
   return found->second;
 }
 
-LoraModel LoraModel::excerpt(size_t tensor, Tensor bytes) const {
+LoraModel LoraModel::subset(size_t tensor, Tensor bytes) const {
   LoraModel result({}, nullptr);
   result.adapter_count_ = adapter_count_;
   std::map<size_t, size_t> new_indices;
@@ -126,16 +126,16 @@ LoraModel LoraModel::excerpt(size_t tensor, Tensor bytes) const {
 
   std::map<const BoundPatch*, std::shared_ptr<BoundPatch>> renumbered;
   for (size_t i = 0; i < result.tensors_.size(); ++i) {  // which grows meanwhile
-    std::vector<Application> applications = result.tensors_[i].applications;
-    for (Application& application : applications) {
-      std::shared_ptr<BoundPatch>& copy = renumbered[application.bound.get()];
+    std::vector<AppliedPatch> patches = result.tensors_[i].patches;
+    for (AppliedPatch& applied : patches) {
+      std::shared_ptr<BoundPatch>& copy = renumbered[applied.bound.get()];
       if (!copy) {
-        copy = std::make_shared<BoundPatch>(*application.bound);
+        copy = std::make_shared<BoundPatch>(*applied.bound);
         for (Site& site : copy->sites) site.tensor = include(site.tensor);
       }
-      application.bound = copy;
+      applied.bound = copy;
     }
-    result.tensors_[i].applications = std::move(applications);
+    result.tensors_[i].patches = std::move(patches);
   }
   return result;
 }
@@ -165,7 +165,8 @@ Binding LoraModel::add(const AdapterData& adapter, const AdapterUse& use) {
   return binding;
 }
 
-// An exact name anywhere beats a flattened one.
+// The target that a module names, among the components that `use` allows or among the others. An exact name anywhere
+// beats a flattened one.
 LoraModel::Match LoraModel::find(const std::string& module, Parameter parameter, const AdapterUse& use,
                                  bool among_allowed) const {
   const std::vector<std::string_view> endings = endings_of(parameter);
@@ -190,14 +191,14 @@ void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claim
       if (patch.replaces) {
         limit::kReplacements.check(static_cast<int64_t>(claims.count(claim)) + 1,
                                    "what the adapter has for this layer");
-      } else if (const auto rival = claims.find(claim); rival != claims.end()) {
+      } else if (const auto other = claims.find(claim); other != claims.end()) {
         // Two spellings of one layer may be meant for different loaders, or to be added up.
-        throw Error(code::kUnsupported, "the adapter also changes this layer as ", rival->second,
+        throw Error(code::kUnsupported, "the adapter also changes this layer as ", other->second,
                     ", and merging both might double it");
       }
       own.emplace(claim, module.name());
       placed.push_back(place(std::move(patch), match));
-    } else if (placed.empty() && set_aside(module, patch.parameter, use, binding)) {
+    } else if (placed.empty() && count_if_for_other_model(module, patch.parameter, use, binding)) {
       return;
     } else if (!patch.is_optional) {
       throw not_found(module, patch.parameter);
@@ -210,7 +211,8 @@ void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claim
 }
 
 // Accounts for a module that belongs to another role's model, or to a component that no input holds.
-bool LoraModel::set_aside(const Module& module, Parameter parameter, const AdapterUse& use, Binding& binding) const {
+bool LoraModel::count_if_for_other_model(const Module& module, Parameter parameter, const AdapterUse& use,
+                                         Binding& binding) const {
   const auto absent = std::ranges::find_if(names_, [&](const NameIndex& names) {
     return !names.component().absent_flag.empty() && names.has_prefix_of(module.name());
   });
@@ -229,13 +231,13 @@ BoundPatch LoraModel::place(Patch patch, const Match& match) const {
   if (match.target->placements.empty())
     throw Error(code::kUnsupported, "the model's file does not store this parameter");
   const std::string& role = match.component->role;
-  std::vector<const ModelTensor*> holders;
-  holders.reserve(match.target->placements.size());
+  std::vector<const ModelTensor*> stored;
+  stored.reserve(match.target->placements.size());
   for (const Placement& placement : match.target->placements)
-    holders.push_back(&tensors_[index_of(role, placement.tensor)]);
-  check_placements(*match.target, holders);
+    stored.push_back(&tensors_[index_of(role, placement.tensor)]);
+  check_placements(*match.target, stored);
 
-  const Target target = fit(patch, *match.target, *holders.front());
+  const Target target = match_target(patch, *match.target, *stored.front());
   check_expansion(patch, target.shape);
   BoundPatch bound = {std::move(patch), target.shape, {}};
   for (const Placement& placement : target.placements)
@@ -249,19 +251,19 @@ void LoraModel::apply(BoundPatch patch, const AdapterUse& use, Binding& binding)
   patch.adapter = adapter_count_ - 1;
   const auto bound = std::make_shared<const BoundPatch>(std::move(patch));
   binding.algorithms.insert(bound->patch.algorithm);
-  if (bound->patch.scale) binding.scale_sources.insert(bound->patch.scale->source);
+  if (bound->patch.scaling) binding.scaling_sources.insert(bound->patch.scaling->source);
   if (!bound->patch.warning.empty()) binding.warnings.insert(bound->patch.warning);
 
   for (size_t site = 0; site < bound->sites.size(); ++site) {
     ModelTensor& stored = tensors_[bound->sites[site].tensor];
     // A patch may read a tensor that it does not change, so the view is fixed even at strength 0.
-    if (!stored.is_viewed) stored.input_width = stored.width = input_width(*bound, bound->sites[site], stored);
-    stored.is_viewed = true;
+    if (!stored.has_fixed_width) stored.input_width = stored.width = input_width(*bound, bound->sites[site], stored);
+    stored.has_fixed_width = true;
     const float strength = use.strength * (use.factor ? use.factor(stored.tensor.name()) : 1);
     if (!std::isfinite(strength)) throw Error(code::kInvalidArgument, "the strength must be a finite number");
     if (strength == 0) continue;
     if (outgrows(*bound, stored)) grow(stored, bound->shape, binding);
-    stored.applications.push_back({bound, site, strength});
+    stored.patches.push_back({bound, site, strength});
   }
 }
 

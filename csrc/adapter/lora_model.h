@@ -21,6 +21,7 @@ struct Site {
   Placement placement;
 };
 
+// A patch, with the places in the model that it changes.
 struct BoundPatch {
   Patch patch;
   ModuleShape shape;
@@ -30,7 +31,8 @@ struct BoundPatch {
   bool spans_tensors = false;  // changing one of its tensors takes the weights of another
 };
 
-struct Application {
+// A bound patch at one of its sites, with the strength that it has there.
+struct AppliedPatch {
   std::shared_ptr<const BoundPatch> bound;
   size_t site = 0;
   float strength = 1;
@@ -38,14 +40,15 @@ struct Application {
   const Placement& placement() const { return bound->sites[site].placement; }
 };
 
+// A tensor of the model, with the patches on it.
 struct ModelTensor {
-  std::string role;
+  std::string role;  // which of a pipeline's models holds it
   Tensor tensor;
-  Shape shape;                            // of the result, which may be larger than the input's
-  int64_t input_width = 0;                // of the matrix that the placements see
-  int64_t width = 0;                      // the same, in the result
-  bool is_viewed = false;                 // a placement has fixed those widths
-  std::vector<Application> applications;  // in order
+  Shape shape;                        // of the result, which may be larger than the input's
+  int64_t input_width = 0;            // of the matrix that the placements see
+  int64_t width = 0;                  // the same, in the result
+  bool has_fixed_width = false;       // a placement has fixed those widths
+  std::vector<AppliedPatch> patches;  // in order
 
   int64_t rows() const { return width == 0 ? 0 : element_count(shape) / width; }
   bool is_replaced() const;
@@ -66,7 +69,7 @@ struct Binding {
   std::map<std::pair<std::string, std::string>, size_t> absent;  // keys, by component and the flag that takes it
   std::set<std::string> warnings;
   std::set<std::string> algorithms;
-  std::set<std::string> scale_sources;
+  std::set<std::string> scaling_sources;
 };
 
 struct AdapterUse {
@@ -87,9 +90,9 @@ class LoraModel {
   const std::vector<ModelTensor>& tensors() const { return tensors_; }
   // Throws if there is no such tensor.
   size_t index_of(const std::string& role, const std::string& name) const;
-  // All that a run needs for one tensor, which becomes tensor 0 and is read from `bytes`: its patches, and the tensors
-  // that share them. A run of it costs nothing for the rest of the model.
-  LoraModel excerpt(size_t tensor, Tensor bytes) const;
+  // A model with only this tensor, which becomes tensor 0 and is read from `bytes`, its patches, and the tensors that
+  // share them. A run of it costs nothing for the rest of the model.
+  LoraModel subset(size_t tensor, Tensor bytes) const;
 
  private:
   struct Match {
@@ -102,7 +105,8 @@ class LoraModel {
 
   Match find(const std::string& module, Parameter parameter, const AdapterUse& use, bool among_allowed) const;
   void bind_module(Module& module, const AdapterUse& use, Claims& claims, Binding& binding);
-  bool set_aside(const Module& module, Parameter parameter, const AdapterUse& use, Binding& binding) const;
+  bool count_if_for_other_model(const Module& module, Parameter parameter, const AdapterUse& use,
+                                Binding& binding) const;
   BoundPatch place(Patch patch, const Match& match) const;
   void apply(BoundPatch patch, const AdapterUse& use, Binding& binding);
 

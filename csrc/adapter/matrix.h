@@ -28,7 +28,7 @@ struct Matrix {
   void add(const Matrix& other, float factor);
 };
 
-// For factors, which are small. Deltas come from terms and graphs.
+// left · right, for factors, which are small. Deltas come from terms and graphs.
 Matrix multiply(const Matrix& left, const Matrix& right);
 
 }  // namespace lorabake

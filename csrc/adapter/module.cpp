@@ -10,42 +10,42 @@ namespace lorabake {
 std::vector<std::string> Module::keys() const {
   std::vector<std::string> result;
   result.reserve(tensors_.size());
-  for (const auto& [role, tensor] : tensors_) result.push_back(tensor->name());
+  for (const auto& [suffix, tensor] : tensors_) result.push_back(tensor->name());
   return result;
 }
 
 int64_t Module::stored_values() const {
   int64_t count = 0;
-  for (const std::string_view role : taken_) count += tensors_.find(role)->second->elements();
+  for (const std::string_view suffix : taken_) count += tensors_.find(suffix)->second->elements();
   return count;
 }
 
-bool Module::has_any(std::initializer_list<std::string_view> roles) const {
-  return std::ranges::any_of(roles, [this](std::string_view role) { return has(role); });
+bool Module::has_any(std::initializer_list<std::string_view> suffixes) const {
+  return std::ranges::any_of(suffixes, [this](std::string_view suffix) { return has(suffix); });
 }
 
-std::optional<Tensor> Module::take(std::string_view role) {
-  const auto found = tensors_.find(role);
+std::optional<Tensor> Module::take(std::string_view suffix) {
+  const auto found = tensors_.find(suffix);
   if (found == tensors_.end()) return std::nullopt;
-  if (tensors_.count(role) > 1) throw Error(code::kUnsupported, "its ", role, " is given twice, in two spellings");
+  if (tensors_.count(suffix) > 1) throw Error(code::kUnsupported, "its ", suffix, " is given twice, in two spellings");
   if (found->second->elements() == 0) throw Error(code::kShapeMismatch, found->second->name(), " is empty");
   taken_.insert(found->first);
   return *found->second;
 }
 
-Tensor Module::require(std::string_view role) {
-  if (std::optional<Tensor> tensor = take(role)) return *tensor;
+Tensor Module::require(std::string_view suffix) {
+  if (std::optional<Tensor> tensor = take(suffix)) return *tensor;
   constexpr std::string_view kDown = "lora_down.weight";
   constexpr std::string_view kUp = "lora_up.weight";
-  if (role == kDown || role == kUp) {
+  if (suffix == kDown || suffix == kUp) {
     throw Error(code::kIncompleteAdapter, "half a pair: the ",
-                role == kUp ? "up factor (lora_B)" : "down factor (lora_A)", " is missing");
+                suffix == kUp ? "up factor (lora_B)" : "down factor (lora_A)", " is missing");
   }
-  throw Error(code::kIncompleteAdapter, "its ", role, " is missing");
+  throw Error(code::kIncompleteAdapter, "its ", suffix, " is missing");
 }
 
-std::optional<float> Module::take_number(std::string_view role) {
-  const std::optional<Tensor> tensor = take(role);
+std::optional<float> Module::take_number(std::string_view suffix) {
+  const std::optional<Tensor> tensor = take(suffix);
   if (!tensor) return std::nullopt;
   if (tensor->elements() != 1) {
     throw Error(code::kShapeMismatch, tensor->name(), " should be one number, but is ", shape_text(tensor->shape()));
@@ -58,26 +58,27 @@ std::optional<float> Module::take_number(std::string_view role) {
 }
 
 void Module::check_all_taken() const {
-  for (const auto& [role, tensor] : tensors_) {
-    if (!taken_.contains(role)) throw Error(code::kUnsupported, "its ", role, " does not go with its other tensors");
+  for (const auto& [suffix, tensor] : tensors_) {
+    if (!taken_.contains(suffix))
+      throw Error(code::kUnsupported, "its ", suffix, " does not go with its other tensors");
   }
 }
 
-Scale Module::take_scale(std::optional<int64_t> rank) {
+Scaling Module::take_scaling(std::optional<int64_t> rank) {
   const std::optional<float> alpha = take_number("alpha");
-  const std::optional<float> scale = take_number("scale");
-  if (const auto given = adapter_->scales.find(name_); given != adapter_->scales.end()) {
-    return {static_cast<float>(given->second), adapter_->scale_source};
+  const std::optional<float> scaling = take_number("scale");
+  if (const auto given = adapter_->scalings.find(name_); given != adapter_->scalings.end()) {
+    return {static_cast<float>(given->second), adapter_->scaling_source};
   }
-  if (scale) return {*scale, "scale tensors"};
+  if (scaling) return {*scaling, "scale tensors"};
   // kohya and LyCORIS read an alpha of 0 as "equal to the rank".
   if (alpha && rank) return {*alpha == 0 ? 1 : *alpha / static_cast<float>(*rank), "alpha tensors"};
   return {1, rank ? "no alpha, so 1" : "no rank, so 1"};
 }
 
-Error Module::misshapen() const {
+Error Module::shape_error() const {
   std::string shapes;
-  // One for each role, or the message would grow with the keys, each of which gets a copy.
+  // One for each suffix, or the message would grow with the keys, each of which gets a copy.
   for (auto entry = tensors_.begin(); entry != tensors_.end(); entry = tensors_.upper_bound(entry->first)) {
     const Shape& shape = entry->second->shape();
     if (!shape.empty()) shapes += text(shapes.empty() ? "" : ", ", entry->first, " ", shape_text(shape));
@@ -92,11 +93,11 @@ std::vector<Module> group_into_modules(const AdapterData& adapter) {
   keys.reserve(adapter.tensors.size());
   for (const Tensor& tensor : adapter.tensors) {
     const Key& key = keys.emplace_back(parse_key(tensor.name()));
-    if (key.role == "scale") scale_stems.insert(key.module);
-    if (key.role == "on_input") ia3_weights.insert(key.module + ".weight");
+    if (key.suffix == "scale") scale_stems.insert(key.module);
+    if (key.suffix == "on_input") ia3_weights.insert(key.module + ".weight");
   }
   for (const Key& key : keys) {
-    if (!key.role.empty() && key.role != "scale") scale_stems.erase(key.module);
+    if (!key.suffix.empty() && key.suffix != "scale") scale_stems.erase(key.module);
   }
 
   std::map<std::string, Module> by_name;
@@ -105,11 +106,11 @@ std::vector<Module> group_into_modules(const AdapterData& adapter) {
     Key key = std::move(keys[i]);
     // Two suffixes are ordinary parameter names too, and only their siblings tell: Flux's norms end in ".scale", and
     // LyCORIS calls its IA3 vector ".weight".
-    if (key.role == "scale" && scale_stems.contains(key.module)) key = {tensor.name(), {}};
+    if (key.suffix == "scale" && scale_stems.contains(key.module)) key = {tensor.name(), {}};
     if (ia3_weights.contains(key.module)) key = {key.module.substr(0, key.module.rfind('.')), "weight"};
     // The tab keeps a bare parameter apart from a module of the same name.
-    by_name.try_emplace(key.role.empty() ? key.module + '\t' : key.module, adapter, key.module)
-        .first->second.add(key.role, tensor);
+    by_name.try_emplace(key.suffix.empty() ? key.module + '\t' : key.module, adapter, key.module)
+        .first->second.add(key.suffix, tensor);
   }
 
   std::vector<Module> modules;

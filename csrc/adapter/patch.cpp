@@ -9,7 +9,7 @@ namespace lorabake {
 namespace {
 
 struct Unmergeable {
-  std::string_view role;
+  std::string_view suffix;
   std::string_view reason;
 };
 
@@ -25,12 +25,12 @@ std::string size_text(int64_t size) { return size == 0 ? "any" : std::to_string(
 
 }  // namespace
 
-std::unique_ptr<Term> Operator::tuned(const Placement& placement, float strength) const {
+std::unique_ptr<Term> LoadedPatch::tuned_term(const Placement& placement, float strength) const {
   std::optional<std::vector<LowRankPiece>> pieces = low_rank(placement, strength);
   return pieces ? low_rank_term(std::move(*pieces)) : nullptr;
 }
 
-Matrix Loader::read_rows(const Tensor& tensor, Range rows, int64_t columns) {
+Matrix FactorLoader::read_rows(const Tensor& tensor, Range rows, int64_t columns) {
   if (!tensor.type().decodable) {
     throw Error(code::kUnsupported, tensor.source()->label(), ": ", tensor.name(), " is of type ", tensor.type().name,
                 ", which does not hold weights");
@@ -46,40 +46,40 @@ Matrix Loader::read_rows(const Tensor& tensor, Range rows, int64_t columns) {
   return result;
 }
 
-Matrix Loader::matrix(const Tensor& tensor, int64_t rows) {
+Matrix FactorLoader::matrix(const Tensor& tensor, int64_t rows) {
   Matrix result = read_rows(tensor, {0, rows}, tensor.elements() / rows);
   hash_.add(result.values.data(), result.values.size() * sizeof(float));
   return result;
 }
 
-void Loader::note(const Tensor& tensor) {
+void FactorLoader::hash_prefix(const Tensor& tensor) {
   const Matrix start = read_rows(tensor, {0, 1}, std::min<int64_t>(tensor.elements(), 1 << 16));
   hash_.add(start.values.data(), start.values.size() * sizeof(float));
 }
 
-bool Extent::fits(const ModuleShape& shape) const {
+bool ExpectedShape::fits(const ModuleShape& shape) const {
   const auto agrees = [](int64_t wanted, int64_t actual) { return wanted == 0 || wanted == actual; };
   return agrees(rows, shape.rows) && agrees(columns, shape.columns) && agrees(channels, shape.channels()) &&
-         agrees(experts, shape.experts) && shape.columns % column_unit == 0 && shape.rows >= least_rows;
+         agrees(experts, shape.experts) && shape.columns % column_unit == 0 && shape.rows >= min_rows;
 }
 
-std::string Extent::describe() const {
+std::string ExpectedShape::describe() const {
   if (experts != 0) return shape_text({experts, rows / experts, columns});
   const std::string across =
       column_unit > 1 ? text("a multiple of ", column_unit) : size_text(columns != 0 ? columns : channels);
   const bool has_kernel = channels != 0 && columns != 0 && channels != columns;
-  const std::string down = least_rows > 0 ? text("at least ", least_rows) : size_text(rows);
+  const std::string down = min_rows > 0 ? text("at least ", min_rows) : size_text(rows);
   return text("[", down, ", ", across, "]", has_kernel ? text(" with ", channels, " input channels") : "");
 }
 
 std::vector<Patch> recognise(Module& module) {
-  for (const auto& [role, reason] : kUnmergeable) {
-    if (module.has(role)) throw Error(code::kUnsupported, reason);
+  for (const auto& [suffix, reason] : kUnmergeable) {
+    if (module.has(suffix)) throw Error(code::kUnsupported, reason);
   }
   std::vector<Patch> patches;
   for (const Recogniser recogniser : kRecognisers) recogniser(module, patches);
   if (patches.empty()) throw Error(code::kIncompleteAdapter, "the factors that it belongs to are missing");
-  module.take("alpha");  // trainers write one beside patches that have no scale, too
+  module.take("alpha");  // trainers write one beside patches that have no scaling, too
   module.check_all_taken();
   for (Patch& patch : patches) patch.stored_values = module.stored_values();
   return patches;

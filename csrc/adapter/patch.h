@@ -16,33 +16,33 @@
 namespace lorabake {
 
 // A patch with its factors in memory.
-class Operator {
+class LoadedPatch {
  public:
-  Operator() = default;
-  Operator(const Operator&) = delete;
-  Operator& operator=(const Operator&) = delete;
-  virtual ~Operator() = default;
+  LoadedPatch() = default;
+  LoadedPatch(const LoadedPatch&) = delete;
+  LoadedPatch& operator=(const LoadedPatch&) = delete;
+  virtual ~LoadedPatch() = default;
 
-  // The definition: the change to some rows, which are whole groups of the patch's footprint. `weights` holds those
-  // rows, and is null unless the footprint reads them.
+  // Builds the change to some rows, which are whole groups of the patch's footprint. This graph defines the algorithm.
+  // `weights` holds those rows, and is null unless the footprint reads them.
   virtual Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const = 0;
   // The change in stored coordinates as products of two factors, if it has that form.
   virtual std::optional<std::vector<LowRankPiece>> low_rank(const Placement& /*placement*/, float /*strength*/) const {
     return std::nullopt;
   }
-  // A faster way to the same change, or null.
-  virtual std::unique_ptr<Term> tuned(const Placement& placement, float strength) const;
+  // The same change by the tuned kernels, or null if only the graph computes it.
+  virtual std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const;
 };
 
 // Reads an adapter's tensors, refuses NaN and infinity, and keeps a hash of all that it has read.
-class Loader {
+class FactorLoader {
  public:
-  explicit Loader(Hash& hash) : hash_(hash) {}
+  explicit FactorLoader(Hash& hash) : hash_(hash) {}
 
   Matrix matrix(const Tensor& tensor) { return matrix(tensor, tensor.rows()); }
   Matrix matrix(const Tensor& tensor, int64_t rows);
-  // For a tensor as large as the weight, which is read band by band instead: its start stands for it.
-  void note(const Tensor& tensor);
+  // Hashes only the start of a tensor that is as large as the weight, and so is read band by band.
+  void hash_prefix(const Tensor& tensor);
 
   static Matrix read_rows(const Tensor& tensor, Range rows, int64_t columns);
 
@@ -50,21 +50,21 @@ class Loader {
   Hash& hash_;
 };
 
-// What of the weights a patch must see to change one of them.
+// Which weights a patch must read to change one of them.
 struct Footprint {
-  enum class Reads : uint8_t { kNothing, kThatWeight, kItsRow, kItsGroup };
+  enum class Reads : uint8_t { kNothing, kElement, kRow, kRowGroup };
   Reads reads = Reads::kNothing;
   int64_t row_group = 1;
 };
 
-// What a patch's tensors say of the parameter's shape. Zero: nothing.
-struct Extent {
+// What a patch's tensors say of the parameter's shape. Zero: any size.
+struct ExpectedShape {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t channels = 0;
   int64_t experts = 0;
   int64_t column_unit = 1;  // the columns are a multiple of this
-  int64_t least_rows = 0;
+  int64_t min_rows = 0;
 
   bool fits(const ModuleShape& shape) const;
   std::string describe() const;
@@ -73,9 +73,9 @@ struct Extent {
 enum class Parameter : uint8_t { kWeight, kBias, kModulation, kNamed };
 enum class Axis : uint8_t { kRows, kChannels };
 
-// DoRA's trained length of each row, or of each input channel.
-struct Magnitude {
-  Tensor lengths;
+// DoRA's magnitude vector: the trained norm of each row, or of each input channel.
+struct DoraMagnitude {
+  Tensor vector;
   Axis axis = Axis::kRows;
   float epsilon = 0;  // what the trainer adds to the norm
 };
@@ -84,13 +84,14 @@ struct Magnitude {
 struct Patch {
   std::string algorithm;
   Parameter parameter = Parameter::kWeight;
-  Extent extent;
+  ExpectedShape expected;
   Footprint footprint;
-  std::function<std::unique_ptr<Operator>(Loader&, const ModuleShape&)> load;
+  std::function<std::unique_ptr<LoadedPatch>(FactorLoader&, const ModuleShape&)> load;
 
   std::optional<int64_t> rank;
-  std::optional<Scale> scale;
-  std::optional<Magnitude> magnitude;
+  std::optional<Scaling> scaling;
+  std::optional<DoraMagnitude> magnitude;
+  int64_t multiply_adds = 0;   // its cost for each weight, in the matrix products that a device could take over
   int64_t stored_values = 0;   // in all the module's tensors
   double expanded_values = 0;  // what `load` multiplies them out to; the count may not fit an integer
   Shape full_shape;            // of a patch that holds a value for every weight

@@ -30,7 +30,7 @@ class Term {
   Term& operator=(const Term&) = delete;
   virtual ~Term() = default;
 
-  // `weights` is the same rectangle with all earlier patches applied, if the term reads it.
+  // Adds the change to the tile. If the term reads `weights`, they are the same rectangle after all earlier patches.
   virtual void add(const Tile& delta, const float* weights) const = 0;
   virtual bool reads_weights() const { return false; }
 };

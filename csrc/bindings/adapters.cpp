@@ -23,8 +23,8 @@ void bind_adapter_data(py::module_& module) {
            "name"_a, "tensors"_a, "scales"_a = py::dict(), "scale_source"_a = "", "architecture"_a = "")
       .def_readonly("name", &AdapterData::name)
       .def_property_readonly("tensors", [](const AdapterData& adapter) { return adapter.tensors; })
-      .def_readonly("scales", &AdapterData::scales)
-      .def_readonly("scale_source", &AdapterData::scale_source)
+      .def_readonly("scales", &AdapterData::scalings)
+      .def_readonly("scale_source", &AdapterData::scaling_source)
       .def_property_readonly("architecture",
                              [](const AdapterData& adapter) { return lenient_text(adapter.architecture); });
   module.def(
@@ -34,7 +34,7 @@ void bind_adapter_data(py::module_& module) {
       "parse_key",
       [](const std::string& name) {
         const Key key = parse_key(name);
-        return std::pair(key.module, std::string(key.role));
+        return std::pair(key.module, std::string(key.suffix));
       },
       "key"_a);
 }
@@ -46,8 +46,8 @@ void bind_description(py::module_& module) {
       .def_readonly("algorithm", &ModuleInfo::algorithm)
       .def_property_readonly("problem", [](const ModuleInfo& info) { return lenient_text(info.problem); })
       .def_readonly("rank", &ModuleInfo::rank)
-      .def_readonly("scale", &ModuleInfo::scale)
-      .def_readonly("scale_source", &ModuleInfo::scale_source)
+      .def_readonly("scale", &ModuleInfo::scaling)
+      .def_readonly("scale_source", &ModuleInfo::scaling_source)
       .def_readonly("change_rms", &ModuleInfo::change_rms);
   module.def("describe", describe, "adapter"_a, "measure"_a = false, py::call_guard<Interruptible>());
 }
@@ -70,7 +70,7 @@ void bind_binding(py::module_& module) {
                              })
       .def_property_readonly("warnings", as_list(&Binding::warnings))
       .def_property_readonly("algorithms", as_list(&Binding::algorithms))
-      .def_property_readonly("scale_sources", as_list(&Binding::scale_sources));
+      .def_property_readonly("scale_sources", as_list(&Binding::scaling_sources));
 }
 
 }  // namespace

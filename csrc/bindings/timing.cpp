@@ -23,13 +23,13 @@ void repeat_encoder(const std::string& type_name, const py::buffer& blocks, cons
       type.bytes(count) != original->len) {
     throw Error(code::kInvalidArgument, "the blocks and the change are not one tile of ", type.name);
   }
-  std::vector<uint8_t> data(original->len + kBlockSlack);
-  EncodeJob job = {};
+  std::vector<uint8_t> data(original->len + kBlockPadding);
+  EncodeArgs job = {};
   job.data = data.data();
   job.row_bytes = type.bytes(columns);
   job.delta = delta.data();
   job.rows = count / columns;
-  job.columns = job.row_indices = columns;
+  job.columns = job.row_stride = columns;
   job.rounding = type.is_blocked() ? Rounding::kAuto : Rounding::kNearest;
   const py::gil_scoped_release unlocked;
   for (int64_t i = 0; i < repeats; ++i, job.first_index += count) {

@@ -13,7 +13,7 @@ namespace {
 void check_finite(const Tensor& tensor) {
   constexpr int64_t kChunk = 1 << 18;
   for (int64_t begin = 0; begin < tensor.elements() && tensor.type().decodable; begin += kChunk) {
-    Loader::read_rows(tensor, Range{begin, begin + kChunk}.intersect({0, tensor.elements()}), 1);
+    FactorLoader::read_rows(tensor, Range{begin, begin + kChunk}.intersect({0, tensor.elements()}), 1);
   }
 }
 

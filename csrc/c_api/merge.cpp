@@ -65,12 +65,12 @@ void add_adapter(lorabake_merge& merge, const lorabake_model& model, const lorab
 }
 
 void check_has_the_other_parts(const ModelTensor& stored, const LoraModel& model) {
-  for (const Application& application : stored.applications) {
-    if (!application.bound->spans_tensors) continue;
-    for (const Site& site : application.bound->sites) {
+  for (const AppliedPatch& applied : stored.patches) {
+    if (!applied.bound->spans_tensors) continue;
+    for (const Site& site : applied.bound->sites) {
       const Tensor& other = model.tensors()[site.tensor].tensor;
       if (&other == &stored.tensor || has_bytes(other)) continue;
-      throw Error(code::kUnsupported, "the ", application.bound->patch.algorithm, " patch on ", stored.tensor.name(),
+      throw Error(code::kUnsupported, "the ", applied.bound->patch.algorithm, " patch on ", stored.tensor.name(),
                   " needs the weights of ", other.name(), " too. Give that tensor's data to lorabake_model_create, or",
                   " use lorabake_model_open");
     }
@@ -99,7 +99,7 @@ lorabake_merge make_merge(const lorabake_model& model, std::span<const lorabake_
   for (size_t index = 0; index < merge.bound.tensors().size(); ++index) {
     const ModelTensor& stored = merge.bound.tensors()[index];
     merge.indices.emplace(stored.tensor.name(), index);
-    if (stored.applications.empty()) continue;
+    if (stored.patches.empty()) continue;
     check_can_change(stored, merge);
     merge.touched.push_back(index);
   }
@@ -124,7 +124,7 @@ void lorabake_merge_free(lorabake_merge* merge) { delete merge; }
 bool lorabake_merge_touches(const lorabake_merge* merge, const char* name) {
   if (merge == nullptr || name == nullptr) return false;
   const auto found = merge->indices.find(std::string_view(name));
-  return found != merge->indices.end() && !merge->bound.tensors()[found->second].applications.empty();
+  return found != merge->indices.end() && !merge->bound.tensors()[found->second].patches.empty();
 }
 
 const char* lorabake_merge_touched(const lorabake_merge* merge, size_t index) {

@@ -99,7 +99,7 @@ void apply_to_tensor(const lorabake_merge& merge, const Tensor& given, void* des
   const auto sink = is_on_device ? device_sink(destination, source.bytes(), stream)
                                  : Sink::memory(destination, source.bytes(), nullptr);
   const Task task = task_for(0, sink, 0);
-  run(merge.bound.excerpt(index->second, source), {task}, options);
+  run(merge.bound.subset(index->second, source), {task}, options);
 }
 
 void write_file(const lorabake_merge& merge, const std::string& path, bool overwrite, const RunOptions& options) {

@@ -55,7 +55,7 @@ Error needs_config(const AdapterData& adapter, const Parts&... why) {
 
 std::set<std::string_view> roles_of(const ModuleInfo& module) {
   std::set<std::string_view> roles;
-  for (const std::string& key : module.keys) roles.insert(parse_key(key).role);
+  for (const std::string& key : module.keys) roles.insert(parse_key(key).suffix);
   return roles;
 }
 
@@ -82,7 +82,7 @@ void check_keys(const AdapterData& adapter, const Roles& modules) {
     // Whole models have parameters with these endings too.
     is_adapter |= std::ranges::any_of(
         roles, [](std::string_view role) { return !role.empty() && role != "alpha" && role != "scale"; });
-    if (!lacks_scale(roles) || adapter.scales.contains(module)) continue;
+    if (!lacks_scale(roles) || adapter.scalings.contains(module)) continue;
     for (const auto& [trainer, prefix] : kConfiguredPrefixes) {
       if (module.starts_with(prefix))
         throw needs_config(adapter, "has ", trainer, "'s keys, whose scale is in a config");
@@ -115,7 +115,7 @@ void check_tensors(const AdapterData& adapter, const std::string& path) {
   Roles modules;
   for (const Tensor& tensor : adapter.tensors) {
     const Key key = parse_key(tensor.name());
-    modules[key.module].insert(key.role);
+    modules[key.module].insert(key.suffix);
   }
   check_keys(adapter, modules);
   if (!path.empty()) check_folder(adapter, modules, os::path_named(path));
@@ -191,7 +191,7 @@ bool agrees(const PlainConfig& config, const ModuleInfo& module, const std::set<
   if (!config.alpha || !module.rank || !roles.contains("lora_down.weight")) return false;
   const bool has_magnitude = roles.contains("lora_magnitude_vector") || roles.contains("dora_scale");
   const auto rank = static_cast<double>(*module.rank);
-  return config.rank.value_or(rank) == rank && module.scale == static_cast<float>(*config.alpha / rank) &&
+  return config.rank.value_or(rank) == rank && module.scaling == static_cast<float>(*config.alpha / rank) &&
          (has_magnitude || !config.is_dora);
 }
 
@@ -206,7 +206,7 @@ void check_header_configs(const AdapterData& adapter, Configs written) {
     configs[prefix] = {config["lora_alpha"].number(), config["r"].number(), !is_switched_off(config["use_dora"])};
   }
   for (const ModuleInfo& module : describe(adapter, false)) {
-    if (!module.scale) continue;
+    if (!module.scaling) continue;
     const std::set<std::string_view> roles = roles_of(module);
     auto config = configs.find(module.module.substr(0, module.module.find('.') + 1));
     if (config == configs.end()) config = configs.find("");

@@ -16,15 +16,15 @@ namespace {
 // session is counted at far more than its graph takes.
 constexpr size_t kSessionBytes = size_t{128} << 20U;
 // Enough to keep the bus busy in both directions.
-constexpr size_t kMostSessions = 16;
+constexpr size_t kMaxSessions = 16;
 // Smaller graphs than this spend their time waiting for the device.
-constexpr int64_t kLeastSplitWeights = 1 << 14;
+constexpr int64_t kMinSplitWeights = 1 << 14;
 
 size_t sessions_that_fit(ggml_backend_dev_t device) {
   size_t free = 0;
   size_t total = 0;
   ggml_backend_dev_memory(device, &free, &total);
-  return total == 0 ? 1 : std::min(free / kSessionBytes, kMostSessions);  // 0: the backend cannot tell
+  return total == 0 ? 1 : std::min(free / kSessionBytes, kMaxSessions);  // 0: the backend cannot tell
 }
 
 // ggml's RPC device claims every operation, so the tests name one that it is to lack.
@@ -55,7 +55,8 @@ std::vector<int64_t> structure_of(const std::vector<ggml_tensor*>& tensors) {
 
 }  // namespace
 
-// A backend instance has its own stream or queue, so one thread's transfers overlap another's arithmetic.
+// One instance of the backend, with a scheduler. Each has its own stream or queue, so one thread's transfers overlap
+// another's arithmetic.
 class Device::Session {
  public:
   explicit Session(ggml_backend_ptr device) : device_(std::move(device)), cpu_(ggml_backend_cpu_init()) {
@@ -67,9 +68,9 @@ class Device::Session {
     prepare_scheduler(tensors);
     for (ggml_tensor* tensor : tensors) {
       if (tensor->view_src != nullptr) continue;  // a view lies where its source does
-      const bool is_able =
+      const bool is_supported =
           tensor->op == GGML_OP_NONE || (ggml_backend_supports_op(device_.get(), tensor) && !is_withheld(tensor));
-      ggml_backend_sched_set_tensor_backend(scheduler_.get(), tensor, is_able ? device_.get() : cpu_.get());
+      ggml_backend_sched_set_tensor_backend(scheduler_.get(), tensor, is_supported ? device_.get() : cpu_.get());
     }
     bool is_done = ggml_backend_sched_alloc_graph(scheduler_.get(), work.graph);
     if (is_done) {
@@ -108,27 +109,27 @@ class Device::Session {
 };
 
 Device::Device(ggml_backend_dev_t handle, std::string name)
-    : handle_(handle), name_(std::move(name)), most_sessions_(sessions_that_fit(handle)) {}
+    : handle_(handle), name_(std::move(name)), max_sessions_(sessions_that_fit(handle)) {}
 
 Device::~Device() = default;
 
 bool Device::compute(const Work& work) {
-  std::unique_ptr<Session> session = borrow();
+  std::unique_ptr<Session> session = acquire();
   if (!session) return false;
   try {
     const bool is_done = session->compute(work);
-    give_back(std::move(session));
+    release(std::move(session));
     return is_done;
   } catch (...) {
-    give_back(nullptr);
+    release(nullptr);
     throw;
   }
 }
 
-std::unique_ptr<Device::Session> Device::borrow() {
-  if (most_sessions_ == 0) return nullptr;
+std::unique_ptr<Device::Session> Device::acquire() {
+  if (max_sessions_ == 0) return nullptr;
   std::unique_lock lock(mutex_);
-  returned_.wait(lock, [this] { return !idle_.empty() || session_count_ < most_sessions_; });
+  released_.wait(lock, [this] { return !idle_.empty() || session_count_ < max_sessions_; });
   if (idle_.empty()) {
     ggml_backend_ptr backend(ggml_backend_dev_init(handle_, nullptr));
     if (!backend) throw Error(code::kUnsupported, "the device ", name_, " cannot be started; try --backend cpu");
@@ -140,28 +141,28 @@ std::unique_ptr<Device::Session> Device::borrow() {
   return session;
 }
 
-void Device::give_back(std::unique_ptr<Session> session) {
+void Device::release(std::unique_ptr<Session> session) {
   const std::scoped_lock lock(mutex_);
   if (session) {
     idle_.push_back(std::move(session));
   } else {
     --session_count_;
   }
-  returned_.notify_all();
+  released_.notify_all();
 }
 
 bool Device::should_split(int64_t weights) const {
-  return most_sessions_ > 0 && weights >= smallest_misfit_ && weights >= 2 * kLeastSplitWeights;
+  return max_sessions_ > 0 && weights >= smallest_failed_ && weights >= 2 * kMinSplitWeights;
 }
 
-void Device::note_misfit(int64_t weights) {
+void Device::record_out_of_memory(int64_t weights) {
   const std::scoped_lock lock(mutex_);
-  smallest_misfit_ = std::min<int64_t>(smallest_misfit_, weights);
+  smallest_failed_ = std::min<int64_t>(smallest_failed_, weights);
 }
 
 std::vector<std::string> Device::warnings() const {
-  if (left_ == 0) return {};
-  const double share = static_cast<double>(left_) / static_cast<double>(left_ + computed_);
+  if (weights_on_cpu_ == 0) return {};
+  const double share = static_cast<double>(weights_on_cpu_) / static_cast<double>(weights_on_cpu_ + weights_on_device_);
   return {text(name_, " has too little free memory, so the CPU did ", std::ceil(100 * share), "% of its work.")};
 }
 

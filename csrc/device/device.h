@@ -27,35 +27,36 @@ class Device {
   Device& operator=(const Device&) = delete;
   ~Device();
 
-  // Operations that the device lacks run on the CPU. False if it has no memory for the graph, which is then spoilt.
+  // Computes a graph, with the operations that the device lacks on the CPU. False if it has no memory for the graph,
+  // which cannot be used again.
   [[nodiscard]] bool compute(const Work& work);
 
-  // A graph that did not fit is cut in half, and later ones are cut as small without trying.
+  // Whether a graph of this many weights should be cut in half without trying, since one as small ran out of memory.
   bool should_split(int64_t weights) const;
-  void note_misfit(int64_t weights);
+  void record_out_of_memory(int64_t weights);
 
   // For the report: what the device computed, and what had to be left to the CPU.
-  void count(int64_t weights, bool is_on_device) { (is_on_device ? computed_ : left_) += weights; }
+  void count(int64_t weights, bool is_on_device) { (is_on_device ? weights_on_device_ : weights_on_cpu_) += weights; }
   const std::string& name() const { return name_; }
-  bool has_computed() const { return computed_ > 0; }
+  bool has_computed() const { return weights_on_device_ > 0; }
   std::vector<std::string> warnings() const;
 
  private:
   class Session;
 
-  std::unique_ptr<Session> borrow();
-  void give_back(std::unique_ptr<Session> session);
+  std::unique_ptr<Session> acquire();
+  void release(std::unique_ptr<Session> session);
 
   ggml_backend_dev_t handle_;
   std::string name_;
   std::mutex mutex_;
-  std::condition_variable returned_;
+  std::condition_variable released_;
   std::vector<std::unique_ptr<Session>> idle_;
   size_t session_count_ = 0;
-  size_t most_sessions_;
-  std::atomic<int64_t> smallest_misfit_ = INT64_MAX;
-  std::atomic<int64_t> computed_ = 0;
-  std::atomic<int64_t> left_ = 0;
+  size_t max_sessions_;
+  std::atomic<int64_t> smallest_failed_ = INT64_MAX;
+  std::atomic<int64_t> weights_on_device_ = 0;
+  std::atomic<int64_t> weights_on_cpu_ = 0;
 };
 
 }  // namespace lorabake

@@ -25,7 +25,7 @@ constexpr KnownBackend kBackends[] = {
 
 // Estimated, not measured. A core does about 32 multiply-adds in a nanosecond. A device's result costs a core about
 // 4 ns a weight to fetch and place, and the bus, which all threads share, about 1 ns.
-constexpr double kLeastMultiplyAdds = 128;
+constexpr double kMinMultiplyAdds = 128;
 constexpr double kMultiplyAddsPerThread = 32;
 
 void silence_ggml() {
@@ -74,10 +74,10 @@ double multiply_adds_per_weight(const LoraModel& model) {
   double work = 0;
   double weights = 0;
   for (const ModelTensor& stored : model.tensors()) {
-    if (!stored.applications.empty()) weights += static_cast<double>(stored.rows() * stored.width);
-    for (const Application& application : stored.applications) {
-      const Placement& placement = application.placement();
-      work += multiply_adds(application.bound->patch) *
+    if (!stored.patches.empty()) weights += static_cast<double>(stored.rows() * stored.width);
+    for (const AppliedPatch& applied : stored.patches) {
+      const Placement& placement = applied.placement();
+      work += multiply_adds(applied.bound->patch) *
               static_cast<double>(placement.rows.stored.size() * placement.columns.stored.size());
     }
   }
@@ -86,7 +86,7 @@ double multiply_adds_per_weight(const LoraModel& model) {
 
 std::optional<DeviceInfo> choose_automatically(const LoraModel& model, int threads) {
   const double cores = threads > 0 ? threads : std::max(1U, std::thread::hardware_concurrency());
-  if (multiply_adds_per_weight(model) < kLeastMultiplyAdds + kMultiplyAddsPerThread * cores) return std::nullopt;
+  if (multiply_adds_per_weight(model) < kMinMultiplyAdds + kMultiplyAddsPerThread * cores) return std::nullopt;
   for (const BackendInfo& backend : list_backends()) {
     if (!backend.devices.empty()) return backend.devices.front();
   }

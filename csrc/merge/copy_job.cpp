@@ -31,8 +31,7 @@ class CopyJob final : public Job {
 }  // namespace
 
 bool is_plain_copy(const Task& task, const ModelTensor& stored) {
-  return stored.tensor.elements() == 0 ||
-         (stored.applications.empty() && !task.compare && !starts_afresh(task, stored));
+  return stored.tensor.elements() == 0 || (stored.patches.empty() && !task.compare && !requantizes(task, stored));
 }
 
 std::unique_ptr<Job> copy_job(const Task& task, const RunContext& context) {

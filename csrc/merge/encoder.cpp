@@ -9,19 +9,19 @@ namespace lorabake {
 namespace {
 
 // Floats are rounded to nearest, as in PEFT, unless that would keep less of the change than this.
-constexpr double kLeastKeptByNearest = 0.9;
+constexpr double kMinKeptByNearest = 0.9;
 constexpr int64_t kProbeRuns = 48;
 constexpr int64_t kSuperBlock = 256;
 
-// The patches, and some of the weights that they land on: merging the same adapter a second time then draws anew,
-// instead of moving the same codes again.
+// A hash of the patches, and of some of the weights that they land on. Merging the same adapter a second time then gets
+// other random numbers, instead of flipping the same quants again.
 uint64_t seed_of(const TensorDelta& delta) {
   constexpr int64_t kWeightsHashed = 1 << 15;
   const Weights& weights = delta.weights();
   const ModelTensor& stored = *weights.stored;
-  if (stored.applications.empty()) return 0;
-  const int64_t first = std::min(stored.applications.front().placement().rows.stored.begin * stored.input_width,
-                                 weights.tensor.elements());
+  if (stored.patches.empty()) return 0;
+  const int64_t first =
+      std::min(stored.patches.front().placement().rows.stored.begin * stored.input_width, weights.tensor.elements());
   const Range elements = Range{first, first + kWeightsHashed}
                              .aligned(weights.tensor.type().block_weights)
                              .intersect({0, weights.tensor.elements()});
@@ -61,7 +61,7 @@ const Type& output_type(const Task& task, const ModelTensor& stored) {
   return task.type != nullptr ? *task.type : stored.tensor.type();
 }
 
-bool starts_afresh(const Task& task, const ModelTensor& stored) {
+bool requantizes(const Task& task, const ModelTensor& stored) {
   return &output_type(task, stored) != &stored.tensor.type() || task.scale_in != task.scale_out;
 }
 
@@ -78,7 +78,7 @@ void check_encodable(const Task& task, const ModelTensor& stored, Rounding round
     throw Error(code::kUnsupported, name, " cannot be written as ", type.name,
                 " without an importance matrix; pass --imatrix, or choose another type with --merged-type");
   }
-  if (rounding == Rounding::kStochastic && find_codec(type) == nullptr && !stored.applications.empty()) {
+  if (rounding == Rounding::kStochastic && find_codec(type) == nullptr && !stored.patches.empty()) {
     throw Error(code::kUnsupported, name, " is ", type.name,
                 ", which has no unbiased rounding; choose a wider type with --merged-type");
   }
@@ -90,7 +90,7 @@ Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
       stored_(*delta.weights().stored),
       type_(output_type(task, stored_)),
       row_length_(delta.weights().row_length()),
-      is_fresh_(starts_afresh(task, stored_)),
+      requantizes_(requantizes(task, stored_)),
       rounding_(choose_rounding(delta, rounding)),
       codec_(type_.is_blocked() && rounding_ == Rounding::kNearest ? nullptr : find_codec(type_)),
       seed_(rounding_ == Rounding::kNearest ? 0 : seed_of(delta)),
@@ -98,18 +98,18 @@ Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
 
 Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) const {
   if (find_codec(type_) == nullptr) return Rounding::kNearest;
-  // Given blocks of zeros, the codec searches for a fresh grid. For the types with sub-scales its search is as good as
+  // Given blocks of zeros, the codec searches for new scales. For the types with sub-scales its search is as good as
   // ggml's and many times faster; with an importance matrix, ggml's is the one that was tuned on models.
   const bool narrows = type_.bits() < stored_.tensor.type().bits();
   if (asked == Rounding::kAuto && narrows && type_.block_weights == kSuperBlock && task_.importance.empty())
     return asked;
-  if (stored_.applications.empty()) return Rounding::kNearest;
+  if (stored_.patches.empty()) return Rounding::kNearest;
   if (asked != Rounding::kAuto) return asked;
-  // A replacement's values, and those of a finer type, lie anywhere between the new levels: nearest has no bias then.
+  // A replacement's values, and those of a finer type, lie anywhere between the new quants: nearest has no bias then.
   if (stored_.is_replaced() || narrows) return Rounding::kNearest;
-  if (type_.is_blocked()) return is_fresh_ ? Rounding::kStochastic : Rounding::kAuto;
+  if (type_.is_blocked()) return requantizes_ ? Rounding::kStochastic : Rounding::kAuto;
   if (type_.block_bytes == sizeof(float)) return Rounding::kNearest;
-  return kept_by_nearest(delta.sample(kProbeRuns)) < kLeastKeptByNearest ? Rounding::kStochastic : Rounding::kNearest;
+  return kept_by_nearest(delta.sample(kProbeRuns)) < kMinKeptByNearest ? Rounding::kStochastic : Rounding::kNearest;
 }
 
 double Encoder::kept_by_nearest(const RowSample& sample) const {
@@ -143,45 +143,45 @@ Tiling Encoder::tiling() const {
   return {stored_.rows(), stored_.width, std::max(input.block_weights, type_.block_weights), false, bits};
 }
 
-const float* Encoder::importance(const std::vector<float>& columns, const Slab& slab) const {
+const float* Encoder::importance(const std::vector<float>& columns, const CodecTile& tile) const {
   if (columns.empty() || !type_.is_blocked()) return nullptr;
   const int64_t experts = std::ssize(columns) / row_length_;
-  const int64_t expert = slab.first_index / (element_count(stored_.shape) / experts);
-  return &columns[expert * row_length_ + slab.first_index % row_length_];
+  const int64_t expert = tile.first_index / (element_count(stored_.shape) / experts);
+  return &columns[expert * row_length_ + tile.first_index % row_length_];
 }
 
-bool Encoder::encode(const Slab& slab, uint8_t* data, const float* weights, const float* delta) const {
+bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights, const float* delta) const {
   // What the encoder is given: the change alone, or the whole value; in the output's own scale.
-  const float* given = delta;
+  const float* input_values = delta;
   std::vector<float> values;
   if (reads_weights() || task_.scale_out) {
-    values.assign(delta, delta + slab.size());
-    if (reads_weights()) kernels().add_scaled(values.data(), weights, 1, slab.size());
-    for (int64_t row = 0; row < slab.rows && task_.scale_out; ++row) {
-      task_.scale_out->divide(slab.elements(row), row_length_, &values[row * slab.columns]);
+    values.assign(delta, delta + tile.size());
+    if (reads_weights()) kernels().add_scaled(values.data(), weights, 1, tile.size());
+    for (int64_t row = 0; row < tile.rows && task_.scale_out; ++row) {
+      task_.scale_out->divide(tile.elements(row), row_length_, &values[row * tile.columns]);
     }
-    given = values.data();
+    input_values = values.data();
   }
-  if (codec_ == nullptr) return encode_with_ggml(slab, data, given, delta);
+  if (codec_ == nullptr) return encode_with_ggml(tile, data, input_values, delta);
 
-  const int64_t row_bytes = type_.bytes(slab.row_indices);
-  for (int64_t row = 0; row < slab.rows && is_fresh_; ++row)
-    std::memset(data + row * row_bytes, 0, type_.bytes(slab.columns));
-  return codec_->encode({data, row_bytes, given, slab.rows, slab.columns, seed_, slab.first_index, slab.row_indices,
-                         importance(relative_importance_, slab), rounding_});
+  const int64_t row_bytes = type_.bytes(tile.row_stride);
+  for (int64_t row = 0; row < tile.rows && requantizes_; ++row)
+    std::memset(data + row * row_bytes, 0, type_.bytes(tile.columns));
+  return codec_->encode({data, row_bytes, input_values, tile.rows, tile.columns, seed_, tile.first_index,
+                         tile.row_stride, importance(relative_importance_, tile), rounding_});
 }
 
-bool Encoder::encode_with_ggml(const Slab& slab, uint8_t* data, const float* values, const float* delta) const {
-  const auto is_kept = [&](int64_t first, int64_t count) {
-    return !is_fresh_ && std::all_of(delta + first, delta + first + count, [](float change) { return change == 0; });
+bool Encoder::encode_with_ggml(const CodecTile& tile, uint8_t* data, const float* values, const float* delta) const {
+  const auto is_unchanged = [&](int64_t first, int64_t count) {
+    return !requantizes_ && std::all_of(delta + first, delta + first + count, [](float change) { return change == 0; });
   };
-  if (is_kept(0, slab.size())) return true;
-  std::vector<uint8_t> blocks(type_.bytes(slab.size()));
-  if (!quantize(type_, values, blocks.data(), slab.rows, slab.columns, importance(task_.importance, slab)))
+  if (is_unchanged(0, tile.size())) return true;
+  std::vector<uint8_t> blocks(type_.bytes(tile.size()));
+  if (!quantize(type_, values, blocks.data(), tile.rows, tile.columns, importance(task_.importance, tile)))
     return false;
-  for (int64_t first = 0; first < slab.size(); first += type_.block_weights) {
-    if (is_kept(first, type_.block_weights)) continue;
-    std::memcpy(data + type_.bytes(first / slab.columns * slab.row_indices + first % slab.columns),
+  for (int64_t first = 0; first < tile.size(); first += type_.block_weights) {
+    if (is_unchanged(first, type_.block_weights)) continue;
+    std::memcpy(data + type_.bytes(first / tile.columns * tile.row_stride + first % tile.columns),
                 &blocks[type_.bytes(first)], type_.block_bytes);
   }
   return true;

@@ -7,13 +7,14 @@
 
 namespace lorabake {
 
+// The type that the task writes, or that it compares with.
 const Type& output_type(const Task& task, const ModelTensor& stored);
 // Whether the output is made from values, rather than by changing the input's bytes.
-bool starts_afresh(const Task& task, const ModelTensor& stored);
+bool requantizes(const Task& task, const ModelTensor& stored);
 // Throws if the task cannot be done, from types and shapes alone.
 void check_encodable(const Task& task, const ModelTensor& stored, Rounding rounding);
 
-// Making one chooses the rounding for the tensor. It is then shared by all threads.
+// Rounds one tensor's tiles. Making one chooses the rounding; it is then shared by all threads.
 class Encoder {
  public:
   Encoder(const Task& task, const TensorDelta& delta, Rounding rounding);
@@ -21,21 +22,22 @@ class Encoder {
   Tiling tiling() const;
   Rounding rounding() const { return rounding_; }
   uint64_t seed() const { return seed_; }
-  bool reads_weights() const { return is_fresh_ || codec_ == nullptr; }
-  // `data` holds the slab's old blocks, unless the output starts afresh. False if a result does not fit the type.
-  [[nodiscard]] bool encode(const Slab& slab, uint8_t* data, const float* weights, const float* delta) const;
+  bool reads_weights() const { return requantizes_ || codec_ == nullptr; }
+  // Rounds `delta` into `data`, which holds the tile's old blocks unless the task requantizes. False if a result does
+  // not fit the type.
+  [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const float* weights, const float* delta) const;
 
  private:
   Rounding choose_rounding(const TensorDelta& delta, Rounding asked) const;
   double kept_by_nearest(const RowSample& sample) const;
-  bool encode_with_ggml(const Slab& slab, uint8_t* data, const float* values, const float* delta) const;
-  const float* importance(const std::vector<float>& columns, const Slab& slab) const;
+  bool encode_with_ggml(const CodecTile& tile, uint8_t* data, const float* values, const float* delta) const;
+  const float* importance(const std::vector<float>& columns, const CodecTile& tile) const;
 
   const Task& task_;
   const ModelTensor& stored_;
   const Type& type_;
   int64_t row_length_;
-  bool is_fresh_;
+  bool requantizes_;
   Rounding rounding_;
   const Codec* codec_;  // null: ggml's quantizer
   uint64_t seed_;

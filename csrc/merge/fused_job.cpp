@@ -12,10 +12,10 @@ namespace {
 
 // The statistics are the host's work, and each run of rows is two transfers.
 constexpr int64_t kSampleWeights = 1 << 17;
-constexpr int64_t kLeastSampleRuns = 8;
-constexpr int64_t kMostSampleRuns = 64;
+constexpr int64_t kMinSampleRuns = 8;
+constexpr int64_t kMaxSampleRuns = 64;
 // The kernel counts rows and columns in 32 bits.
-constexpr int64_t kLargestSide = 1 << 30;
+constexpr int64_t kMaxSide = 1 << 30;
 
 using Allocation = std::unique_ptr<uint8_t, std::function<void(uint8_t*)>>;
 
@@ -31,17 +31,17 @@ int index_of(const Type& type) {
   return static_cast<int>(std::ranges::find(kFusedTypes, type.name) - std::begin(kFusedTypes));
 }
 
-// From types and shapes. Blocks that are rounded to nearest are ggml's to quantize.
-bool suits_the_kernel(const Task& task, const ModelTensor& stored, const RunOptions& options) {
+// Whether the kernel can do the task, from types and shapes alone. Blocks that are rounded to nearest are ggml's to
+// quantize.
+bool is_fusable(const Task& task, const ModelTensor& stored, const RunOptions& options) {
   const Type& type = stored.tensor.type();
-  const auto reads_nothing = [](const Application& application) {
-    return application.bound->patch.footprint.reads == Footprint::Reads::kNothing;
+  const auto reads_nothing = [](const AppliedPatch& applied) {
+    return applied.bound->patch.footprint.reads == Footprint::Reads::kNothing;
   };
-  return options.mode == Mode::kMerge && !task.compare && !task.scale_in && !starts_afresh(task, stored) &&
+  return options.mode == Mode::kMerge && !task.compare && !task.scale_in && !requantizes(task, stored) &&
          index_of(type) < std::ssize(kFusedTypes) && stored.shape == stored.tensor.shape() &&
          stored.tensor.strides().empty() && stored.width % type.block_weights == 0 &&
-         std::max(stored.rows(), stored.width) <= kLargestSide &&
-         std::ranges::all_of(stored.applications, reads_nothing) &&
+         std::max(stored.rows(), stored.width) <= kMaxSide && std::ranges::all_of(stored.patches, reads_nothing) &&
          (!type.is_blocked() || (task.importance.empty() && options.rounding != Rounding::kNearest));
 }
 
@@ -54,10 +54,10 @@ std::optional<std::vector<LowRankPiece>> pieces_of(const ModelTensor& stored) {
   }
 }
 
-// All that the kernel reads but the weights, for one transfer: Faults, the Pieces, then their factors.
-class Parcel {
+// All that the kernel reads but the weights, for one transfer: ErrorFlags, the Pieces, then their factors.
+class KernelArgs {
  public:
-  explicit Parcel(const std::vector<LowRankPiece>& pieces)
+  explicit KernelArgs(const std::vector<LowRankPiece>& pieces)
       : piece_count_(static_cast<int32_t>(pieces.size())),
         factors_start_(Range{0, kPiecesStart + piece_count_ * int64_t{sizeof(Piece)}}.aligned(kAlignment).end),
         words_(factors_start_ / sizeof(float)) {
@@ -69,9 +69,9 @@ class Parcel {
 
   int64_t bytes() const { return std::ssize(words_) * int64_t{sizeof(float)}; }
 
-  void deliver(Queue queue, uint8_t* address, Launch& launch) const {
+  void upload(Queue queue, uint8_t* address, Launch& launch) const {
     runtime().copy(queue, address, words_.data(), bytes());
-    launch.faults = reinterpret_cast<Faults*>(address);
+    launch.errors = reinterpret_cast<ErrorFlags*>(address);
     launch.pieces = reinterpret_cast<const Piece*>(address + kPiecesStart);
     launch.piece_count = piece_count_;
     launch.factors = reinterpret_cast<const float*>(address + factors_start_);
@@ -106,20 +106,20 @@ class Parcel {
 };
 
 // Compares some rows of the device's result with the change that the host computes for them.
-class Gauge {
+class SampledStats {
  public:
-  Gauge(const TensorDelta& delta, size_t adapter_count)
+  SampledStats(const TensorDelta& delta, size_t adapter_count)
       : delta_(delta),
         stored_(*delta.weights().stored),
         adapter_count_(adapter_count),
-        sample_(delta.sample(std::clamp(kSampleWeights / stored_.width, kLeastSampleRuns, kMostSampleRuns))) {}
+        sample_(delta.sample(std::clamp(kSampleWeights / stored_.width, kMinSampleRuns, kMaxSampleRuns))) {}
 
   Statistics measure(Queue queue, const uint8_t* result) const {
     const Type& type = stored_.tensor.type();
     Statistics changed(adapter_count_);
     for (int64_t row = 0; const Range run : sample_.runs) {
       const Range elements = run.scaled(stored_.width);
-      std::vector<uint8_t> data(type.bytes(elements.size()) + kBlockSlack);
+      std::vector<uint8_t> data(type.bytes(elements.size()) + kBlockPadding);
       runtime().copy(queue, data.data(), result + type.bytes(elements.begin), type.bytes(elements.size()));
       std::vector<float> merged(elements.size());
       decode(type, data.data(), merged.data(), elements.size());
@@ -139,7 +139,7 @@ class Gauge {
     return parts;
   }
 
-  // Rows that stay as they are are taken to be as large as the sample's.
+  // The sample's statistics, scaled up to the tensor. Unchanged rows are taken to be as large as the sample's.
   Statistics extrapolate(const Statistics& changed) const {
     double touched = 0;
     for (int64_t row = 0; row < stored_.rows(); ++row) touched += delta_.touches({row, row + 1}) ? 1 : 0;
@@ -171,14 +171,14 @@ class FinishedJob final : public Job {
   Statistics statistics_;
 };
 
-void check_faults(Queue queue, const Launch& launch, const Tensor& tensor) {
-  Faults faults = {};
-  runtime().copy(queue, &faults, launch.faults, sizeof(faults));
-  if (faults.is_damaged != 0) {
+void check_error_flags(Queue queue, const Launch& launch, const Tensor& tensor) {
+  ErrorFlags errors = {};
+  runtime().copy(queue, &errors, launch.errors, sizeof(errors));
+  if (errors.is_damaged != 0) {
     throw Error(code::kNotFinite, tensor.source()->label(), ": ", tensor.name(),
                 " holds NaN or infinity; the model is damaged");
   }
-  if (faults.overflows != 0) {
+  if (errors.overflows != 0) {
     throw Error(code::kOverflow, "the result for ", tensor.name(), " is too large for ", tensor.type().name,
                 "; lower the strength");
   }
@@ -197,24 +197,24 @@ std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context) {
   const Weights& weights = context.weights[task.tensor];
   const ModelTensor& stored = *weights.stored;
   const Tensor& input = weights.tensor;
-  const Memory* home = task.sink ? memory_of(*task.sink) : memory_of(*input.source());
-  if (home == nullptr || !suits_the_kernel(task, stored, context.options)) return nullptr;
-  const Queue queue = home->queue();
+  const Memory* memory = task.sink ? memory_of(*task.sink) : memory_of(*input.source());
+  if (memory == nullptr || !is_fusable(task, stored, context.options)) return nullptr;
+  const Queue queue = memory->queue();
   const uint8_t* source = address_on(queue, input);
-  if (task.sink ? !is_aligned(home->address() + task.offset) : source == nullptr) return nullptr;
+  if (task.sink ? !is_aligned(memory->address() + task.offset) : source == nullptr) return nullptr;
   const std::optional<std::vector<LowRankPiece>> pieces = pieces_of(stored);
   if (!pieces) return nullptr;
 
-  const Parcel parcel(*pieces);
-  const Allocation room = allocate(queue, parcel.bytes());
-  const Allocation dropped = task.sink ? nullptr : allocate(queue, input.bytes());
-  uint8_t* destination = task.sink ? home->address() + task.offset : dropped.get();
-  if (!room || destination == nullptr) return nullptr;
+  const KernelArgs args(*pieces);
+  const Allocation device_args = allocate(queue, args.bytes());
+  const Allocation scratch = task.sink ? nullptr : allocate(queue, input.bytes());
+  uint8_t* destination = task.sink ? memory->address() + task.offset : scratch.get();
+  if (!device_args || destination == nullptr) return nullptr;
 
   // These read the input, and so come before it may be overwritten.
   const TensorDelta delta(context.weights, weights);
   const Encoder encoder(task, delta, context.options.rounding);
-  const Gauge gauge(delta, context.adapter_count);
+  const SampledStats stats(delta, context.adapter_count);
 
   if (source == nullptr) task.sink->copy(task.offset, input.bytes(), *input.source(), input.offset());
   Launch launch = {};
@@ -225,10 +225,10 @@ std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context) {
   launch.width = static_cast<int32_t>(stored.width);
   launch.seed = encoder.seed();
   launch.is_stochastic = encoder.rounding() == Rounding::kStochastic;
-  parcel.deliver(queue, room.get(), launch);
+  args.upload(queue, device_args.get(), launch);
   if (!runtime().run(queue, launch)) return nullptr;
-  check_faults(queue, launch, input);
-  return std::make_unique<FinishedJob>(input.bytes(), gauge.measure(queue, destination));
+  check_error_flags(queue, launch, input);
+  return std::make_unique<FinishedJob>(input.bytes(), stats.measure(queue, destination));
 }
 
 }  // namespace lorabake::cuda

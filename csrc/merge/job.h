@@ -29,7 +29,7 @@ class Job {
   virtual ~Job() = default;
 
   virtual int64_t band_count() const = 0;
-  // Returns the bytes of output that the band stands for.
+  // Does one band, and returns the bytes of output that it stands for.
   virtual int64_t run_band(int64_t band, Workspace& workspace) = 0;
   virtual void finish(JobOutcome& /*outcome*/) const {}
 };
@@ -42,6 +42,7 @@ struct RunContext {
   Device* device;                // where the changes are computed; null: the CPU
 };
 
+// Whether the output's bytes are the input's.
 bool is_plain_copy(const Task& task, const ModelTensor& stored);
 bool overwrites_its_input(const Task& task, const Tensor& input);
 

@@ -10,9 +10,9 @@
 namespace lorabake {
 namespace {
 
-// The statistics look at this many weights, or at one in kSparsestSample if that is more.
+// The statistics look at this many weights, or at one in kMaxSampleStride if that is more.
 constexpr int64_t kSampleWeights = 1 << 18;
-constexpr int64_t kSparsestSample = 32;
+constexpr int64_t kMaxSampleStride = 32;
 
 Weights stable_weights(const Task& task, Weights weights) {
   if (overwrites_its_input(task, weights.tensor) && reads_across_bands(*weights.stored))
@@ -20,13 +20,13 @@ Weights stable_weights(const Task& task, Weights weights) {
   return weights;
 }
 
-uint8_t* room_for(std::vector<uint8_t>& buffer, int64_t bytes) {
-  if (std::ssize(buffer) < bytes + kBlockSlack) buffer.resize(bytes + kBlockSlack);
+uint8_t* reserve_bytes(std::vector<uint8_t>& buffer, int64_t bytes) {
+  if (std::ssize(buffer) < bytes + kBlockPadding) buffer.resize(bytes + kBlockPadding);
   return buffer.data();
 }
 
 // Three tiles, each starting on a cache line.
-std::array<float*, 3> room_for_tiles(std::vector<float>& buffer, int64_t tile_size) {
+std::array<float*, 3> reserve_tiles(std::vector<float>& buffer, int64_t tile_size) {
   constexpr int64_t kLine = 16;
   const int64_t pitch = divide_up(tile_size, kLine) * kLine;
   if (std::ssize(buffer) < 3 * pitch + kLine) buffer.resize(3 * pitch + kLine);
@@ -45,7 +45,7 @@ class MergeJob final : public Job {
         stored_(*delta_.weights().stored),
         input_type_(stored_.tensor.type()),
         output_type_(output_type(task, stored_)),
-        is_apart_(task.compare || starts_afresh(task, stored_)),
+        has_output_buffer_(task.compare || requantizes(task, stored_)),
         encoder_(task, delta_, task.compare ? Rounding::kNearest : context.options.rounding),
         tiling_(encoder_.tiling()),
         statistics_(band_count(), Statistics(context.adapter_count)) {
@@ -91,7 +91,7 @@ class MergeJob final : public Job {
     std::vector<int64_t> changed;
     std::vector<int64_t> unchanged;
     for (int64_t row = 0; row < tiling_.tile_row_count(); ++row) {
-      (is_apart_ || delta_.touches(tiling_.rows({row, row + 1})) ? changed : unchanged).push_back(row);
+      (has_output_buffer_ || delta_.touches(tiling_.rows({row, row + 1})) ? changed : unchanged).push_back(row);
     }
     states_.assign(tiling_.tile_row_count(), State::kUnchanged);
     for (const int64_t row : changed) states_[row] = State::kChanged;
@@ -101,12 +101,12 @@ class MergeJob final : public Job {
     });
   }
 
-  // Returns how many rows there are for each one visited.
+  // Visits an evenly spaced sample of the rows, and returns how many rows there are for each one visited.
   template <class Visit>
   double visit_sample(const std::vector<int64_t>& rows, Visit visit) const {
     const int64_t all = std::ssize(rows);
     const int64_t wanted = divide_up(kSampleWeights, tiling_.rows({0, 1}).size() * stored_.width);
-    const int64_t count = task_.compare ? all : std::min(all, std::max({wanted, all / kSparsestSample, int64_t{4}}));
+    const int64_t count = task_.compare ? all : std::min(all, std::max({wanted, all / kMaxSampleStride, int64_t{4}}));
     for (int64_t i = 0; i < count; ++i) {
       cancellation_point();
       visit(rows[(2 * i + 1) * all / (2 * count)]);
@@ -117,13 +117,13 @@ class MergeJob final : public Job {
   const uint8_t* compute(Range tile_rows, Workspace& workspace, Statistics& statistics) const {
     const Range rows = tiling_.rows(tile_rows);
     const Range elements = rows.scaled(stored_.width);
-    uint8_t* input = room_for(workspace.input, input_type_.bytes(elements.size()));
-    uint8_t* output = is_apart_ ? room_for(workspace.output, output_type_.bytes(elements.size())) : input;
+    uint8_t* input = reserve_bytes(workspace.input, input_type_.bytes(elements.size()));
+    uint8_t* output = has_output_buffer_ ? reserve_bytes(workspace.output, output_type_.bytes(elements.size())) : input;
     delta_.weights().read_bytes(rows, input);
     if (task_.compare) task_.compare->read_bytes(elements, output);
 
     const Band band = {elements.begin, input, output, delta_.band(rows), statistics};
-    const auto [delta, weights, merged] = room_for_tiles(workspace.tiles, tiling_.largest_tile());
+    const auto [delta, weights, merged] = reserve_tiles(workspace.tiles, tiling_.largest_tile());
     // Down the band first, so that the panel of the right-hand factor stays in the cache.
     for (int64_t column = 0; column < stored_.width; column += tiling_.tile_columns()) {
       const Range columns = {column, std::min(column + tiling_.tile_columns(), stored_.width)};
@@ -136,35 +136,35 @@ class MergeJob final : public Job {
     return output;
   }
 
-  // With room for the `merged` values, the tile is measured too.
+  // Computes and encodes one tile. Given a buffer for the `merged` values, it measures the result too.
   void merge_tile(const Band& band, const Tile& delta, float* weights, float* merged) const {
     cancellation_point();
-    const Slab slab = tiling_.slab(delta);
-    const uint8_t* input = band.input + input_type_.bytes(slab.first_index - band.first_index);
-    uint8_t* output = band.output + output_type_.bytes(slab.first_index - band.first_index);
+    const CodecTile codec_tile = tiling_.codec_tile(delta);
+    const uint8_t* input = band.input + input_type_.bytes(codec_tile.first_index - band.first_index);
+    uint8_t* output = band.output + output_type_.bytes(codec_tile.first_index - band.first_index);
     if (merged != nullptr || encoder_.reads_weights() || band.delta.reads_weights()) {
-      decode_real(slab, input_type_, input, task_.scale_in, weights);
+      decode_scaled(codec_tile, input_type_, input, task_.scale_in, weights);
     }
-    const bool tells_adapters_apart = merged != nullptr && context_.adapter_count > 1;
-    Matrix by_adapter(tells_adapters_apart ? static_cast<int64_t>(context_.adapter_count) : 0, delta.size());
+    const bool measures_each_adapter = merged != nullptr && context_.adapter_count > 1;
+    Matrix by_adapter(measures_each_adapter ? static_cast<int64_t>(context_.adapter_count) : 0, delta.size());
     std::memset(delta.values, 0, delta.size() * sizeof(float));
-    band.delta.add_to(delta, weights, tells_adapters_apart ? &by_adapter : nullptr);
+    band.delta.add_to(delta, weights, measures_each_adapter ? &by_adapter : nullptr);
 
-    if (!task_.compare && !encoder_.encode(slab, output, weights, delta.values)) throw does_not_fit(delta.rows);
+    if (!task_.compare && !encoder_.encode(codec_tile, output, weights, delta.values)) throw encode_error(delta.rows);
     if (merged == nullptr) return;
-    decode_real(slab, output_type_, output, task_.scale_out, merged);
+    decode_scaled(codec_tile, output_type_, output, task_.scale_out, merged);
     band.statistics.add_tile(weights, delta.values, by_adapter, merged, delta.size());
   }
 
-  void decode_real(const Slab& slab, const Type& type, const uint8_t* data, const std::optional<ValueScale>& scale,
-                   float* values) const {
-    slab.decode(type, data, values);
-    for (int64_t row = 0; row < slab.rows && scale; ++row) {
-      scale->multiply(slab.elements(row), delta_.weights().row_length(), values + row * slab.columns);
+  void decode_scaled(const CodecTile& codec_tile, const Type& type, const uint8_t* data,
+                     const std::optional<ValueScale>& scale, float* values) const {
+    codec_tile.decode(type, data, values);
+    for (int64_t row = 0; row < codec_tile.rows && scale; ++row) {
+      scale->multiply(codec_tile.elements(row), delta_.weights().row_length(), values + row * codec_tile.columns);
     }
   }
 
-  Error does_not_fit(Range rows) const {
+  Error encode_error(Range rows) const {
     if (!std::ranges::all_of(delta_.weights().values(rows).values, [](float value) { return std::isfinite(value); })) {
       return Error(code::kNotFinite, stored_.tensor.source()->label(), ": ", stored_.tensor.name(),
                    " holds NaN or infinity; the model is damaged");
@@ -179,7 +179,7 @@ class MergeJob final : public Job {
   const ModelTensor& stored_;
   const Type& input_type_;
   const Type& output_type_;
-  bool is_apart_;  // the output has a buffer of its own
+  bool has_output_buffer_;  // the output has a buffer of its own
   Encoder encoder_;
   Tiling tiling_;
   std::vector<State> states_;           // for each row of tiles

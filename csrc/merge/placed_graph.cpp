@@ -42,7 +42,8 @@ Graph::Node build(const PlacedGraph& placed, Graph& graph, Range chunk, float st
   return placed.loaded.delta(graph, chunk, weights, strength);
 }
 
-// What does not fit the device is cut in half, and left to the CPU when it cannot be.
+// The change to a chunk of the module's rows. What does not fit the device is cut in half, and left to the CPU when it
+// cannot be.
 Matrix compute(const PlacedGraph& placed, Range chunk, float strength) {
   if (Device* device = placed.device) {
     const int64_t weights = chunk.size() * placed.bound.shape.columns;
@@ -55,7 +56,7 @@ Matrix compute(const PlacedGraph& placed, Range chunk, float strength) {
         device->count(weights, true);
         return std::move(*delta);
       }
-      device->note_misfit(weights);
+      device->record_out_of_memory(weights);
     }
     if (should_split()) {
       Matrix delta = compute(placed, {chunk.begin, middle}, strength);

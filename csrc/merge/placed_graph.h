@@ -13,7 +13,7 @@ using RowReader = std::function<Matrix(size_t tensor, Range rows)>;
 
 struct PlacedGraph {
   const BoundPatch& bound;
-  const Operator& loaded;
+  const LoadedPatch& loaded;
   bool reads_weights;
   RowReader read;
   Device* device = nullptr;  // null: the CPU

@@ -51,9 +51,9 @@ std::vector<Weights> base_weights(const LoraModel& model, const std::vector<Task
   std::set<size_t> read_by_others;
   for (const ModelTensor& stored : model.tensors()) {
     weights.push_back({&stored, stored.tensor, std::nullopt});
-    for (const Application& application : stored.applications) {
-      if (!application.bound->spans_tensors) continue;
-      for (const Site& site : application.bound->sites) read_by_others.insert(site.tensor);
+    for (const AppliedPatch& applied : stored.patches) {
+      if (!applied.bound->spans_tensors) continue;
+      for (const Site& site : applied.bound->sites) read_by_others.insert(site.tensor);
     }
   }
   for (const Task& task : tasks) {
@@ -67,24 +67,24 @@ std::vector<Weights> base_weights(const LoraModel& model, const std::vector<Task
 }
 
 // The kinds of job that have computed a change.
-struct Routes {
-  std::atomic<bool> is_fused = false;
-  std::atomic<bool> is_banded = false;
+struct UsedJobs {
+  std::atomic<bool> has_fused = false;
+  std::atomic<bool> has_tiled = false;
 
   std::string describe(const Device* device) const {
-    std::string banded = device != nullptr && device->has_computed() ? device->name() : "cpu";
-    if (!is_fused) return banded;
-    return is_banded ? "fused+" + banded : "fused";
+    std::string tiled = device != nullptr && device->has_computed() ? device->name() : "cpu";
+    if (!has_fused) return tiled;
+    return has_tiled ? "fused+" + tiled : "fused";
   }
 };
 
-std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, Routes& routes) {
+std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, UsedJobs& used) {
   const ModelTensor& stored = *context.weights[task.tensor].stored;
   if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
     return peaks_job(task, context);
   if (is_plain_copy(task, stored)) return copy_job(task, context);
   std::unique_ptr<Job> fused = context.options.backend == "cpu" ? nullptr : cuda::fused_job(task, context);
-  (fused ? routes.is_fused : routes.is_banded) = true;
+  (fused ? used.has_fused : used.has_tiled) = true;
   return fused ? std::move(fused) : merge_job(task, context);
 }
 
@@ -129,12 +129,12 @@ RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunO
   const std::optional<DeviceInfo> chosen = choose_device(options.backend, model, options.threads);
   const auto device = chosen ? std::make_unique<Device>(chosen->handle, chosen->name) : nullptr;
   const RunContext context = {options, model.adapter_count(), base_weights(model, tasks), device.get()};
-  Routes routes;
+  UsedJobs used;
   std::vector<JobOutcome> outcomes(tasks.size(), {Statistics(model.adapter_count()), {}});
   Schedule schedule;
   schedule.job_count = tasks.size();
   schedule.threads = options.threads;
-  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context, routes); };
+  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context, used); };
   schedule.finish = [&](size_t job, const Job& done) { done.finish(outcomes[job]); };
   schedule.report = [&](size_t job, int64_t bytes) {
     if (options.progress)
@@ -144,7 +144,7 @@ RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunO
   build_codebooks(model, tasks, options, schedule);
   run_schedule(schedule);
   RunResult result = summarise(model, tasks, outcomes);
-  result.backend = routes.describe(device.get());
+  result.backend = used.describe(device.get());
   if (device) result.warnings = device->warnings();
   return result;
 }

@@ -13,7 +13,7 @@
 namespace lorabake {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 constexpr auto kReportInterval = std::chrono::milliseconds(100);
 constexpr auto kBackgroundInterval = std::chrono::milliseconds(4);
 
@@ -29,10 +29,10 @@ class Scheduler {
     guarded([&] {
       if (!start(threads, &Scheduler::work)) throw Error(code::kOutOfMemory, "the system would not start a thread");
       if (schedule_.background) start(threads, &Scheduler::work_in_background);
-      for (int i = 1; i < std::min(wanted, kMostThreads); ++i) {
+      for (int i = 1; i < std::min(wanted, kMaxThreads); ++i) {
         if (!start(threads, &Scheduler::work)) break;
       }
-      report_until_over();
+      report_until_finished();
     });
     for (std::thread& thread : threads) thread.join();
     if (failure_) std::rethrow_exception(failure_);
@@ -49,7 +49,7 @@ class Scheduler {
 
   using Lock = std::unique_lock<std::mutex>;
 
-  bool is_over() const { return failure_ || jobs_finished_ == schedule_.job_count; }
+  bool is_finished() const { return failure_ || jobs_finished_ == schedule_.job_count; }
 
   template <class Body>
   void guarded(Body body) {
@@ -59,7 +59,7 @@ class Scheduler {
       const Lock lock(mutex_);
       if (!failure_) failure_ = std::current_exception();
       has_failed_ = true;
-      announce_the_end();
+      notify_finished();
     }
   }
 
@@ -73,8 +73,8 @@ class Scheduler {
     return true;
   }
 
-  void announce_the_end() {
-    over_.notify_all();
+  void notify_finished() {
+    finished_.notify_all();
     ready_.notify_all();
   }
 
@@ -84,7 +84,7 @@ class Scheduler {
     });
     Workspace workspace;
     Lock lock(mutex_);
-    while (!is_over()) {
+    while (!is_finished()) {
       if (!open_.empty()) {
         run_band(lock, workspace);
       } else if (jobs_started_ < schedule_.job_count) {
@@ -125,20 +125,20 @@ class Scheduler {
     schedule_.finish(open.index, *open.job);
     open.job.reset();
     lock.lock();
-    if (++jobs_finished_ == schedule_.job_count) announce_the_end();
+    if (++jobs_finished_ == schedule_.job_count) notify_finished();
   }
 
   void work_in_background() {
     for (bool is_done = false; !is_done;) {
       const auto pause = schedule_.background() ? kBackgroundInterval.zero() : kBackgroundInterval;
       Lock lock(mutex_);
-      is_done = over_.wait_for(lock, pause, [this] { return is_over(); });
+      is_done = finished_.wait_for(lock, pause, [this] { return is_finished(); });
     }
   }
 
-  void report_until_over() {
+  void report_until_finished() {
     Lock lock(mutex_);
-    while (!over_.wait_for(lock, kReportInterval, [this] { return is_over(); })) {
+    while (!finished_.wait_for(lock, kReportInterval, [this] { return is_finished(); })) {
       const size_t latest = std::max<size_t>(jobs_started_, 1) - 1;
       const int64_t bytes = bytes_done_;
       lock.unlock();
@@ -150,7 +150,7 @@ class Scheduler {
   const Schedule& schedule_;
   std::mutex mutex_;
   std::condition_variable ready_;  // there are bands to take
-  std::condition_variable over_;
+  std::condition_variable finished_;
   std::deque<std::shared_ptr<OpenJob>> open_;  // those with bands left to take
   size_t jobs_started_ = 0;
   size_t jobs_finished_ = 0;

@@ -23,7 +23,8 @@ struct Schedule {
   std::function<bool()> background;
 };
 
-// The first exception, from any thread, stops all of them at their next cancellation point, and is thrown here.
+// Runs all the jobs. The first exception, from any thread, stops all of them at their next cancellation point, and is
+// thrown here.
 void run_schedule(const Schedule& schedule);
 
 }  // namespace lorabake

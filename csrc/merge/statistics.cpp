@@ -26,18 +26,18 @@ void Statistics::Sums::add_tile(const float* change, const float* moved, const f
   achieved += dot(change, moved, count);
   std::vector<float> products(count);
   kernels().add_multiplied(products.data(), change, error, count);
-  scatter += dot(products.data(), products.data(), count);
+  variance += dot(products.data(), products.data(), count);
 }
 
 void Statistics::Sums::add(const Sums& other, double factor) {
   intended += factor * other.intended;
   achieved += factor * other.achieved;
-  scatter += factor * factor * other.scatter;
+  variance += factor * factor * other.variance;
 }
 
 Share Statistics::Sums::share() const {
   if (intended == 0) return {};
-  return {achieved / intended, std::sqrt(scatter) / intended};
+  return {achieved / intended, std::sqrt(variance) / intended};
 }
 
 Statistics::Statistics(size_t adapter_count) : adapters_(adapter_count), overlaps_(adapter_count * adapter_count) {}
@@ -81,16 +81,16 @@ std::optional<double> Statistics::noise() const {
 }
 
 std::vector<Share> Statistics::adapter_shares() const {
-  // Adapters with the same change cannot be told apart. A slight pull towards the common figure gives it to both.
-  constexpr double kPull = 1e-4;
+  // Adapters with the same change cannot be told apart. A slight ridge towards the common figure gives it to both.
+  constexpr double kRidge = 1e-4;
   const double common = share().kept.value_or(1);
   const size_t count = adapters_.size();
   std::vector<std::vector<double>> system(count, std::vector<double>(count + 1));
   for (size_t a = 0; a < count; ++a) {
     const Sums& own = adapters_[a];
     for (size_t b = 0; b < count; ++b) system[a][b] = overlaps_[std::min(a, b) * count + std::max(a, b)];
-    system[a][a] = own.intended == 0 ? 1 : own.intended * (1 + kPull);
-    system[a][count] = own.achieved + own.intended * kPull * common;
+    system[a][a] = own.intended == 0 ? 1 : own.intended * (1 + kRidge);
+    system[a][count] = own.achieved + own.intended * kRidge * common;
   }
   solve(system);
 

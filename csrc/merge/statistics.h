@@ -12,23 +12,24 @@ class Statistics {
  public:
   explicit Statistics(size_t adapter_count);
 
-  // `by_adapter` has a row for each adapter's own part of D. `merged` is used up.
+  // Adds one tile's sums, and overwrites `merged`. `by_adapter` has a row for each adapter's own part of D.
   void add_tile(const float* weights, const float* delta, const Matrix& by_adapter, float* merged, int64_t count);
-  // Rows that stay as they are count towards |W| only.
+  // Adds rows that stay as they are, which count towards |W| only.
   void add_unchanged(const Matrix& weights);
-  // The other's sums, from a sample of one in `factor`.
+  // Adds the other's sums, which are from a sample of one in `factor`.
   void add(const Statistics& other, double factor = 1);
 
   Share share() const;
   std::optional<double> noise() const;
-  // One least-squares fit of M − W to all the adapters' changes, so that a heavy one cannot stand in for a light one.
+  // Each adapter's share, by one least-squares fit of M − W to all their changes, so that a heavy one cannot stand in
+  // for a light one.
   std::vector<Share> adapter_shares() const;
 
  private:
   struct Sums {
     double intended = 0;  // <D, D>
     double achieved = 0;  // <M − W, D>
-    double scatter = 0;   // Σ ((M − W − D) · D)²
+    double variance = 0;  // Σ ((M − W − D) · D)²
 
     void add_tile(const float* change, const float* moved, const float* error, int64_t count);
     void add(const Sums& other, double factor);

@@ -5,14 +5,14 @@
 #include <utility>
 
 #include "adapter/algorithms/algorithms.h"
-#include "merge/norms.h"
+#include "merge/dora_norms.h"
 #include "quant/kernels/kernels.h"
 
 namespace lorabake {
 namespace {
 
 // A band that cuts a group of rows must compute all of it. Past this size, computing the module once is cheaper.
-constexpr int64_t kLargestBandedGroup = 64;
+constexpr int64_t kMaxBandedGroup = 64;
 
 // For tests, which run the definition end to end beside the tuned path.
 bool is_graph_forced() {
@@ -22,18 +22,18 @@ bool is_graph_forced() {
 
 bool reads_weights(const BoundPatch& bound) { return bound.patch.footprint.reads != Footprint::Reads::kNothing; }
 
-bool is_computed_whole(const Application& application) {
-  const BoundPatch& bound = *application.bound;
-  const bool has_large_groups = bound.patch.footprint.row_group > kLargestBandedGroup && reads_weights(bound);
-  return application.placement().transposed || has_large_groups || (bound.spans_tensors && !bound.patch.magnitude);
+bool is_computed_whole(const AppliedPatch& applied) {
+  const BoundPatch& bound = *applied.bound;
+  const bool has_large_groups = bound.patch.footprint.row_group > kMaxBandedGroup && reads_weights(bound);
+  return applied.placement().transposed || has_large_groups || (bound.spans_tensors && !bound.patch.magnitude);
 }
 
 // The applications of each patch in turn.
 template <class Visit>
-void for_each_patch(const std::vector<Application>& applications, Visit visit) {
-  for (auto first = applications.begin(); first != applications.end();) {
+void for_each_patch(const std::vector<AppliedPatch>& patches, Visit visit) {
+  for (auto first = patches.begin(); first != patches.end();) {
     const auto last =
-        std::find_if(first, applications.end(), [&](const Application& next) { return next.bound != first->bound; });
+        std::find_if(first, patches.end(), [&](const AppliedPatch& next) { return next.bound != first->bound; });
     visit(std::span(first, last));
     first = last;
   }
@@ -65,13 +65,13 @@ void BandDelta::add_to(const Tile& delta, const float* weights, Matrix* by_adapt
 
 TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device, size_t before)
     : weights_(std::move(weights)), device_(device) {
-  for_each_patch(weights_.stored->applications, [&](std::span<const Application> applications) {
-    if (applications.front().bound->order < before) add_patch(model, applications);
+  for_each_patch(weights_.stored->patches, [&](std::span<const AppliedPatch> patches) {
+    if (patches.front().bound->order < before) add_patch(model, patches);
   });
 }
 
-void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const Application> applications) {
-  const BoundPatch& bound = *applications.front().bound;
+void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const AppliedPatch> patches) {
+  const BoundPatch& bound = *patches.front().bound;
   std::map<size_t, TensorDelta> others;
   const RowReader read = [&](size_t tensor, Range rows) {
     if (model[tensor].stored == weights_.stored) return current(rows, bound.order);
@@ -80,20 +80,19 @@ void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const A
         .first->second.current(rows, bound.order);
   };
 
-  Loader loader(hash_);
-  std::shared_ptr<const Operator> loaded = bound.patch.load(loader, bound.shape);
-  if (const std::optional<Magnitude>& magnitude = bound.patch.magnitude) {
-    const Matrix lengths = loader.matrix(magnitude->lengths, 1);
-    loaded = dora_operator(loaded, magnitude->axis, dora_factors({bound, *loaded, false, read}, *magnitude, lengths));
+  FactorLoader loader(hash_);
+  std::shared_ptr<const LoadedPatch> loaded = bound.patch.load(loader, bound.shape);
+  if (const std::optional<DoraMagnitude>& magnitude = bound.patch.magnitude) {
+    const Matrix magnitudes = loader.matrix(magnitude->vector, 1);
+    loaded = with_dora(loaded, magnitude->axis, dora_factors({bound, *loaded, false, read}, *magnitude, magnitudes));
   }
-  for (const Application& application : applications) {
-    hash_.add_float(application.strength * (bound.patch.scale ? bound.patch.scale->value : 1));
-    const bool takes_graph = device_ != nullptr || is_graph_forced();
-    Step step = {application, nullptr,
-                 takes_graph ? nullptr : loaded->tuned(application.placement(), application.strength)};
-    if (!step.term && is_computed_whole(application)) {
-      step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, device_}.evaluate(application.placement(),
-                                                                                            application.strength);
+  for (const AppliedPatch& applied : patches) {
+    hash_.add_float(applied.strength * (bound.patch.scaling ? bound.patch.scaling->value : 1));
+    const bool uses_graph = device_ != nullptr || is_graph_forced();
+    Step step = {applied, nullptr, uses_graph ? nullptr : loaded->tuned_term(applied.placement(), applied.strength)};
+    if (!step.term && is_computed_whole(applied)) {
+      step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, device_}.evaluate(applied.placement(),
+                                                                                            applied.strength);
     }
     if (!step.term) step.loaded = loaded;
     steps_.push_back(std::move(step));
@@ -101,25 +100,25 @@ void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const A
 }
 
 bool TensorDelta::touches(Range rows) const {
-  return std::ranges::any_of(
-      steps_, [rows](const Step& step) { return step.application.placement().rows.stored.overlaps(rows); });
+  return std::ranges::any_of(steps_,
+                             [rows](const Step& step) { return step.applied.placement().rows.stored.overlaps(rows); });
 }
 
 BandDelta TensorDelta::band(Range rows, size_t before) const {
   BandDelta result;
   for (const Step& step : steps_) {
-    const BoundPatch& bound = *step.application.bound;
-    const Placement& placement = step.application.placement();
+    const BoundPatch& bound = *step.applied.bound;
+    const Placement& placement = step.applied.placement();
     if (bound.order >= before || !placement.rows.stored.overlaps(rows)) continue;
     std::shared_ptr<const Term> term = step.term;
     if (!term) {
       // Within the band, the earlier patches' terms are already there.
       const RowReader read = [&](size_t tensor, Range wanted) {
-        if (tensor != bound.sites[step.application.site].tensor) return Matrix();
+        if (tensor != bound.sites[step.applied.site].tensor) return Matrix();
         return rows.contains(wanted) ? current(wanted, result, bound.order) : current(wanted, bound.order);
       };
       term = PlacedGraph{bound, *step.loaded, reads_weights(bound), read, device_}.evaluate(placement.clipped(rows),
-                                                                                            step.application.strength);
+                                                                                            step.applied.strength);
     }
     result.parts_.push_back({&bound, placement.rows.stored, std::move(term)});
   }
@@ -136,9 +135,9 @@ Matrix TensorDelta::current(Range rows, const BandDelta& band, size_t before) co
 }
 
 RowSample TensorDelta::sample(int64_t run_count) const {
-  constexpr int64_t kLeastRunWeights = 1024;
+  constexpr int64_t kMinRunWeights = 1024;
   const ModelTensor& stored = *weights_.stored;
-  const int64_t run_rows = divide_up(kLeastRunWeights, stored.width);
+  const int64_t run_rows = divide_up(kMinRunWeights, stored.width);
   std::vector<Range> touched;
   for (int64_t row = 0; row < stored.rows(); row += run_rows) {
     const Range run = {row, std::min(row + run_rows, stored.rows())};
@@ -164,22 +163,21 @@ RowSample TensorDelta::sample(int64_t run_count) const {
 }
 
 bool reads_across_bands(const ModelTensor& stored) {
-  return std::ranges::any_of(stored.applications, [](const Application& application) {
-    const Footprint::Reads reads = application.bound->patch.footprint.reads;
-    return reads == Footprint::Reads::kItsGroup ||
-           (reads == Footprint::Reads::kItsRow && application.bound->sites.size() > 1);
+  return std::ranges::any_of(stored.patches, [](const AppliedPatch& applied) {
+    const Footprint::Reads reads = applied.bound->patch.footprint.reads;
+    return reads == Footprint::Reads::kRowGroup || (reads == Footprint::Reads::kRow && applied.bound->sites.size() > 1);
   });
 }
 
 std::vector<LowRankPiece> low_rank_pieces(const ModelTensor& stored) {
   std::vector<LowRankPiece> pieces;
   Hash unused;
-  Loader loader(unused);
-  for_each_patch(stored.applications, [&](std::span<const Application> applications) {
-    const BoundPatch& bound = *applications.front().bound;
-    const std::unique_ptr<Operator> loaded = bound.patch.load(loader, bound.shape);
-    for (const Application& application : applications) {
-      auto own = bound.patch.magnitude ? std::nullopt : loaded->low_rank(application.placement(), application.strength);
+  FactorLoader loader(unused);
+  for_each_patch(stored.patches, [&](std::span<const AppliedPatch> patches) {
+    const BoundPatch& bound = *patches.front().bound;
+    const std::unique_ptr<LoadedPatch> loaded = bound.patch.load(loader, bound.shape);
+    for (const AppliedPatch& applied : patches) {
+      auto own = bound.patch.magnitude ? std::nullopt : loaded->low_rank(applied.placement(), applied.strength);
       if (!own) {
         throw Error(code::kUnsupported, "the change to ", stored.tensor.name(), " (", bound.patch.algorithm,
                     ") is not a low-rank pair");

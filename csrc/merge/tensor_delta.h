@@ -22,6 +22,8 @@ class BandDelta {
   void add_to(const Tile& delta, const float* weights, Matrix* by_adapter = nullptr, size_t before = kAllPatches) const;
 
  private:
+  // One tensor's change. Making one reads the factors and does any pass that needs the whole module; it is then shared
+  // by all threads.
   friend class TensorDelta;
 
   struct Part {
@@ -59,12 +61,12 @@ class TensorDelta {
 
  private:
   struct Step {
-    Application application;
-    std::shared_ptr<const Operator> loaded;
+    AppliedPatch applied;
+    std::shared_ptr<const LoadedPatch> loaded;
     std::shared_ptr<const Term> term;  // null: its graph is run for each band
   };
 
-  void add_patch(const std::vector<Weights>& model, std::span<const Application> applications);
+  void add_patch(const std::vector<Weights>& model, std::span<const AppliedPatch> patches);
   Matrix current(Range rows, const BandDelta& band, size_t before) const;
 
   Weights weights_;

@@ -9,7 +9,8 @@
 
 namespace lorabake {
 
-// real = stored × values[row / block_rows, column / block_columns], where a row is the tensor's last axis.
+// The scale tensor of scaled weights, such as fp8's `weight_scale`:
+//   real = stored × values[row / block_rows, column / block_columns], where a row is the tensor's last axis.
 struct ValueScale {
   std::vector<float> values;
   int64_t block_rows = 1;
@@ -37,16 +38,16 @@ struct ValueScale {
   void divide(Range elements, int64_t row_length, float* values_at) const;
 };
 
-// Where the tensor grows, the new weights are zero.
+// A tensor's base weights. Where it grows, the new ones are zero.
 struct Weights {
   const ModelTensor* stored = nullptr;
   Tensor tensor;  // the stored one, or a snapshot of it while it is being overwritten
   std::optional<ValueScale> scale;
 
   int64_t row_length() const { return stored->shape.empty() ? 1 : stored->shape.back(); }
-  // The rows begin and end with a block.
+  // Reads the stored bytes of rows that begin and end with a block.
   void read_bytes(Range rows, uint8_t* out) const;
-  // Real values, for any rows.
+  // The real values of any rows.
   Matrix values(Range rows) const;
 };
 

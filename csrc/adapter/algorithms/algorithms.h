@@ -7,7 +7,7 @@
 
 namespace lorabake {
 
-// Takes its own roles from the module, checks that their shapes fit one another, and appends its patches.
+// Takes its own suffixes from the module, checks that their shapes fit one another, and appends its patches.
 using Recogniser = void (*)(Module& module, std::vector<Patch>& patches);
 
 void recognise_replacement(Module& module, std::vector<Patch>& patches);
@@ -27,10 +27,10 @@ inline constexpr Recogniser kRecognisers[] = {
     recognise_replacement, recognise_lora, recognise_loha,     recognise_lokr,        recognise_dora,   recognise_glora,
     recognise_ia3,         recognise_oft,  recognise_peft_oft, recognise_differences, recognise_reshape};
 
-// scale · tensor, added to a parameter of the same shape.
-Patch difference_patch(std::string algorithm, Parameter parameter, const Tensor& tensor, float scale = 1);
+// scaling · tensor, added to a parameter of the same shape.
+Patch difference_patch(std::string algorithm, Parameter parameter, const Tensor& tensor, float scaling = 1);
 
 // DoRA around `inner`, once the factor magnitude / ‖W + D‖ of each row, or each column, is known.
-std::unique_ptr<Operator> dora_operator(std::shared_ptr<const Operator> inner, Axis axis, std::vector<float> factors);
+std::unique_ptr<LoadedPatch> with_dora(std::shared_ptr<const LoadedPatch> inner, Axis axis, std::vector<float> factors);
 
 }  // namespace lorabake

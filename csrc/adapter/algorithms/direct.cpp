@@ -11,30 +11,31 @@
 namespace lorabake {
 namespace {
 
-class Direct final : public Operator {
+class Direct final : public LoadedPatch {
  public:
-  Direct(Tensor tensor, int64_t columns, float scale) : tensor_(std::move(tensor)), columns_(columns), scale_(scale) {}
+  Direct(Tensor tensor, int64_t columns, float scaling)
+      : tensor_(std::move(tensor)), columns_(columns), scaling_(scaling) {}
 
   Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const override {
-    Graph::Node values = graph.input(Loader::read_rows(tensor_, rows, columns_));
-    return weights == nullptr ? graph.scaled(values, strength * scale_) : graph.change(weights, values, strength);
+    Graph::Node values = graph.input(FactorLoader::read_rows(tensor_, rows, columns_));
+    return weights == nullptr ? graph.scaled(values, strength * scaling_) : graph.change(weights, values, strength);
   }
 
  private:
   Tensor tensor_;
   int64_t columns_;
-  float scale_;
+  float scaling_;
 };
 
-class TokenRows final : public Operator {
+class TokenRows final : public LoadedPatch {
  public:
-  TokenRows(Matrix values, std::map<int64_t, int64_t> places)
-      : values_(std::move(values)), places_(std::move(places)) {}
+  TokenRows(Matrix values, std::map<int64_t, int64_t> token_rows)
+      : values_(std::move(values)), token_rows_(std::move(token_rows)) {}
 
   Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const override {
     Matrix values(rows.size(), values_.columns);
     Matrix is_replaced(rows.size(), 1);
-    for (auto place = places_.lower_bound(rows.begin); place != places_.lower_bound(rows.end); ++place) {
+    for (auto place = token_rows_.lower_bound(rows.begin); place != token_rows_.lower_bound(rows.end); ++place) {
       std::copy_n(values_.row(place->second), values_.columns, values.row(place->first - rows.begin));
       is_replaced.values[place->first - rows.begin] = 1;
     }
@@ -44,12 +45,12 @@ class TokenRows final : public Operator {
 
  private:
   Matrix values_;
-  std::map<int64_t, int64_t> places_;  // from a token to its row of `values_`
+  std::map<int64_t, int64_t> token_rows_;  // from a token to its row of `values_`
 };
 
 Patch replacement_patch(Parameter parameter, const Tensor& tensor) {
   Patch patch = difference_patch("replacement", parameter, tensor);
-  patch.footprint.reads = Footprint::Reads::kThatWeight;
+  patch.footprint.reads = Footprint::Reads::kElement;
   patch.replaces = true;
   return patch;
 }
@@ -57,38 +58,38 @@ Patch replacement_patch(Parameter parameter, const Tensor& tensor) {
 Patch token_rows_patch(Module& module) {
   const Tensor values = module.require("token_rows");
   const Tensor indices = module.require("token_indices");
-  if (values.shape().size() != 2 || values.rows() != indices.elements()) throw module.misshapen();
+  if (values.shape().size() != 2 || values.rows() != indices.elements()) throw module.shape_error();
   limit::kTrainableTokens.check(indices.elements(), indices.name());
-  std::map<int64_t, int64_t> places;
+  std::map<int64_t, int64_t> token_rows;
   for (const float token : read_values(indices)) {
     // f32 holds every integer below 2^24.
     const bool is_index = token >= 0 && token < 0x1p24F && token == std::floor(token);
-    if (!is_index || !places.emplace(std::llround(token), std::ssize(places)).second) {
+    if (!is_index || !token_rows.emplace(std::llround(token), std::ssize(token_rows)).second) {
       throw Error(code::kUnsupported, "its token index ", token, " is repeated or impossible");
     }
   }
   Patch patch;
   patch.algorithm = "trainable tokens";
-  patch.extent = {.columns = values.columns(), .least_rows = places.rbegin()->first + 1};
-  patch.footprint.reads = Footprint::Reads::kThatWeight;
+  patch.expected = {.columns = values.columns(), .min_rows = token_rows.rbegin()->first + 1};
+  patch.footprint.reads = Footprint::Reads::kElement;
   patch.replaces = true;
-  patch.load = [=](Loader& loader, const ModuleShape&) {
-    return std::make_unique<TokenRows>(loader.matrix(values), places);
+  patch.load = [=](FactorLoader& loader, const ModuleShape&) {
+    return std::make_unique<TokenRows>(loader.matrix(values), token_rows);
   };
   return patch;
 }
 
 }  // namespace
 
-Patch difference_patch(std::string algorithm, Parameter parameter, const Tensor& tensor, float scale) {
+Patch difference_patch(std::string algorithm, Parameter parameter, const Tensor& tensor, float scaling) {
   Patch patch;
   patch.algorithm = std::move(algorithm);
   patch.parameter = parameter;
-  patch.extent = {.rows = tensor.rows(), .columns = tensor.columns()};
+  patch.expected = {.rows = tensor.rows(), .columns = tensor.columns()};
   patch.full_shape = tensor.shape();
-  patch.load = [=](Loader& loader, const ModuleShape& shape) {
-    loader.note(tensor);
-    return std::make_unique<Direct>(tensor, shape.columns, scale);
+  patch.load = [=](FactorLoader& loader, const ModuleShape& shape) {
+    loader.hash_prefix(tensor);
+    return std::make_unique<Direct>(tensor, shape.columns, scaling);
   };
   return patch;
 }
@@ -99,15 +100,15 @@ void recognise_replacement(Module& module, std::vector<Patch>& patches) {
   if (module.has_any({"token_rows", "token_indices"})) patches.push_back(token_rows_patch(module));
 }
 
-// Alpha never applies to these.
+// Takes the differences of weights, biases and norms, to which alpha never applies.
 void recognise_differences(Module& module, std::vector<Patch>& patches) {
-  constexpr std::pair<std::string_view, Parameter> kRoles[] = {{"diff", Parameter::kWeight},
-                                                               {"w_norm", Parameter::kWeight},
-                                                               {"diff_b", Parameter::kBias},
-                                                               {"b_norm", Parameter::kBias},
-                                                               {"diff_m", Parameter::kModulation}};
-  for (const auto& [role, parameter] : kRoles) {
-    if (const auto tensor = module.take(role)) patches.push_back(difference_patch("diff", parameter, *tensor));
+  constexpr std::pair<std::string_view, Parameter> kSuffixes[] = {{"diff", Parameter::kWeight},
+                                                                  {"w_norm", Parameter::kWeight},
+                                                                  {"diff_b", Parameter::kBias},
+                                                                  {"b_norm", Parameter::kBias},
+                                                                  {"diff_m", Parameter::kModulation}};
+  for (const auto& [suffix, parameter] : kSuffixes) {
+    if (const auto tensor = module.take(suffix)) patches.push_back(difference_patch("diff", parameter, *tensor));
   }
 }
 
@@ -115,17 +116,17 @@ void recognise_differences(Module& module, std::vector<Patch>& patches) {
 void recognise_reshape(Module& module, std::vector<Patch>& patches) {
   const std::optional<Tensor> sizes = module.take("reshape_weight");
   if (!sizes) return;
-  if (sizes->elements() > limit::kDimensions.most) throw module.misshapen();
+  if (sizes->elements() > limit::kDimensions.most) throw module.shape_error();
   const std::vector<float> shape = read_values(*sizes);
   double columns = 1;
   for (size_t axis = 1; axis < shape.size(); ++axis) columns *= shape[axis];
   for (Patch& patch : patches) {
     const bool is_weight = patch.parameter == Parameter::kWeight;
-    if (is_weight && (static_cast<float>(patch.extent.rows) != shape.front() ||
-                      static_cast<double>(patch.extent.columns) != columns)) {
-      throw module.misshapen();
+    if (is_weight && (static_cast<float>(patch.expected.rows) != shape.front() ||
+                      static_cast<double>(patch.expected.columns) != columns)) {
+      throw module.shape_error();
     }
-    patch.may_grow = is_weight || patch.extent.rows == std::llround(shape.front());
+    patch.may_grow = is_weight || patch.expected.rows == std::llround(shape.front());
   }
 }
 

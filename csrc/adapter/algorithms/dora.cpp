@@ -1,6 +1,6 @@
 // DoRA wraps an additive patch: with V = W + D, the trained weight is V ⊙ g / ‖V‖, row by row or channel by channel.
 // Strength m gives W + m · (V ⊙ g / ‖V‖ − W), the one convention that is linear and returns the base at 0.
-// The norms come from a pass over the weights (merge/tensor_delta.cpp), which leaves the factors f = g / ‖V‖.
+// The norms come from a pass over the weights (merge/dora_norms.cpp), which leaves the factors f = g / ‖V‖.
 
 #include <limits>
 
@@ -60,9 +60,9 @@ class DoraTerm final : public Term {
   std::vector<float> weight_gains_;
 };
 
-class Dora final : public Operator {
+class Dora final : public LoadedPatch {
  public:
-  Dora(std::shared_ptr<const Operator> inner, Axis axis, std::vector<float> factors)
+  Dora(std::shared_ptr<const LoadedPatch> inner, Axis axis, std::vector<float> factors)
       : inner_(std::move(inner)), axis_(axis), factors_(std::move(factors)) {}
 
   Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const override {
@@ -73,48 +73,49 @@ class Dora final : public Operator {
     return graph.change(weights, ggml_mul(graph.context(), sum, graph.input(std::move(factors))), strength);
   }
 
-  std::unique_ptr<Term> tuned(const Placement& placement, float strength) const override {
-    std::unique_ptr<Term> inner = inner_->tuned(placement, 1);
+  std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const override {
+    std::unique_ptr<Term> inner = inner_->tuned_term(placement, 1);
     return inner ? std::make_unique<DoraTerm>(std::move(inner), placement, axis_, factors_, strength) : nullptr;
   }
 
  private:
-  std::shared_ptr<const Operator> inner_;
+  std::shared_ptr<const LoadedPatch> inner_;
   Axis axis_;
   std::vector<float> factors_;
 };
 
-// The suffix decides first, and then the shape as it is stored: on a square weight the count says nothing, and
-// [1, n, 1, 1] means rows to PEFT and channels to LyCORIS.
-Magnitude take_magnitude(Module& module, const Patch& inner) {
-  if (const std::optional<Tensor> lengths = module.take("lora_magnitude_vector")) {
-    return {*lengths, inner.is_embedding ? Axis::kChannels : Axis::kRows, 0};
+// Takes the magnitude vector and finds its axis. The suffix decides first, and then the shape as it is stored: on a
+// square weight the count says nothing, and [1, n, 1, 1] means rows to PEFT and channels to LyCORIS.
+DoraMagnitude take_magnitude(Module& module, const Patch& inner) {
+  if (const std::optional<Tensor> magnitudes = module.take("lora_magnitude_vector")) {
+    return {*magnitudes, inner.is_embedding ? Axis::kChannels : Axis::kRows, 0};
   }
-  if (const std::optional<Tensor> lengths = module.take("magnitude")) return {*lengths, Axis::kRows, 0};
-  const Tensor lengths = module.require("dora_scale");
-  const Axis axis = lengths.rows() == lengths.elements() ? Axis::kRows : Axis::kChannels;
-  if (axis == Axis::kChannels && lengths.shape()[1] != lengths.elements()) throw module.misshapen();
-  return {lengths, axis, std::numeric_limits<float>::epsilon()};
+  if (const std::optional<Tensor> magnitudes = module.take("magnitude")) return {*magnitudes, Axis::kRows, 0};
+  const Tensor magnitudes = module.require("dora_scale");
+  const Axis axis = magnitudes.rows() == magnitudes.elements() ? Axis::kRows : Axis::kChannels;
+  if (axis == Axis::kChannels && magnitudes.shape()[1] != magnitudes.elements()) throw module.shape_error();
+  return {magnitudes, axis, std::numeric_limits<float>::epsilon()};
 }
 
 }  // namespace
 
 void recognise_dora(Module& module, std::vector<Patch>& patches) {
   if (!module.has_any({"dora_scale", "lora_magnitude_vector", "magnitude"})) return;
-  const auto inner = std::ranges::find_if(patches, [](const Patch& patch) { return patch.scale.has_value(); });
+  const auto inner = std::ranges::find_if(patches, [](const Patch& patch) { return patch.scaling.has_value(); });
   if (inner == patches.end())
     throw Error(code::kIncompleteAdapter, "a DoRA magnitude has no LoRA, LoHa or LoKr beside it");
-  if (inner->extent.experts != 0) throw Error(code::kUnsupported, "DoRA on a stack of experts is not supported");
+  if (inner->expected.experts != 0) throw Error(code::kUnsupported, "DoRA on a stack of experts is not supported");
 
-  const Magnitude magnitude = take_magnitude(module, *inner);
-  if (magnitude.axis == Axis::kChannels) inner->extent.channels = magnitude.lengths.elements();
-  if (magnitude.axis == Axis::kRows && magnitude.lengths.elements() != inner->extent.rows) throw module.misshapen();
+  const DoraMagnitude magnitude = take_magnitude(module, *inner);
+  if (magnitude.axis == Axis::kChannels) inner->expected.channels = magnitude.vector.elements();
+  if (magnitude.axis == Axis::kRows && magnitude.vector.elements() != inner->expected.rows) throw module.shape_error();
   inner->magnitude = magnitude;
   inner->algorithm = inner->algorithm == "LoRA" ? "DoRA" : inner->algorithm + "+DoRA";
-  inner->footprint.reads = Footprint::Reads::kThatWeight;
+  inner->footprint.reads = Footprint::Reads::kElement;
 }
 
-std::unique_ptr<Operator> dora_operator(std::shared_ptr<const Operator> inner, Axis axis, std::vector<float> factors) {
+std::unique_ptr<LoadedPatch> with_dora(std::shared_ptr<const LoadedPatch> inner, Axis axis,
+                                       std::vector<float> factors) {
   return std::make_unique<Dora>(std::move(inner), axis, std::move(factors));
 }
 

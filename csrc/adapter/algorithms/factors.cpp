@@ -7,11 +7,11 @@ namespace lorabake {
 namespace {
 
 // The rows of `matrix` that a span holds, scaled.
-Matrix pick_rows(const Matrix& matrix, const Span& span, float scale) {
+Matrix pick_rows(const Matrix& matrix, const Span& span, float scaling) {
   Matrix result(span.stored.size(), matrix.columns);
   for (int64_t i = 0; i < result.rows; ++i) {
     const float* from = matrix.row(span.source(span.stored.begin + i));
-    std::transform(from, from + matrix.columns, result.row(i), [scale](float value) { return scale * value; });
+    std::transform(from, from + matrix.columns, result.row(i), [scaling](float value) { return scaling * value; });
   }
   return result;
 }
@@ -43,8 +43,8 @@ Graph::Node Factors::product(Graph& graph, Range rows) const {
   return graph.product(graph.input(up.slice(rows)), graph.input(down));
 }
 
-LowRankPiece Factors::fold(const Placement& placement, float scale) const {
-  Matrix left = pick_rows(up, placement.module_rows(), scale);
+LowRankPiece Factors::fold(const Placement& placement, float scaling) const {
+  Matrix left = pick_rows(up, placement.module_rows(), scaling);
   Matrix right = pick_columns(down, placement.module_columns());
   if (placement.transposed)
     return {placement.rows.stored, placement.columns.stored, right.transposed(), left.transposed()};
@@ -71,7 +71,7 @@ double FactorTensors::checked_expansion() const {
   return core ? static_cast<double>(core->rows()) * static_cast<double>(columns()) : 0;
 }
 
-Factors FactorTensors::load(Loader& loader) const {
+Factors FactorTensors::load(FactorLoader& loader) const {
   Factors factors = {loader.matrix(up), loader.matrix(down)};
   if (is_up_transposed) factors.up = factors.up.transposed();
   if (is_down_transposed) factors.down = factors.down.transposed();
@@ -82,7 +82,7 @@ Factors FactorTensors::load(Loader& loader) const {
 FactorTensors take_factors(Module& module, std::string_view a, std::string_view b, std::string_view core) {
   FactorTensors tensors = {module.require(a), module.require(b), module.take(core)};
   tensors.is_up_transposed = tensors.core.has_value();
-  if (!tensors.is_consistent()) throw module.misshapen();
+  if (!tensors.is_consistent()) throw module.shape_error();
   return tensors;
 }
 

@@ -13,7 +13,7 @@ struct Factors {
 
   Graph::Node product(Graph& graph, Range rows) const;
   // The factors of a placement's rectangle, scaled. Slices, permutations and the transpose all fold into them.
-  LowRankPiece fold(const Placement& placement, float scale) const;
+  LowRankPiece fold(const Placement& placement, float scaling) const;
 };
 
 // The tensors of such a product. A convolution's kernel lies in `down`, or, in Tucker's form, in a core between them:
@@ -31,10 +31,11 @@ struct FactorTensors {
   bool is_consistent() const;
   // Throws if a rank is over the limit. Returns the number of values that `load` multiplies the core out to.
   double checked_expansion() const;
-  Factors load(Loader& loader) const;
+  Factors load(FactorLoader& loader) const;
 };
 
-// LyCORIS's naming: `a` on the left, `b` on the right, and perhaps a core. Throws unless they fit one another.
+// Takes a product in LyCORIS's naming: `a` on the left, `b` on the right, and perhaps a core. Throws unless they fit
+// one another.
 FactorTensors take_factors(Module& module, std::string_view a, std::string_view b, std::string_view core = "no core");
 
 }  // namespace lorabake

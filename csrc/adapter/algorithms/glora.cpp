@@ -16,20 +16,20 @@ Matrix for_each_kernel_position(const Matrix& matrix, int64_t kernel) {
   return result;
 }
 
-class Glora final : public Operator {
+class Glora final : public LoadedPatch {
  public:
-  Glora(Factors mixing, Factors added, float scale)
-      : mixing_(std::move(mixing)), added_(std::move(added)), scale_(scale) {}
+  Glora(Factors mixing, Factors added, float scaling)
+      : mixing_(std::move(mixing)), added_(std::move(added)), scaling_(scaling) {}
 
   Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const override {
     Graph::Node mixed = graph.product(graph.product(weights, graph.input(mixing_.up)), graph.input(mixing_.down));
-    return graph.scaled(ggml_add(graph.context(), mixed, added_.product(graph, rows)), strength * scale_);
+    return graph.scaled(ggml_add(graph.context(), mixed, added_.product(graph, rows)), strength * scaling_);
   }
 
  private:
   Factors mixing_;
   Factors added_;
-  float scale_;
+  float scaling_;
 };
 
 struct GloraTensors {
@@ -55,22 +55,24 @@ void recognise_glora(Module& module, std::vector<Patch>& patches) {
   // On a square weight both readings fit, and the wrong one takes the width for the rank.
   const bool is_old = old.is_consistent() && (!current.is_consistent() || old.added.rank() < current.added.rank());
   const GloraTensors& tensors = is_old ? old : current;
-  if (!tensors.is_consistent()) throw module.misshapen();
+  if (!tensors.is_consistent()) throw module.shape_error();
 
   Patch& patch = patches.emplace_back();
   patch.algorithm = "GLoRA";
-  patch.extent = {.rows = tensors.added.rows(), .columns = tensors.added.columns(), .channels = tensors.mixing.rows()};
-  patch.footprint.reads = Footprint::Reads::kItsRow;
+  patch.expected = {
+      .rows = tensors.added.rows(), .columns = tensors.added.columns(), .channels = tensors.mixing.rows()};
+  patch.footprint.reads = Footprint::Reads::kRow;
   patch.rank = tensors.added.rank();
-  const int64_t kernel = patch.extent.columns / patch.extent.channels;
-  const double spread_values = static_cast<double>(patch.extent.columns) * *patch.rank * kernel;
+  patch.multiply_adds = 3 * tensors.added.rank();
+  const int64_t kernel = patch.expected.columns / patch.expected.channels;
+  const double spread_values = static_cast<double>(patch.expected.columns) * *patch.rank * kernel;
   patch.expanded_values = tensors.added.checked_expansion() + 2 * spread_values;
-  patch.scale = module.take_scale(patch.rank);
-  patch.load = [tensors, scale = patch.scale->value](Loader& loader, const ModuleShape& shape) {
+  patch.scaling = module.take_scaling(patch.rank);
+  patch.load = [tensors, scaling = patch.scaling->value](FactorLoader& loader, const ModuleShape& shape) {
     const Factors mixing = tensors.mixing.load(loader);
     Factors spread = {for_each_kernel_position(mixing.up, shape.kernel()),
                       for_each_kernel_position(mixing.down, shape.kernel())};
-    return std::make_unique<Glora>(std::move(spread), tensors.added.load(loader), scale);
+    return std::make_unique<Glora>(std::move(spread), tensors.added.load(loader), scaling);
   };
 }
 

@@ -5,7 +5,7 @@
 namespace lorabake {
 namespace {
 
-class Ia3 final : public Operator {
+class Ia3 final : public LoadedPatch {
  public:
   // One column for rows, or one row for columns.
   Ia3(Matrix gains, Axis axis) : gains_(std::move(gains)), axis_(axis) {}
@@ -23,9 +23,9 @@ class Ia3 final : public Operator {
 Patch ia3_patch(const Tensor& vector, Axis axis, float neutral) {
   Patch patch;
   patch.algorithm = "IA3";
-  (axis == Axis::kRows ? patch.extent.rows : patch.extent.channels) = vector.elements();
-  patch.footprint.reads = Footprint::Reads::kThatWeight;
-  patch.load = [=](Loader& loader, const ModuleShape& shape) {
+  (axis == Axis::kRows ? patch.expected.rows : patch.expected.channels) = vector.elements();
+  patch.footprint.reads = Footprint::Reads::kElement;
+  patch.load = [=](FactorLoader& loader, const ModuleShape& shape) {
     const Matrix values = loader.matrix(vector, 1);
     Matrix gains = axis == Axis::kRows ? Matrix(shape.rows, 1) : Matrix(1, shape.columns);
     const size_t repeats = gains.values.size() / values.values.size();

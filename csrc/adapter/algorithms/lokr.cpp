@@ -18,8 +18,8 @@ struct KroneckerFactors {
 // For placements that leave the columns as they are.
 class KroneckerTerm final : public Term {
  public:
-  KroneckerTerm(std::shared_ptr<const KroneckerFactors> factors, Span rows, int64_t columns, float scale)
-      : factors_(std::move(factors)), rows_(std::move(rows)), columns_{0, columns}, scale_(scale) {}
+  KroneckerTerm(std::shared_ptr<const KroneckerFactors> factors, Span rows, int64_t columns, float scaling)
+      : factors_(std::move(factors)), rows_(std::move(rows)), columns_{0, columns}, scaling_(scaling) {}
 
   void add(const Tile& delta, const float* /*weights*/) const override {
     const auto& [outer, inner] = *factors_;
@@ -31,7 +31,7 @@ class KroneckerTerm final : public Term {
       const float* inner_row = inner.row(rows_.source(row) % inner.rows);
       for (int64_t b = columns.begin / inner.columns; b * inner.columns < columns.end; ++b) {
         const Range part = columns.intersect(Range{b, b + 1}.scaled(inner.columns));
-        add_scaled(delta.at(row, part.begin), inner_row + (part.begin - b * inner.columns), scale_ * outer_row[b],
+        add_scaled(delta.at(row, part.begin), inner_row + (part.begin - b * inner.columns), scaling_ * outer_row[b],
                    part.size());
       }
     }
@@ -41,13 +41,13 @@ class KroneckerTerm final : public Term {
   std::shared_ptr<const KroneckerFactors> factors_;
   Span rows_;
   Range columns_;
-  float scale_;
+  float scaling_;
 };
 
-class Lokr final : public Operator {
+class Lokr final : public LoadedPatch {
  public:
-  Lokr(KroneckerFactors factors, float scale)
-      : factors_(std::make_shared<const KroneckerFactors>(std::move(factors))), scale_(scale) {}
+  Lokr(KroneckerFactors factors, float scaling)
+      : factors_(std::make_shared<const KroneckerFactors>(std::move(factors))), scaling_(scaling) {}
 
   // Row by row: a column of w1's row, times w2's row.
   Graph::Node delta(Graph& graph, Range rows, Graph::Node /*weights*/, float strength) const override {
@@ -64,18 +64,18 @@ class Lokr final : public Operator {
     Graph::Node products = graph.product(ggml_reshape_3d(context, left, 1, outer.columns, rows.size()),
                                          ggml_reshape_3d(context, right, inner.columns, 1, rows.size()));
     return graph.scaled(ggml_reshape_2d(context, products, outer.columns * inner.columns, rows.size()),
-                        strength * scale_);
+                        strength * scaling_);
   }
 
-  std::unique_ptr<Term> tuned(const Placement& placement, float strength) const override {
+  std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const override {
     const int64_t columns = factors_->outer.columns * factors_->inner.columns;
     if (placement.transposed || !placement.columns.is_identity(columns)) return nullptr;
-    return std::make_unique<KroneckerTerm>(factors_, placement.rows, columns, strength * scale_);
+    return std::make_unique<KroneckerTerm>(factors_, placement.rows, columns, strength * scaling_);
   }
 
  private:
   std::shared_ptr<const KroneckerFactors> factors_;
-  float scale_;
+  float scaling_;
 };
 
 // w1 or w2: stored whole, or as a product.
@@ -101,7 +101,7 @@ class StoredFactor {
     return product == nullptr ? 0 : product->checked_expansion() + static_cast<double>(rows()) * columns();
   }
 
-  Matrix load(Loader& loader) const {
+  Matrix load(FactorLoader& loader) const {
     if (const auto* whole = std::get_if<Tensor>(&stored_)) return loader.matrix(*whole);
     const Factors factors = std::get<FactorTensors>(stored_).load(loader);
     return multiply(factors.up, factors.down);
@@ -121,13 +121,13 @@ void recognise_lokr(Module& module, std::vector<Patch>& patches) {
 
   Patch& patch = patches.emplace_back();
   patch.algorithm = "LoKr";
-  patch.extent = {.rows = element_count({outer.rows(), inner.rows()}),
-                  .columns = element_count({outer.columns(), inner.columns()})};
+  patch.expected = {.rows = element_count({outer.rows(), inner.rows()}),
+                    .columns = element_count({outer.columns(), inner.columns()})};
   patch.rank = inner.rank() ? inner.rank() : outer.rank();
   patch.expanded_values = outer.checked_expansion() + inner.checked_expansion();
-  patch.scale = module.take_scale(patch.rank);
-  patch.load = [=, scale = patch.scale->value](Loader& loader, const ModuleShape&) {
-    return std::make_unique<Lokr>(KroneckerFactors{outer.load(loader), inner.load(loader)}, scale);
+  patch.scaling = module.take_scaling(patch.rank);
+  patch.load = [=, scaling = patch.scaling->value](FactorLoader& loader, const ModuleShape&) {
+    return std::make_unique<Lokr>(KroneckerFactors{outer.load(loader), inner.load(loader)}, scaling);
   };
 }
 

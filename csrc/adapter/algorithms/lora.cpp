@@ -7,30 +7,30 @@
 namespace lorabake {
 namespace {
 
-class Lora final : public Operator {
+class Lora final : public LoadedPatch {
  public:
-  Lora(Factors factors, float scale) : factors_(std::move(factors)), scale_(scale) {}
+  Lora(Factors factors, float scaling) : factors_(std::move(factors)), scaling_(scaling) {}
 
   Graph::Node delta(Graph& graph, Range rows, Graph::Node /*weights*/, float strength) const override {
-    return graph.scaled(factors_.product(graph, rows), strength * scale_);
+    return graph.scaled(factors_.product(graph, rows), strength * scaling_);
   }
 
   std::optional<std::vector<LowRankPiece>> low_rank(const Placement& placement, float strength) const override {
     std::vector<LowRankPiece> pieces;
-    pieces.push_back(factors_.fold(placement, strength * scale_));
+    pieces.push_back(factors_.fold(placement, strength * scaling_));
     return pieces;
   }
 
  private:
   Factors factors_;
-  float scale_;
+  float scaling_;
 };
 
-class ExpertLora final : public Operator {
+class ExpertLora final : public LoadedPatch {
  public:
   // up is [experts · out, rank] and down [experts · rank, in].
-  ExpertLora(Matrix up, Matrix down, int64_t experts, float scale)
-      : up_(std::move(up)), down_(std::move(down)), expert_rows_(up_.rows / experts), scale_(scale) {}
+  ExpertLora(Matrix up, Matrix down, int64_t experts, float scaling)
+      : up_(std::move(up)), down_(std::move(down)), expert_rows_(up_.rows / experts), scaling_(scaling) {}
 
   Graph::Node delta(Graph& graph, Range rows, Graph::Node /*weights*/, float strength) const override {
     ggml_context* context = graph.context();
@@ -40,7 +40,7 @@ class ExpertLora final : public Operator {
     Graph::Node down =
         ggml_reshape_3d(context, graph.input(down_.slice(experts.scaled(rank))), down_.columns, rank, experts.size());
     return graph.scaled(ggml_reshape_2d(context, graph.product(up, down), down_.columns, rows.size()),
-                        strength * scale_);
+                        strength * scaling_);
   }
 
   // One piece for each run of stored rows (or columns) that lies within one expert.
@@ -63,25 +63,26 @@ class ExpertLora final : public Operator {
     for (int64_t i = run.begin; i < run.end; ++i) within_expert->push_back(span.source(i) % expert_rows_);
     span = {run, 0, std::move(within_expert)};
     return Factors{up_.slice(one.scaled(expert_rows_)), down_.slice(one.scaled(up_.columns))}.fold(placement,
-                                                                                                   strength * scale_);
+                                                                                                   strength * scaling_);
   }
 
   Matrix up_;
   Matrix down_;
   int64_t expert_rows_;
-  float scale_;
+  float scaling_;
 };
 
 Patch lora_patch(Module& module, const FactorTensors& tensors) {
-  if (!tensors.is_consistent()) throw module.misshapen();
+  if (!tensors.is_consistent()) throw module.shape_error();
   Patch patch;
   patch.algorithm = tensors.down.shape().size() > 2 ? "LoCon" : "LoRA";
-  patch.extent = {.rows = tensors.rows(), .columns = tensors.columns()};
+  patch.expected = {.rows = tensors.rows(), .columns = tensors.columns()};
   patch.rank = tensors.rank();
+  patch.multiply_adds = tensors.rank();
   patch.expanded_values = tensors.checked_expansion();
-  patch.scale = module.take_scale(patch.rank);
-  patch.load = [tensors, scale = patch.scale->value](Loader& loader, const ModuleShape&) {
-    return std::make_unique<Lora>(tensors.load(loader), scale);
+  patch.scaling = module.take_scaling(patch.rank);
+  patch.load = [tensors, scaling = patch.scaling->value](FactorLoader& loader, const ModuleShape&) {
+    return std::make_unique<Lora>(tensors.load(loader), scaling);
   };
   return patch;
 }
@@ -99,13 +100,14 @@ Patch expert_patch(Module& module, const Tensor& up, const Tensor& down) {
   limit::kRank.check(rank, up.name());
   Patch patch;
   patch.algorithm = "LoRA";
-  patch.extent = {.rows = experts * up.shape()[1], .columns = down.shape()[2], .experts = experts};
+  patch.expected = {.rows = experts * up.shape()[1], .columns = down.shape()[2], .experts = experts};
   patch.footprint.row_group = up.shape()[1];
   patch.rank = rank;
-  patch.scale = module.take_scale(rank);
-  patch.load = [=, scale = patch.scale->value](Loader& loader, const ModuleShape& shape) {
+  patch.multiply_adds = rank;
+  patch.scaling = module.take_scaling(rank);
+  patch.load = [=, scaling = patch.scaling->value](FactorLoader& loader, const ModuleShape& shape) {
     Matrix left = loader.matrix(up, shape.rows);
-    return std::make_unique<ExpertLora>(std::move(left), loader.matrix(down, experts * rank), experts, scale);
+    return std::make_unique<ExpertLora>(std::move(left), loader.matrix(down, experts * rank), experts, scaling);
   };
   return patch;
 }
@@ -131,7 +133,8 @@ void recognise_lora(Module& module, std::vector<Patch>& patches) {
     patches.push_back(lora_patch(module, factors));
   }
   if (const std::optional<Tensor> bias = module.take("lora_up.bias")) {
-    patches.push_back(difference_patch("bias", Parameter::kBias, *bias, module.take_scale(patches.back().rank).value));
+    patches.push_back(
+        difference_patch("bias", Parameter::kBias, *bias, module.take_scaling(patches.back().rank).value));
   }
 }
 

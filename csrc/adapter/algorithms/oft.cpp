@@ -11,9 +11,9 @@
 namespace lorabake {
 namespace {
 
-constexpr int64_t kMostStages = 24;
+constexpr int64_t kMaxStages = 24;
 
-// Q = blocks − blocksᵀ. Here alpha is no scale: alpha · rows limits the norm of all blocks together.
+// Q = blocks − blocksᵀ. Here alpha is no scaling: alpha · rows limits the norm of all blocks together.
 std::vector<Matrix> skew_blocks(const Matrix& blocks, float limit) {
   std::vector<Matrix> skews;
   double squares = 0;
@@ -30,7 +30,7 @@ std::vector<Matrix> skew_blocks(const Matrix& blocks, float limit) {
   return skews;
 }
 
-class Oft final : public Operator {
+class Oft final : public LoadedPatch {
  public:
   Oft(const Matrix& blocks, float limit, int64_t rows, bool is_butterfly, Matrix rescale)
       : size_(blocks.columns),
@@ -99,22 +99,22 @@ void recognise_oft(Module& module, std::vector<Patch>& patches) {
   const std::optional<Tensor> rescale = module.take("rescale");
   const Shape& shape = blocks->shape();
   const bool is_butterfly = shape.size() == 4;
-  if ((shape.size() != 3 && !is_butterfly) || shape.back() != shape[shape.size() - 2]) throw module.misshapen();
+  if ((shape.size() != 3 && !is_butterfly) || shape.back() != shape[shape.size() - 2]) throw module.shape_error();
   const int64_t size = shape.back();
   const int64_t stages = is_butterfly ? shape.front() : 1;
   const int64_t rows = shape[shape.size() - 3] * size;
-  if (stages > kMostStages || rows % (size << (stages - 1)) != 0 || (is_butterfly && size % 2 != 0) ||
+  if (stages > kMaxStages || rows % (size << (stages - 1)) != 0 || (is_butterfly && size % 2 != 0) ||
       (rescale && rescale->elements() != rows)) {
-    throw module.misshapen();
+    throw module.shape_error();
   }
   limit::kRotation.check(size, blocks->name());
   const float largest_norm = module.take_number("alpha").value_or(0) * static_cast<float>(rows);
 
   Patch& patch = patches.emplace_back();
   patch.algorithm = is_butterfly ? "BOFT" : "OFT";
-  patch.extent.rows = rows;
-  patch.footprint = {Footprint::Reads::kItsGroup, size << (stages - 1)};
-  patch.load = [=, tensor = *blocks](Loader& loader, const ModuleShape&) {
+  patch.expected.rows = rows;
+  patch.footprint = {Footprint::Reads::kRowGroup, size << (stages - 1)};
+  patch.load = [=, tensor = *blocks](FactorLoader& loader, const ModuleShape&) {
     const Matrix loaded = loader.matrix(tensor, stages * rows);
     return std::make_unique<Oft>(loaded, largest_norm, rows, is_butterfly,
                                  rescale ? loader.matrix(*rescale, rows) : Matrix());

@@ -37,7 +37,7 @@ Matrix rotation(const Matrix& skew, int terms) {
   return sum;
 }
 
-class PeftOft final : public Operator {
+class PeftOft final : public LoadedPatch {
  public:
   PeftOft(const Matrix& triangles, int64_t size, int terms) : changes_(triangles.rows * size, size) {
     for (int64_t block = 0; block < triangles.rows; ++block) {
@@ -70,7 +70,7 @@ void recognise_peft_oft(Module& module, std::vector<Patch>& patches) {
   const std::optional<Tensor> triangles = module.take("oft_R.weight");
   if (!triangles) return;
   const int64_t size = std::llround((1 + std::sqrt(1 + 8 * static_cast<double>(triangles->columns()))) / 2);
-  if (triangles->shape().size() != 2 || size * (size - 1) / 2 != triangles->columns()) throw module.misshapen();
+  if (triangles->shape().size() != 2 || size * (size - 1) / 2 != triangles->columns()) throw module.shape_error();
   const std::optional<float> declared = module.take_number("oft_series_terms");
   const float terms = declared.value_or(kDefaultTerms);
   if (terms < 0 || terms != std::floor(terms)) throw Error(code::kUnsupported, "its series has ", terms, " terms");
@@ -79,12 +79,12 @@ void recognise_peft_oft(Module& module, std::vector<Patch>& patches) {
 
   Patch& patch = patches.emplace_back();
   patch.algorithm = "OFT";
-  (triangles->rows() == 1 ? patch.extent.column_unit : patch.extent.columns) = triangles->rows() * size;
-  patch.footprint.reads = Footprint::Reads::kItsRow;
+  (triangles->rows() == 1 ? patch.expected.column_unit : patch.expected.columns) = triangles->rows() * size;
+  patch.footprint.reads = Footprint::Reads::kRow;
   if (!declared)
     patch.warning =
         "no config says how its OFT rotations were computed, so PEFT's default, a series of 5 terms, is used";
-  patch.load = [=, tensor = *triangles](Loader& loader, const ModuleShape&) {
+  patch.load = [=, tensor = *triangles](FactorLoader& loader, const ModuleShape&) {
     return std::make_unique<PeftOft>(loader.matrix(tensor), size, static_cast<int>(terms));
   };
 }

@@ -19,7 +19,7 @@ constexpr std::align_val_t kAllocationAlignment{256};
 
 // Flips the bit: a host address that reaches the kernel crashes too.
 template <class Element>
-Element* other_side(Element* address) {
+Element* flip_device_bit(Element* address) {
   return reinterpret_cast<Element*>(reinterpret_cast<uintptr_t>(address) ^ kDeviceBit);  // NOLINT(*-no-int-to-ptr)
 }
 
@@ -39,27 +39,27 @@ class Emulator final : public Runtime {
 
   void copy(Queue queue, void* to, const void* from, int64_t size) const override {
     wait(queue);
-    std::memcpy(is_on_device(to) ? other_side(to) : to, is_on_device(from) ? other_side(from) : from, size);
+    std::memcpy(is_on_device(to) ? flip_device_bit(to) : to, is_on_device(from) ? flip_device_bit(from) : from, size);
   }
 
   void* allocate(Queue /*queue*/, int64_t size) const override {
     const char* limit = setting();
     if (limit == nullptr || size > std::strtoll(limit, nullptr, 10)) return nullptr;
-    return other_side(::operator new(size, kAllocationAlignment));
+    return flip_device_bit(::operator new(size, kAllocationAlignment));
   }
 
   void release(Queue /*queue*/, void* address) const noexcept override {
-    ::operator delete(other_side(address), kAllocationAlignment);
+    ::operator delete(flip_device_bit(address), kAllocationAlignment);
   }
 
   bool run(Queue queue, const Launch& given) const override {
     wait(queue);
     Launch launch = given;
-    launch.source = other_side(given.source);
-    launch.destination = other_side(given.destination);
-    launch.pieces = other_side(given.pieces);
-    launch.factors = other_side(given.factors);
-    launch.faults = other_side(given.faults);
+    launch.source = flip_device_bit(given.source);
+    launch.destination = flip_device_bit(given.destination);
+    launch.pieces = flip_device_bit(given.pieces);
+    launch.factors = flip_device_bit(given.factors);
+    launch.errors = flip_device_bit(given.errors);
     LORABAKE_ISA::Kernels::choose(launch, [&launch]<class Geometry>(Geometry) {
       for (int block = 0; block < Geometry::block_count(launch); ++block) {
         for (int thread = 0; thread < LORABAKE_ISA::kBlockThreads; ++thread)

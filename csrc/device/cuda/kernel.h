@@ -15,9 +15,9 @@ using cuda::Launch;
 inline constexpr int kWarp = 32;
 inline constexpr int kBlockThreads = 4 * kWarp;
 
-// Moved by the widest instructions there are.
+// Elements that are aligned for the widest loads and stores.
 template <class Element, int Count>
-struct alignas(Count * sizeof(Element) < cuda::kAlignment ? Count * sizeof(Element) : cuda::kAlignment) Run {
+struct alignas(Count * sizeof(Element) < cuda::kAlignment ? Count * sizeof(Element) : cuda::kAlignment) AlignedArray {
   Element values[Count];
 };
 
@@ -29,7 +29,8 @@ LORABAKE_INLINE Unit& at(Byte* address) {
   return *reinterpret_cast<Unit*>(address);
 }
 
-// The factors come through the cache: a warp reads one of them side by side, and the same values of the other.
+// Adds the pieces' products to the sums of the tile at this row and column. The factors come through the cache: a warp
+// reads one of them side by side, and the same values of the other.
 template <int Rows, int Columns>
 LORABAKE_INLINE void add_products(const Launch& launch, int row, int column, float (&sums)[Rows][Columns]) {
   static_assert(cuda::kPieceRows % Rows == 0 && cuda::kPieceColumns % Columns == 0);
@@ -41,8 +42,8 @@ LORABAKE_INLINE void add_products(const Launch& launch, int row, int column, flo
     const float* up = launch.factors + piece.up + own_row;
     const float* down = launch.factors + piece.down + own_column;
     for (int k = 0; k < piece.rank; ++k, up += piece.rows, down += piece.columns) {
-      const auto left = at<const Run<float, Rows>>(up);
-      const auto right = at<const Run<float, Columns>>(down);
+      const auto left = at<const AlignedArray<float, Rows>>(up);
+      const auto right = at<const AlignedArray<float, Columns>>(down);
       LORABAKE_UNROLL(8)
       for (int i = 0; i < Rows; ++i) {
         LORABAKE_UNROLL(32)
@@ -52,8 +53,8 @@ LORABAKE_INLINE void add_products(const Launch& launch, int row, int column, flo
   }
 }
 
-LORABAKE_INLINE void report_fault(const Launch& launch, I was_finite) {
-  (any(was_finite) ? launch.faults->overflows : launch.faults->is_damaged) = 1;
+LORABAKE_INLINE void flag_error(const Launch& launch, I was_finite) {
+  (any(was_finite) ? launch.errors->overflows : launch.errors->is_damaged) = 1;
 }
 
 // A thread keeps 8 by 8 sums in registers. A warp lies along the rows, so its loads and stores are contiguous.
@@ -86,7 +87,7 @@ class FloatKernel {
 
  private:
   using Word = typename Format::Word;
-  using Words = Run<Word, kColumns>;
+  using Words = AlignedArray<Word, kColumns>;
 
   LORABAKE_INLINE static void load(const Launch& launch, int64_t index, int column, Words& words) {
     const uint8_t* from = launch.source + index * sizeof(Word);
@@ -116,80 +117,80 @@ class FloatKernel {
     if (change == 0) return old;
     const F weight = Format::value_of(old);
     const F sum = launch.is_stochastic
-                      ? Format::add_stochastically(weight, change, Draws(launch.seed, static_cast<U>(index)).first())
+                      ? Format::add_stochastically(weight, change, Rng(launch.seed, static_cast<U>(index)).first())
                       : weight + change;
-    if (!any(abs(sum) <= Format::kLargestRounded)) report_fault(launch, is_finite(weight));
+    if (!any(abs(sum) <= Format::kMaxRounded)) flag_error(launch, is_finite(weight));
     return static_cast<Word>(Format::nearest_bits(sum));
   }
 };
 
 // A thread has one block, as a lane of the CPU's codec has. A warp lies down the columns, and so shares `down`.
-template <class Grid>
+template <class QuantFormat>
 class BlockKernel {
  public:
   static constexpr int kRows = 1;
-  static constexpr int kColumns = Grid::kWeights;
+  static constexpr int kColumns = QuantFormat::kWeights;
   static constexpr bool kIsWarpAcross = false;
 
   LORABAKE_INLINE static void merge(const Launch& launch, int row, int column) {
-    F delta[Grid::kWeights];
+    F delta[QuantFormat::kWeights];
     I is_changed = 0;
     I can_change_fit = ~0;
-    for (int start = 0; start < Grid::kWeights; start += cuda::kPieceColumns) {
+    for (int start = 0; start < QuantFormat::kWeights; start += cuda::kPieceColumns) {
       float sums[1][cuda::kPieceColumns] = {};
       add_products(launch, row, column + start, sums);
       LORABAKE_UNROLL(32)
       for (int j = 0; j < cuda::kPieceColumns; ++j) {
         const F change = delta[start + j] = sums[0][j];
         is_changed |= change != 0.0F;
-        can_change_fit &= abs(change) <= kLargestBlockChange;
+        can_change_fit &= abs(change) <= kMaxBlockDelta;
       }
     }
     if (!any(is_changed) && launch.source == launch.destination) return;
 
-    const int64_t index = (int64_t{row} * launch.width + column) / Grid::kWeights;
-    Words words = load(launch.source + index * Grid::kBytes);
+    const int64_t index = (int64_t{row} * launch.width + column) / QuantFormat::kWeights;
+    Words words = load(launch.source + index * QuantFormat::kBytes);
     if (any(is_changed)) words = add(launch, words, delta, index);
-    if (!any(can_change_fit)) launch.faults->overflows = 1;
-    store(launch.destination + index * Grid::kBytes, words);
+    if (!any(can_change_fit)) launch.errors->overflows = 1;
+    store(launch.destination + index * QuantFormat::kBytes, words);
   }
 
  private:
   // The widest that every block's address is a multiple of.
-  using Unit = std::conditional_t<Grid::kBytes % 4 == 0, uint32_t, uint16_t>;
+  using Unit = std::conditional_t<QuantFormat::kBytes % 4 == 0, uint32_t, uint16_t>;
   static constexpr int kUnitBytes = sizeof(Unit);
-  static_assert(Grid::kBytes % kUnitBytes == 0);
+  static_assert(QuantFormat::kBytes % kUnitBytes == 0);
 
   struct Words {
-    U values[(Grid::kBytes + 3) / 4] = {};
+    U values[(QuantFormat::kBytes + 3) / 4] = {};
   };
 
   LORABAKE_INLINE static Words load(const uint8_t* from) {
     Words words;
     LORABAKE_UNROLL(128)
-    for (int byte = 0; byte < Grid::kBytes; byte += kUnitBytes)
+    for (int byte = 0; byte < QuantFormat::kBytes; byte += kUnitBytes)
       words.values[byte / 4] |= U{at<const Unit>(from + byte)} << static_cast<U>(byte % 4 * 8);
     return words;
   }
 
   LORABAKE_INLINE static void store(uint8_t* to, const Words& words) {
     LORABAKE_UNROLL(128)
-    for (int byte = 0; byte < Grid::kBytes; byte += kUnitBytes)
+    for (int byte = 0; byte < QuantFormat::kBytes; byte += kUnitBytes)
       at<Unit>(to + byte) = static_cast<Unit>(words.values[byte / 4] >> static_cast<U>(byte % 4 * 8));
   }
 
-  LORABAKE_INLINE static Words add(const Launch& launch, const Words& old, const F (&delta)[Grid::kWeights],
+  LORABAKE_INLINE static Words add(const Launch& launch, const Words& old, const F (&delta)[QuantFormat::kWeights],
                                    int64_t index) {
-    Block<Grid> block;
+    Block<QuantFormat> block;
     block.unpack(old.values);
     const I was_finite = block.is_finite();
-    const Draws draws(launch.seed, static_cast<U>(index));
+    const Rng rng(launch.seed, static_cast<U>(index));
     if (launch.is_stochastic) {
-      round_stochastically(block, delta, draws);
+      round_stochastically(block, delta, rng);
     } else {
-      round_by_size(block, old.values, delta, draws, EqualColumns{});
+      round_by_delta_size(block, old.values, delta, rng, UniformImportance{});
     }
-    if (!any(was_finite & block.is_finite())) report_fault(launch, was_finite);
+    if (!any(was_finite & block.is_finite())) flag_error(launch, was_finite);
     Words words;
     block.pack(words.values);
     return words;
@@ -227,8 +228,8 @@ struct KernelList {
   }
 };
 
-using Kernels = KernelList<FloatKernel<Single>, FloatKernel<Half>, FloatKernel<Brain>, BlockKernel<Q8_0>,
-                           BlockKernel<Q4_0>, BlockKernel<Q5_0>, BlockKernel<Q2_K>, BlockKernel<Q3_K>,
-                           BlockKernel<Q4_K>, BlockKernel<Q5_K>, BlockKernel<Q6_K>>;
+using Kernels = KernelList<FloatKernel<F32>, FloatKernel<F16>, FloatKernel<BF16>, BlockKernel<Q8_0>, BlockKernel<Q4_0>,
+                           BlockKernel<Q5_0>, BlockKernel<Q2_K>, BlockKernel<Q3_K>, BlockKernel<Q4_K>,
+                           BlockKernel<Q5_K>, BlockKernel<Q6_K>>;
 
 }  // namespace lorabake::LORABAKE_ISA

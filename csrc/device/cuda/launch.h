@@ -27,8 +27,8 @@ struct Piece {
   int32_t columns;
 };
 
-// Any thread may set a field to 1.
-struct Faults {
+// What went wrong in a launch. Any thread may set a field to 1.
+struct ErrorFlags {
   int32_t is_damaged;  // a weight that changes was NaN or infinite
   int32_t overflows;
 };
@@ -42,9 +42,9 @@ struct Launch {
   const Piece* pieces;
   int32_t piece_count;
   const float* factors;
-  Faults* faults;
+  ErrorFlags* errors;
   uint64_t seed;
-  bool is_stochastic;  // otherwise nearest for floats and automatic for blocks, as in EncodeJob
+  bool is_stochastic;  // otherwise nearest for floats and automatic for blocks, as in EncodeArgs
 };
 
 }  // namespace lorabake::cuda

@@ -73,7 +73,7 @@ const Runtime& runtime() {
   if (const Runtime* emulated = emulated_runtime()) return *emulated;
 #endif
 #ifdef LORABAKE_CUDA
-  return real_runtime();
+  return device_runtime();
 #else
   throw Error(code::kUnsupported, "this lorabake was built without CUDA; build it with ",
               "CMAKE_ARGS=\"-DLORABAKE_CUDA=ON\", or move the weights to the CPU");

@@ -1,4 +1,4 @@
-// CUDA memory as a source and a sink, through which the whole pipeline works on a device's tensors.
+// CUDA memory as a source and a sink, through which a run works on a device's tensors.
 #pragma once
 
 #include <atomic>
@@ -35,7 +35,7 @@ class Memory {
 std::shared_ptr<Source> source(Memory memory, std::string label);
 std::shared_ptr<Sink> sink(Memory memory);
 
-// Null for any other kind.
+// The memory behind a source or a sink, or null if it is not CUDA's.
 const Memory* memory_of(const Source& source);
 const Memory* memory_of(const Sink& sink);
 

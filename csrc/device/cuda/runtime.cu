@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(LORABAKE_ISA::kBlockThreads) lorabake_merge(co
   Geometry::run_thread(launch, static_cast<int>(blockIdx.x), static_cast<int>(threadIdx.x));
 }
 
-// The pipeline's threads never ask where an address lies.
+// Worker threads never ask where an address lies.
 thread_local bool is_callers_thread = false;
 
 // A failure also stays behind as the thread's last error, where the host's own checks would find it.
@@ -31,18 +31,18 @@ void check(cudaError_t status, const char* action) {
   throw Error(is_absent ? code::kUnsupported : otherwise, "CUDA cannot ", action, ": ", cudaGetErrorString(status));
 }
 
-// The device is the thread's state, and the thread may be the caller's, so it is put back. Selecting a device starts it
-// and takes some of its memory, so the pipeline's own threads are not put back on device 0, which they never chose.
-class OnDevice {
+// Selects a queue's device for a scope, and restores the one before, since the thread may be the caller's. Selecting a
+// device starts it and takes some of its memory, so the workers are not put back on device 0, which they never chose.
+class DeviceGuard {
  public:
-  explicit OnDevice(Queue queue) : stream(static_cast<cudaStream_t>(queue.stream)) {
+  explicit DeviceGuard(Queue queue) : stream(static_cast<cudaStream_t>(queue.stream)) {
     check(cudaGetDevice(&before_), "find a device");
     check(cudaSetDevice(queue.device), "select the weights' device");
     is_moved_ = before_ != queue.device && (before_ != 0 || is_callers_thread);
   }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
-  ~OnDevice() {
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
     if (is_moved_) failed(cudaSetDevice(before_));
   }
 
@@ -53,7 +53,7 @@ class OnDevice {
   bool is_moved_ = false;
 };
 
-class RealRuntime final : public Runtime {
+class DeviceRuntime final : public Runtime {
  public:
   std::optional<int> device_of(const void* address) const override {
     is_callers_thread = true;
@@ -64,18 +64,18 @@ class RealRuntime final : public Runtime {
   }
 
   void wait(Queue queue) const override {
-    const OnDevice device(queue);
+    const DeviceGuard device(queue);
     check(cudaStreamSynchronize(device.stream), "finish the stream's work");
   }
 
   void copy(Queue queue, void* to, const void* from, int64_t size) const override {
-    const OnDevice device(queue);
+    const DeviceGuard device(queue);
     check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, device.stream), "copy weights");
     check(cudaStreamSynchronize(device.stream), "copy weights");
   }
 
   void* allocate(Queue queue, int64_t size) const override {
-    const OnDevice device(queue);
+    const DeviceGuard device(queue);
     void* address = nullptr;
     const cudaError_t status = cudaMallocAsync(&address, size, device.stream);
     if (failed(status) && (status == cudaErrorMemoryAllocation || status == cudaErrorNotSupported)) return nullptr;
@@ -85,7 +85,7 @@ class RealRuntime final : public Runtime {
 
   void release(Queue queue, void* address) const noexcept override {
     try {
-      const OnDevice device(queue);
+      const DeviceGuard device(queue);
       check(cudaFreeAsync(address, device.stream), "free memory");
     } catch (const std::exception&) {
       // Only a broken context refuses, and the next call reports that.
@@ -93,7 +93,7 @@ class RealRuntime final : public Runtime {
   }
 
   bool run(Queue queue, const Launch& launch) const override {
-    const OnDevice device(queue);
+    const DeviceGuard device(queue);
     cudaError_t status = cudaErrorInvalidValue;
     LORABAKE_ISA::Kernels::choose(launch, [&](auto geometry) { status = start(geometry, launch, device.stream); });
     if (failed(status) && status == cudaErrorMemoryAllocation) return false;
@@ -113,8 +113,8 @@ class RealRuntime final : public Runtime {
 
 }  // namespace
 
-const Runtime& real_runtime() {
-  static const RealRuntime runtime;
+const Runtime& device_runtime() {
+  static const DeviceRuntime runtime;
   return runtime;
 }
 

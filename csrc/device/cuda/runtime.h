@@ -21,15 +21,15 @@ class Runtime {
   Runtime& operator=(const Runtime&) = delete;
   virtual ~Runtime() = default;
 
-  // Nothing for the host's memory.
+  // The device that holds an address, or nothing for the host's memory.
   virtual std::optional<int> device_of(const void* address) const = 0;
   virtual void wait(Queue queue) const = 0;
-  // Either side may be the host's.
+  // Copies bytes. Either side may be the host's.
   virtual void copy(Queue queue, void* to, const void* from, int64_t size) const = 0;
   // Null if there is no room.
   virtual void* allocate(Queue queue, int64_t size) const = 0;
   virtual void release(Queue queue, void* address) const noexcept = 0;
-  // False, with nothing written, if there is no room for the threads' stacks.
+  // Runs the fused kernel. False, with nothing written, if there is no memory for the threads' stacks.
   virtual bool run(Queue queue, const Launch& launch) const = 0;
 };
 
@@ -38,7 +38,7 @@ bool is_built();
 // Throws in a build that has neither.
 const Runtime& runtime();
 
-const Runtime& real_runtime();
+const Runtime& device_runtime();
 // Null unless the environment asks for it.
 const Runtime* emulated_runtime();
 

@@ -8,48 +8,51 @@
 #include "quant/rounding/auto.h"
 #include "quant/rounding/block.h"
 #include "quant/rounding/stochastic.h"
-#include "quant/simd/moves.h"
+#include "quant/simd/load_store.h"
 
 namespace lorabake::LORABAKE_ISA {
 
 // A block's 32-bit words, up to a whole number of transposed squares.
-template <class Grid>
-inline constexpr int kPaddedWords = (Grid::kBytes + 4 * kLanes - 1) / (4 * kLanes) * kLanes;
+template <class QuantFormat>
+inline constexpr int kPaddedWords = (QuantFormat::kBytes + 4 * kLanes - 1) / (4 * kLanes) * kLanes;
 
 LORABAKE_INLINE int lanes_in_use(int64_t rows_left) {
   return rows_left < kLanes ? static_cast<int>(rows_left) : kLanes;
 }
 
-template <class Grid>
-LORABAKE_INLINE void load_blocks(const uint8_t* data, int64_t row_bytes, int rows, U* words, Block<Grid>& block) {
-  static_assert(sizeof(uint32_t[kPaddedWords<Grid>]) <= Grid::kBytes + kBlockSlack);
-  rows_to_lanes(data, row_bytes, rows, words, kPaddedWords<Grid>);
+template <class QuantFormat>
+LORABAKE_INLINE void load_blocks(const uint8_t* data, int64_t row_bytes, int rows, U* words,
+                                 Block<QuantFormat>& block) {
+  static_assert(sizeof(uint32_t[kPaddedWords<QuantFormat>]) <= QuantFormat::kBytes + kBlockPadding);
+  rows_to_lanes(data, row_bytes, rows, words, kPaddedWords<QuantFormat>);
   block.unpack(words);
 }
 
-template <class Grid>
-LORABAKE_INLINE void store_blocks(const Block<Grid>& block, I chosen, uint8_t* data, int64_t row_bytes, int rows) {
-  U words[kPaddedWords<Grid>] = {};
+template <class QuantFormat>
+LORABAKE_INLINE void store_blocks(const Block<QuantFormat>& block, I chosen, uint8_t* data, int64_t row_bytes,
+                                  int rows) {
+  U words[kPaddedWords<QuantFormat>] = {};
   block.pack(words);
-  uint32_t packed[kLanes][kPaddedWords<Grid>];
-  lanes_to_rows(words, kPaddedWords<Grid>, packed);
+  uint32_t packed[kLanes][kPaddedWords<QuantFormat>];
+  lanes_to_rows(words, kPaddedWords<QuantFormat>, packed);
   for (int row = 0; row < rows; ++row) {
-    if (chosen[row] != 0) std::memcpy(data + row * row_bytes, packed[row], Grid::kBytes);
+    if (chosen[row] != 0) std::memcpy(data + row * row_bytes, packed[row], QuantFormat::kBytes);
   }
 }
 
-template <class Grid>
+template <class QuantFormat>
 void decode_blocks(const uint8_t* data, int64_t row_bytes, float* values, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; row += kLanes) {
     const int lanes = lanes_in_use(rows - row);
-    for (int64_t column = 0; column < columns; column += Grid::kWeights) {
-      U words[kPaddedWords<Grid>];
-      Block<Grid> block;
-      load_blocks(data + row * row_bytes + column / Grid::kWeights * Grid::kBytes, row_bytes, lanes, words, block);
-      F weights[Grid::kWeights];
+    for (int64_t column = 0; column < columns; column += QuantFormat::kWeights) {
+      U words[kPaddedWords<QuantFormat>];
+      Block<QuantFormat> block;
+      load_blocks(data + row * row_bytes + column / QuantFormat::kWeights * QuantFormat::kBytes, row_bytes, lanes,
+                  words, block);
+      F weights[QuantFormat::kWeights];
       block.values(weights);
-      float decoded[kLanes][Grid::kWeights];
-      lanes_to_rows(weights, Grid::kWeights, decoded);
+      float decoded[kLanes][QuantFormat::kWeights];
+      lanes_to_rows(weights, QuantFormat::kWeights, decoded);
       for (int lane = 0; lane < lanes; ++lane) {
         std::memcpy(values + (row + lane) * columns + column, decoded[lane], sizeof(decoded[lane]));
       }
@@ -69,38 +72,41 @@ LORABAKE_INLINE I largest_magnitude_bits(const F (&values)[Count]) {
   return largest;
 }
 
-template <class Grid>
-bool encode_block_lanes(const EncodeJob& job, int64_t row, int64_t column) {
-  const int lanes = lanes_in_use(job.rows - row);
-  F delta[Grid::kWeights];
-  rows_to_lanes(job.delta + row * job.columns + column, job.columns * int64_t{sizeof(float)}, lanes, delta,
-                Grid::kWeights);
+// Rounds the change into up to kLanes blocks, one below the other. False if a result does not fit.
+template <class QuantFormat>
+bool encode_block_lanes(const EncodeArgs& args, int64_t row, int64_t column) {
+  const int lanes = lanes_in_use(args.rows - row);
+  F delta[QuantFormat::kWeights];
+  rows_to_lanes(args.delta + row * args.columns + column, args.columns * int64_t{sizeof(float)}, lanes, delta,
+                QuantFormat::kWeights);
   const I largest = largest_magnitude_bits(delta);
   const I is_changed = largest != 0;
   if (!any(is_changed)) return true;
 
-  uint8_t* data = job.data + row * job.row_bytes + column / Grid::kWeights * Grid::kBytes;
-  U words[kPaddedWords<Grid>];
-  Block<Grid> block;
-  load_blocks(data, job.row_bytes, lanes, words, block);
-  const I can_fit = block.is_finite() & (from_bits(as_unsigned(largest)) <= kLargestBlockChange);
+  uint8_t* data = args.data + row * args.row_bytes + column / QuantFormat::kWeights * QuantFormat::kBytes;
+  U words[kPaddedWords<QuantFormat>];
+  Block<QuantFormat> block;
+  load_blocks(data, args.row_bytes, lanes, words, block);
+  const I can_fit = block.is_finite() & (from_bits(as_unsigned(largest)) <= kMaxBlockDelta);
 
-  const auto first_block = static_cast<uint32_t>((job.first_index + row * job.row_indices + column) / Grid::kWeights);
-  const Draws draws(job.seed, first_block + lane_numbers() * static_cast<uint32_t>(job.row_indices / Grid::kWeights));
-  if (job.rounding == Rounding::kStochastic) {
-    round_stochastically(block, delta, draws);
+  const auto first_block =
+      static_cast<uint32_t>((args.first_index + row * args.row_stride + column) / QuantFormat::kWeights);
+  const Rng rng(args.seed,
+                first_block + lane_numbers() * static_cast<uint32_t>(args.row_stride / QuantFormat::kWeights));
+  if (args.rounding == Rounding::kStochastic) {
+    round_stochastically(block, delta, rng);
   } else {
-    round_automatically(block, words, delta, draws, job.importance == nullptr ? nullptr : job.importance + column);
+    round_auto(block, words, delta, rng, args.importance == nullptr ? nullptr : args.importance + column);
   }
-  store_blocks(block, is_changed, data, job.row_bytes, lanes);
+  store_blocks(block, is_changed, data, args.row_bytes, lanes);
   return !any(is_changed & ~(can_fit & block.is_finite()));
 }
 
-template <class Grid>
-bool encode_blocks(const EncodeJob& job) {
-  for (int64_t row = 0; row < job.rows; row += kLanes) {
-    for (int64_t column = 0; column < job.columns; column += Grid::kWeights) {
-      if (!encode_block_lanes<Grid>(job, row, column)) return false;
+template <class QuantFormat>
+bool encode_blocks(const EncodeArgs& args) {
+  for (int64_t row = 0; row < args.rows; row += kLanes) {
+    for (int64_t column = 0; column < args.columns; column += QuantFormat::kWeights) {
+      if (!encode_block_lanes<QuantFormat>(args, row, column)) return false;
     }
   }
   return true;

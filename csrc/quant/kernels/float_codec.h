@@ -2,9 +2,9 @@
 #pragma once
 
 #include "quant/kernels/kernels.h"
-#include "quant/rounding/draws.h"
-#include "quant/rounding/floats.h"
-#include "quant/simd/moves.h"
+#include "quant/rounding/float_formats.h"
+#include "quant/rounding/rng.h"
+#include "quant/simd/load_store.h"
 
 namespace lorabake::LORABAKE_ISA {
 
@@ -24,7 +24,7 @@ void decode_floats(const uint8_t* data, int64_t row_bytes, float* values, int64_
   }
 }
 
-// Returns the lanes whose result does not fit.
+// Rounds the change into kLanes weights. Returns the lanes whose result does not fit.
 template <class Format, bool Stochastic>
 LORABAKE_INLINE I encode_float_lanes(void* data, const float* delta, uint64_t seed, int64_t index) {
   using Word = typename Format::Word;
@@ -33,26 +33,25 @@ LORABAKE_INLINE I encode_float_lanes(void* data, const float* delta, uint64_t se
   const F change = load<F>(delta);
   F sum = weight + change;
   if constexpr (Stochastic) {
-    sum =
-        Format::add_stochastically(weight, change, Draws(seed, lane_numbers() + static_cast<uint32_t>(index)).first());
+    sum = Format::add_stochastically(weight, change, Rng(seed, lane_numbers() + static_cast<uint32_t>(index)).first());
   }
   const I is_changed = change != 0.0F;
   store_narrowed<Word>(data, is_changed ? Format::nearest_bits(sum) : old);
-  return is_changed & ~(abs(sum) <= Format::kLargestRounded);
+  return is_changed & ~(abs(sum) <= Format::kMaxRounded);
 }
 
 template <class Format, bool Stochastic>
-bool encode_float_rows(const EncodeJob& job) {
+bool encode_float_rows(const EncodeArgs& args) {
   using Word = typename Format::Word;
-  const int64_t columns = job.columns;
+  const int64_t columns = args.columns;
   I overflows = {};
-  for (int64_t row = 0; row < job.rows; ++row) {
-    uint8_t* data = job.data + row * job.row_bytes;
-    const float* delta = job.delta + row * columns;
-    const int64_t index = job.first_index + row * job.row_indices;
+  for (int64_t row = 0; row < args.rows; ++row) {
+    uint8_t* data = args.data + row * args.row_bytes;
+    const float* delta = args.delta + row * columns;
+    const int64_t index = args.first_index + row * args.row_stride;
     int64_t column = 0;
     for (; column + kLanes <= columns; column += kLanes) {
-      overflows |= encode_float_lanes<Format, Stochastic>(data + column * sizeof(Word), delta + column, job.seed,
+      overflows |= encode_float_lanes<Format, Stochastic>(data + column * sizeof(Word), delta + column, args.seed,
                                                           index + column);
     }
     if (column == columns) continue;
@@ -60,16 +59,16 @@ bool encode_float_rows(const EncodeJob& job) {
     float rest_delta[kLanes] = {};
     std::memcpy(rest, data + column * sizeof(Word), (columns - column) * sizeof(Word));
     std::memcpy(rest_delta, delta + column, (columns - column) * sizeof(float));
-    overflows |= encode_float_lanes<Format, Stochastic>(rest, rest_delta, job.seed, index + column);
+    overflows |= encode_float_lanes<Format, Stochastic>(rest, rest_delta, args.seed, index + column);
     std::memcpy(data + column * sizeof(Word), rest, (columns - column) * sizeof(Word));
   }
   return !any(overflows);
 }
 
 template <class Format>
-bool encode_floats(const EncodeJob& job) {
-  return job.rounding == Rounding::kStochastic ? encode_float_rows<Format, true>(job)
-                                               : encode_float_rows<Format, false>(job);
+bool encode_floats(const EncodeArgs& args) {
+  return args.rounding == Rounding::kStochastic ? encode_float_rows<Format, true>(args)
+                                                : encode_float_rows<Format, false>(args);
 }
 
 }  // namespace lorabake::LORABAKE_ISA

@@ -5,7 +5,7 @@
 #include "quant/kernels/block_codec.h"
 #include "quant/kernels/float_codec.h"
 #include "quant/kernels/products.h"
-#include "quant/rounding/grids.h"
+#include "quant/rounding/quant_formats.h"
 
 namespace lorabake::LORABAKE_ISA {
 namespace {
@@ -15,13 +15,13 @@ constexpr Codec floats(const char* type) noexcept {
   return {type, decode_floats<Format>, encode_floats<Format>};
 }
 
-template <class Grid>
+template <class QuantFormat>
 constexpr Codec blocks(const char* type) noexcept {
-  return {type, decode_blocks<Grid>, encode_blocks<Grid>};
+  return {type, decode_blocks<QuantFormat>, encode_blocks<QuantFormat>};
 }
 
 constexpr Codec kCodecs[] = {
-    floats<Single>("F32"),    floats<Half>("F16"),    floats<Brain>("BF16"),  floats<E4M3>("F8_E4M3"),
+    floats<F32>("F32"),       floats<F16>("F16"),     floats<BF16>("BF16"),   floats<E4M3>("F8_E4M3"),
     floats<E5M2>("F8_E5M2"),  blocks<Q4_0>("Q4_0"),   blocks<Q4_1>("Q4_1"),   blocks<Q5_0>("Q5_0"),
     blocks<Q5_1>("Q5_1"),     blocks<Q8_0>("Q8_0"),   blocks<Q2_K>("Q2_K"),   blocks<Q3_K>("Q3_K"),
     blocks<Q4_K>("Q4_K"),     blocks<Q5_K>("Q5_K"),   blocks<Q6_K>("Q6_K"),   blocks<IQ4_NL>("IQ4_NL"),

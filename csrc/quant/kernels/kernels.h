@@ -12,30 +12,31 @@ namespace lorabake {
 inline constexpr int64_t kPanelColumns = 32;
 
 // Codecs may read, but never write, this far past the last block.
-inline constexpr int64_t kBlockSlack = 64;
+inline constexpr int64_t kBlockPadding = 64;
 
 enum class Rounding : uint8_t { kAuto, kNearest, kStochastic };
 
 // Rows of stored weights, and the change to round into them.
-struct EncodeJob {
+struct EncodeArgs {
   uint8_t* data;       // updated in place; weights and blocks whose change is zero keep their bytes
   int64_t row_bytes;   // from one row of `data` to the next
   const float* delta;  // [rows][columns]
   int64_t rows;
   int64_t columns;  // a whole number of blocks
-  // A weight's random draw depends on the seed and on its index in the tensor, and on nothing else.
+  // A weight's random number depends on the seed and on its index in the tensor, and on nothing else.
   uint64_t seed;
   int64_t first_index;
-  int64_t row_indices;      // from one row's first index to the next
+  int64_t row_stride;       // in weights, from one row's first index to the next
   const float* importance;  // [columns], 1 for the tensor's average column; or null
   // Blocks take kAuto or kStochastic (ggml does their nearest); floats take kNearest or kStochastic.
   Rounding rounding;
 };
 
+// Decodes rows of a type to f32, and rounds a change into them.
 struct Codec {
   const char* type;
   void (*decode)(const uint8_t* data, int64_t row_bytes, float* values, int64_t rows, int64_t columns);
-  bool (*encode)(const EncodeJob& job);  // false if a result is not finite in this type
+  bool (*encode)(const EncodeArgs& args);  // false if a result is not finite in this type
 };
 
 struct Kernels {
@@ -49,7 +50,7 @@ struct Kernels {
   int codec_count;
 };
 
-// The best set for this processor, unless the environment variable LORABAKE_KERNELS names another.
+// The kernels of the best instruction set that this processor has.
 const Kernels& kernels();
 // The names of the sets that this processor can run, best first; null past the last.
 const char* kernel_set_name(int index);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "quant/kernels/kernels.h"
-#include "quant/simd/moves.h"
+#include "quant/simd/load_store.h"
 
 namespace lorabake::LORABAKE_ISA {
 

@@ -1,47 +1,52 @@
-// The best rounding that we know, chosen block by block. docs/rounding.md has the reasons and the measurements.
+// Rounding "auto", which picks a rule for each block by the size of its change. docs/rounding.md has the reasons and
+// the measurements.
 #pragma once
 
-#include "quant/rounding/nudge.h"
-#include "quant/rounding/refit.h"
+#include "quant/rounding/requantize.h"
+#include "quant/rounding/small_delta.h"
 #include "quant/rounding/stochastic.h"
 
 namespace lorabake::LORABAKE_ISA {
 
-// From this mean change on, in gaps between levels, rounding to nearest loses none of it.
-inline constexpr float kLargeGaps = 0.5F;
-// A greater change is refused. No f16 scale reaches so far, and far beyond it the squares in the search for a grid
+// From this mean change on, in quantization steps, rounding to nearest loses none of it.
+inline constexpr float kLargeDeltaSteps = 0.5F;
+// A greater change is refused. No f16 scale reaches so far, and far beyond it the squares in the search for scales
 // overflow, so that it would choose zeros.
-inline constexpr float kLargestBlockChange = 1e9F;
+inline constexpr float kMaxBlockDelta = 1e9F;
 
-// `words` are the block as it was stored. The rare paths unpack them again, which spares the usual one a copy.
-template <class Grid, class Columns>
-LORABAKE_RULE void round_by_size(Block<Grid>& block, const U* words, const F (&delta)[Grid::kWeights],
-                                 const Draws& draws, const Columns& columns) {
-  revive_groups(block);
-  Nudge<Grid, Columns> nudge(block, delta, columns);
-  const I is_large = ~(nudge.gaps() < kLargeGaps);
-  const I is_stuck = any(~is_large) ? nudge.apply(block, draws) & ~is_large : I{};
-  if (any(is_stuck)) {
-    Block<Grid> stretched;
-    stretched.unpack(words);
-    round_stochastically(stretched, delta, draws);
-    block.take(is_stuck, stretched);
+// Rounds `delta` into the block: a small one by SmallDeltaRounder, or stochastically where that fails, and a large one
+// by requantizing. `words` are the block as it was stored. The rare paths unpack them again, which spares the usual one
+// a copy.
+template <class QuantFormat, class Importance>
+LORABAKE_RULE void round_by_delta_size(Block<QuantFormat>& block, const U* words,
+                                       const F (&delta)[QuantFormat::kWeights], const Rng& rng,
+                                       const Importance& importance) {
+  init_zero_sub_scales(block);
+  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, importance);
+  const I is_large = ~(rounder.mean_steps() < kLargeDeltaSteps);
+  const I is_saturated = any(~is_large) ? rounder.apply(block, rng) & ~is_large : I{};
+  if (any(is_saturated)) {
+    Block<QuantFormat> unbiased;
+    unbiased.unpack(words);
+    round_stochastically(unbiased, delta, rng);
+    block.blend(is_saturated, unbiased);
   }
   if (any(is_large)) {
-    Block<Grid> fresh;
-    fresh.unpack(words);
-    refit(fresh, delta, columns);
-    block.take(is_large, fresh);
+    Block<QuantFormat> requantized;
+    requantized.unpack(words);
+    requantize(requantized, delta, importance);
+    block.blend(is_large, requantized);
   }
 }
 
-template <class Grid>
-LORABAKE_RULE void round_automatically(Block<Grid>& block, const U* words, const F (&delta)[Grid::kWeights],
-                                       const Draws& draws, const float* importance) {
+// The same, with the relative importance of the block's columns, or null.
+template <class QuantFormat>
+LORABAKE_RULE void round_auto(Block<QuantFormat>& block, const U* words, const F (&delta)[QuantFormat::kWeights],
+                              const Rng& rng, const float* importance) {
   if (importance == nullptr) {
-    round_by_size(block, words, delta, draws, EqualColumns{});
+    round_by_delta_size(block, words, delta, rng, UniformImportance{});
   } else {
-    round_by_size(block, words, delta, draws, WeightedColumns<Grid::kWeights>(importance));
+    round_by_delta_size(block, words, delta, rng, ColumnImportance<QuantFormat::kWeights>(importance));
   }
 }
 

@@ -2,117 +2,123 @@
 #pragma once
 
 #include "quant/rounding/block.h"
-#include "quant/rounding/draws.h"
+#include "quant/rounding/rng.h"
 
 namespace lorabake::LORABAKE_ISA {
 
 // The distance between the storable scales around `scale`.
-template <class Grid>
+template <class QuantFormat>
 LORABAKE_INLINE F scale_step_at(F scale) {
-  if constexpr (Grid::kScaleFormat == ScaleFormat::kHalf) return Half::step_at(scale);
-  if constexpr (Grid::kScaleFormat == ScaleFormat::kE4M3PerGroup) return 0.5F * E4M3::step_at(2.0F * scale);
+  if constexpr (QuantFormat::kScaleFormat == ScaleFormat::kF16) return F16::step_at(scale);
+  if constexpr (QuantFormat::kScaleFormat == ScaleFormat::kE4M3PerSubBlock) return 0.5F * E4M3::step_at(2.0F * scale);
   return max(from_bits(bits_of(scale) & 0x7F800000U), splat(0x1p-126F));
 }
 
-template <class Grid>
+template <class QuantFormat>
 LORABAKE_INLINE F round_scale_up(F scale) {
-  const F step = scale_step_at<Grid>(scale);
+  const F step = scale_step_at<QuantFormat>(scale);
   return ceil(scale / step) * step;
 }
 
-template <class Grid>
-LORABAKE_INLINE F round_scale(F scale, F draw) {
-  const F step = scale_step_at<Grid>(scale);
+template <class QuantFormat>
+LORABAKE_INLINE F round_scale(F scale, F random) {
+  const F step = scale_step_at<QuantFormat>(scale);
   const F below = floor(scale / step);
-  return (scale / step - below > draw ? below + 1.0F : below) * step;
+  return (scale / step - below > random ? below + 1.0F : below) * step;
 }
 
-// A value is a product of scale and level, so rounding each without bias, and independently, leaves it without bias.
-template <class Grid>
-LORABAKE_INLINE void round_scales_stochastically(Block<Grid>& block, const Draws& draws) {
-  if constexpr (Grid::kScaleFormat == ScaleFormat::kE4M3PerGroup) {
-    for (int group = 0; group < Grid::kGroups; ++group) {
-      block.sub_scale[group] = round_scale<Grid>(block.step(group), draws[kScaleDraws + group]);
+// Rounds the block's scales to storable ones. A value is a product of scale and quant, so rounding each without bias,
+// and independently, leaves it without bias.
+template <class QuantFormat>
+LORABAKE_INLINE void round_scales_stochastically(Block<QuantFormat>& block, const Rng& rng) {
+  if constexpr (QuantFormat::kScaleFormat == ScaleFormat::kE4M3PerSubBlock) {
+    for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
+      block.sub_scale[sub_block] = round_scale<QuantFormat>(block.step(sub_block), rng[kScaleRngOffset + sub_block]);
     }
     block.scale = splat(1);
   } else {
-    block.scale = round_scale<Grid>(block.scale, draws[kScaleDraws]);
-    if constexpr (Block<Grid>::kHasMinimum) block.minimum = round_scale<Grid>(block.minimum, draws[kScaleDraws + 1]);
+    block.scale = round_scale<QuantFormat>(block.scale, rng[kScaleRngOffset]);
+    if constexpr (Block<QuantFormat>::kHasMinimum)
+      block.minimum = round_scale<QuantFormat>(block.minimum, rng[kScaleRngOffset + 1]);
   }
 }
 
-// The least and the greatest value in each group.
-template <class Grid>
-struct Extremes {
-  F least[Grid::kGroups];
-  F greatest[Grid::kGroups];
+// The least and the greatest value in each sub-block.
+template <class QuantFormat>
+struct MinMax {
+  F least[QuantFormat::kSubBlocks];
+  F greatest[QuantFormat::kSubBlocks];
 
-  LORABAKE_INLINE explicit Extremes(const F (&values)[Grid::kWeights]) {
-    for (int group = 0, i = 0; group < Grid::kGroups; ++group) {
+  LORABAKE_INLINE explicit MinMax(const F (&values)[QuantFormat::kWeights]) {
+    for (int sub_block = 0, i = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
       F low = values[i];
       F high = values[i];
-      for (int n = 0; n < Grid::kGroupWeights; ++n, ++i) {
+      for (int n = 0; n < QuantFormat::kSubBlockWeights; ++n, ++i) {
         low = min(low, values[i]);
         high = max(high, values[i]);
       }
-      least[group] = low;
-      greatest[group] = high;
+      least[sub_block] = low;
+      greatest[sub_block] = high;
     }
   }
 };
 
 // Sets `factor` and `multiples` so that each product is at least as large as `needed`, with its sign.
-template <class Grid>
-LORABAKE_INLINE void factor_upwards(const F (&needed)[Grid::kGroups], F& factor, F (&multiples)[Grid::kGroups]) {
-  constexpr float kHighest = Grid::SubLevels::kHighest;
+template <class QuantFormat>
+LORABAKE_INLINE void quantize_scales_up(const F (&needed)[QuantFormat::kSubBlocks], F& factor,
+                                        F (&multiples)[QuantFormat::kSubBlocks]) {
+  constexpr float kMax = QuantFormat::ScaleQuants::kMax;
   F largest = {};
   for (const F value : needed) largest = max(largest, abs(value));
-  factor = round_scale_up<Grid>(largest / kHighest);
-  for (int group = 0; group < Grid::kGroups; ++group) {
-    multiples[group] =
-        with_sign_of(needed[group], min(ceil(divide_or_zero(abs(needed[group]), factor)), splat(kHighest)));
+  factor = round_scale_up<QuantFormat>(largest / kMax);
+  for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
+    multiples[sub_block] =
+        with_sign_of(needed[sub_block], min(ceil(divide_or_zero(abs(needed[sub_block]), factor)), splat(kMax)));
   }
 }
 
-template <class Grid>
-LORABAKE_INLINE void cover_from_below(Block<Grid>& block, const Extremes<Grid>& extremes) {
-  if constexpr (Block<Grid>::kHasSubScales) {
-    F offsets[Grid::kGroups];
-    for (int group = 0; group < Grid::kGroups; ++group) offsets[group] = max(-extremes.least[group], F{});
-    factor_upwards<Grid>(offsets, block.minimum, block.sub_minimum);
+// Sets storable minimums under which no sub-block's least value is clamped.
+template <class QuantFormat>
+LORABAKE_INLINE void fit_minimum_to_range(Block<QuantFormat>& block, const MinMax<QuantFormat>& range) {
+  if constexpr (Block<QuantFormat>::kHasSubScales) {
+    F offsets[QuantFormat::kSubBlocks];
+    for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block)
+      offsets[sub_block] = max(-range.least[sub_block], F{});
+    quantize_scales_up<QuantFormat>(offsets, block.minimum, block.sub_minimum);
   } else {
-    block.minimum = -round_scale_up<Grid>(-extremes.least[0]);
+    block.minimum = -round_scale_up<QuantFormat>(-range.least[0]);
   }
 }
 
-// The smallest step whose levels reach from `least` to `greatest`. Where the levels reach further below zero than
+// The smallest step whose quants reach from `least` to `greatest`. Where the quants reach further below zero than
 // above it, a negative step may be the smaller one.
-template <class Levels>
-LORABAKE_INLINE F covering_step(F least, F greatest) {
-  if constexpr (Levels::kLowest == 0) return max(greatest / Levels::kHighest, F{});
-  const F upright = max(least / Levels::kLowest, greatest / Levels::kHighest);
-  if constexpr (Levels::kLowest == -Levels::kHighest) return upright;
-  const F mirrored = max(-greatest / Levels::kLowest, -least / Levels::kHighest);
-  return upright <= mirrored ? upright : -mirrored;
+template <class Quants>
+LORABAKE_INLINE F step_for_range(F least, F greatest) {
+  if constexpr (Quants::kMin == 0) return max(greatest / Quants::kMax, F{});
+  const F positive = max(least / Quants::kMin, greatest / Quants::kMax);
+  if constexpr (Quants::kMin == -Quants::kMax) return positive;
+  const F negative = max(-greatest / Quants::kMin, -least / Quants::kMax);
+  return positive <= negative ? positive : -negative;
 }
 
-// Gives the block the tightest storable scales under which none of `targets` lies beyond the end levels.
-template <class Grid>
-LORABAKE_RULE void cover(Block<Grid>& block, const F (&targets)[Grid::kWeights]) {
-  const Extremes<Grid> extremes(targets);
-  if constexpr (Block<Grid>::kHasMinimum) cover_from_below(block, extremes);
-  F steps[Grid::kGroups];
-  for (int group = 0; group < Grid::kGroups; ++group) {
-    steps[group] =
-        covering_step<typename Grid::Levels>(extremes.least[group], extremes.greatest[group] + block.offset(group));
+// Sets the tightest storable scales under which none of `targets` is clamped.
+template <class QuantFormat>
+LORABAKE_RULE void fit_scales_to_range(Block<QuantFormat>& block, const F (&targets)[QuantFormat::kWeights]) {
+  const MinMax<QuantFormat> range(targets);
+  if constexpr (Block<QuantFormat>::kHasMinimum) fit_minimum_to_range(block, range);
+  F steps[QuantFormat::kSubBlocks];
+  for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
+    steps[sub_block] = step_for_range<typename QuantFormat::Quants>(
+        range.least[sub_block], range.greatest[sub_block] + block.offset(sub_block));
   }
-  if constexpr (Block<Grid>::kHasSubScales) {
-    factor_upwards<Grid>(steps, block.scale, block.sub_scale);
-  } else if constexpr (Grid::kScaleFormat == ScaleFormat::kE4M3PerGroup) {
+  if constexpr (Block<QuantFormat>::kHasSubScales) {
+    quantize_scales_up<QuantFormat>(steps, block.scale, block.sub_scale);
+  } else if constexpr (QuantFormat::kScaleFormat == ScaleFormat::kE4M3PerSubBlock) {
     block.scale = splat(1);
-    for (int group = 0; group < Grid::kGroups; ++group) block.sub_scale[group] = round_scale_up<Grid>(steps[group]);
+    for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block)
+      block.sub_scale[sub_block] = round_scale_up<QuantFormat>(steps[sub_block]);
   } else {
-    block.scale = with_sign_of(steps[0], round_scale_up<Grid>(abs(steps[0])));
+    block.scale = with_sign_of(steps[0], round_scale_up<QuantFormat>(abs(steps[0])));
   }
 }
 

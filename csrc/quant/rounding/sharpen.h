@@ -1,7 +1,7 @@
-// Between random moves and rounding to nearest: moving only the codes that have furthest to go.
+// Sharpens stochastic rounding towards rounding to nearest: only the quants that have furthest to go flip.
 //
 // The moves are multiplied by a gain and rounded to nearest, with the gain at which the block keeps as much of the
-// change as the moves themselves would. That has about half the noise of random moves, and the gain tends to 1 as
+// change as the moves themselves would. That has about half the noise of random flips, and the gain tends to 1 as
 // the change grows. The price is a bias towards the columns that change most.
 #pragma once
 
@@ -9,28 +9,28 @@
 
 namespace lorabake::LORABAKE_ISA {
 
-template <class Levels>
-LORABAKE_INLINE F nearest_move(F level, F move) {
-  return nearest_level<Levels>(level + move) - level;
+template <class Quants>
+LORABAKE_INLINE F nearest_move(F quant, F move) {
+  return nearest_quant<Quants>(quant + move) - quant;
 }
 
-// <result − weight, change>, if each level moves by `move_of(i)`.
-template <class Grid, class Move>
-LORABAKE_INLINE F kept_by(const Block<Grid>& block, const F (&delta)[Grid::kWeights], Move move_of) {
+// <result − weight, change>, if each quant moves by `move_of(i)`.
+template <class QuantFormat, class Move>
+LORABAKE_INLINE F kept_by(const Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights], Move move_of) {
   F kept = {};
-  for (int group = 0, i = 0; group < Grid::kGroups; ++group) {
+  for (int sub_block = 0, i = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
     F sum = {};
-    for (int n = 0; n < Grid::kGroupWeights; ++n, ++i) sum += move_of(i) * delta[i];
-    kept += sum * block.step(group);
+    for (int n = 0; n < QuantFormat::kSubBlockWeights; ++n, ++i) sum += move_of(i) * delta[i];
+    kept += sum * block.step(sub_block);
   }
   return kept;
 }
 
-// Takes `moves`, in steps, the share `sharpness` of the way to whole moves.
-template <class Grid>
-LORABAKE_RULE void sharpen(const Block<Grid>& block, const F (&delta)[Grid::kWeights], F sharpness,
-                           F (&moves)[Grid::kWeights]) {
-  using Levels = typename Grid::Levels;
+// Interpolates `moves`, in steps, towards whole numbers: not at all for a `sharpness` of 0, and fully for 1.
+template <class QuantFormat>
+LORABAKE_RULE void sharpen(const Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights], F sharpness,
+                           F (&moves)[QuantFormat::kWeights]) {
+  using Quants = typename QuantFormat::Quants;
   constexpr int kHalvings = 6;
   const F wanted = kept_by(block, delta, [&](int i) { return moves[i]; });
 
@@ -43,7 +43,7 @@ LORABAKE_RULE void sharpen(const Block<Grid>& block, const F (&delta)[Grid::kWei
   float stride = 0.375F;
   for (int halving = 0; halving < kHalvings; ++halving, stride /= 2) {
     const F gain = 1.0F / inverse;
-    const F kept = kept_by(block, delta, [&](int i) { return nearest_move<Levels>(block.level[i], gain * moves[i]); });
+    const F kept = kept_by(block, delta, [&](int i) { return nearest_move<Quants>(block.quant[i], gain * moves[i]); });
     const I is_enough = kept >= wanted;
     low_gain = is_enough ? low_gain : gain;
     low_kept = is_enough ? low_kept : kept;
@@ -55,9 +55,9 @@ LORABAKE_RULE void sharpen(const Block<Grid>& block, const F (&delta)[Grid::kWei
   // The mixture of the two that keeps exactly what is wanted.
   const F high_share = divide_or_zero(wanted - low_kept, high_kept - low_kept);
   sharpness = high_kept > low_kept ? sharpness : F{};
-  for (int i = 0; i < Grid::kWeights; ++i) {
-    const F low = nearest_move<Levels>(block.level[i], low_gain * moves[i]);
-    const F high = nearest_move<Levels>(block.level[i], high_gain * moves[i]);
+  for (int i = 0; i < QuantFormat::kWeights; ++i) {
+    const F low = nearest_move<Quants>(block.quant[i], low_gain * moves[i]);
+    const F high = nearest_move<Quants>(block.quant[i], high_gain * moves[i]);
     moves[i] += sharpness * (low + high_share * (high - low) - moves[i]);
   }
 }

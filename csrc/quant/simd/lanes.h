@@ -1,12 +1,12 @@
 // One vector register, as wide as the instruction set that this file is compiled for.
 //
 // The rules in rounding/ use nothing but operators and the functions here, and never look across lanes (except to
-// ask `any`). So they read as scalar code for one block, and are just that in quant/simd/lane.h, where only a
+// ask `any`). So they read as scalar code for one block, and are just that in one_lane.h, where only a
 // comparison of floats gives a mask.
 #pragma once
 
 #ifdef LORABAKE_ONE_LANE
-#include "quant/simd/lane.h"
+#include "quant/simd/one_lane.h"
 #else
 
 #include <cstdint>
@@ -38,7 +38,7 @@ using F = float __attribute__((vector_size(4 * kLanes)));
 using I = int32_t __attribute__((vector_size(4 * kLanes)));  // also what comparisons give
 using U = uint32_t __attribute__((vector_size(4 * kLanes)));
 
-inline constexpr float kLargestFloat = 0x1.fffffep127F;
+inline constexpr float kMaxFloat = 0x1.fffffep127F;
 
 LORABAKE_INLINE F splat(float value) { return value - F{}; }
 LORABAKE_INLINE U bits_of(F value) { return __builtin_bit_cast(U, value); }
@@ -52,7 +52,7 @@ LORABAKE_INLINE F abs(F value) { return from_bits(bits_of(value) & 0x7FFFFFFFU);
 LORABAKE_INLINE F with_sign_of(F sign, F magnitude) {
   return from_bits(bits_of(magnitude) | (bits_of(sign) & 0x80000000U));
 }
-LORABAKE_INLINE I is_finite(F value) { return abs(value) <= kLargestFloat; }
+LORABAKE_INLINE I is_finite(F value) { return abs(value) <= kMaxFloat; }
 
 // The zero-masking forms, with every lane on, spare GCC 12 a false warning about an uninitialised value.
 #if defined(__AVX512F__)

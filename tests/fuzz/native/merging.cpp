@@ -149,7 +149,7 @@ bool run_all(const lorabake::LoraModel& model, Choices& choices) {
   std::vector<lorabake::Task> tasks;
   for (size_t index = 0; index < model.tensors().size(); ++index) {
     const lorabake::ModelTensor& stored = model.tensors()[index];
-    if (stored.applications.empty()) continue;
+    if (stored.patches.empty()) continue;
     const lorabake::Type& type =
         choices.one_in(4) ? lorabake::type_named(choices.among({"F32", "Q8_0"})) : stored.tensor.type();
     const int64_t bytes = type.bytes(lorabake::element_count(stored.shape));

@@ -1,4 +1,4 @@
-// quant/simd/lanes.h with one lane, which is one CUDA thread. It compiles for the host too.
+// The interface of lanes.h with one lane, which is one CUDA thread. It compiles for the host too.
 #pragma once
 
 #include <cmath>
@@ -17,7 +17,7 @@
 namespace lorabake::LORABAKE_ISA {
 
 inline constexpr int kLanes = 1;
-inline constexpr float kLargestFloat = 0x1.fffffep127F;
+inline constexpr float kMaxFloat = 0x1.fffffep127F;
 
 using I = int32_t;
 using U = uint32_t;
@@ -59,7 +59,7 @@ LORABAKE_INLINE F abs(F a) { return ::fabsf(a.value); }
 LORABAKE_INLINE F with_sign_of(F sign, F magnitude) {
   return from_bits(bits_of(magnitude) | (bits_of(sign) & 0x80000000U));
 }
-LORABAKE_INLINE I is_finite(F a) { return abs(a) <= kLargestFloat; }
+LORABAKE_INLINE I is_finite(F a) { return abs(a) <= kMaxFloat; }
 // Like x86's instructions, these give `b` if either is NaN.
 LORABAKE_INLINE F min(F a, F b) { return a.value < b.value ? a : b; }
 LORABAKE_INLINE F max(F a, F b) { return a.value > b.value ? a : b; }

@@ -1,4 +1,4 @@
-#include "adapter/fitting.h"
+#include "adapter/shape_checks.h"
 
 #include "base/limits.h"
 
@@ -12,10 +12,12 @@ Shape squeezed(Shape shape) {
 
 bool fits(const Patch& patch, const ModuleShape& shape) {
   // Some writers drop leading axes of size 1.
-  return patch.extent.fits(shape) || (!patch.full_shape.empty() && squeezed(patch.full_shape) == squeezed(shape.axes));
+  return patch.expected.fits(shape) ||
+         (!patch.full_shape.empty() && squeezed(patch.full_shape) == squeezed(shape.axes));
 }
 
-// Zeros are a sound start for new input columns, but new rows (tokens) need values of their own.
+// Whether the patch may enlarge the target to this shape. Zeros are a sound start for new input columns, but new rows
+// (tokens) need values of their own.
 bool may_grow_to(const Patch& patch, const Target& target, const ModelTensor& stored, const ModuleShape& grown) {
   if (grown.rows < target.shape.rows || grown.columns < target.shape.columns) return false;
   if (patch.may_grow) return true;
@@ -27,18 +29,18 @@ bool may_grow_to(const Patch& patch, const Target& target, const ModelTensor& st
 std::optional<ModuleShape> other_view(const Patch& patch, const Target& target, const ModelTensor& stored) {
   const ModuleShape& shape = target.shape;
   if (target.placements.size() != 1 || !target.placements.front().is_whole(shape)) return std::nullopt;
-  if (patch.extent.experts != 0)
+  if (patch.expected.experts != 0)
     return shape.axes.size() == 3 ? std::optional(ModuleShape(shape.axes, true)) : std::nullopt;
   if (shape.axes.empty() || shape.experts != 0 || shape.axes != stored.tensor.shape()) return std::nullopt;
 
   Shape axes = stored.shape;
-  if (patch.extent.rows != 0) axes[0] = patch.extent.rows;
-  if (patch.extent.columns != 0 && axes.size() > 1) axes[1] = patch.extent.columns / shape.kernel();
+  if (patch.expected.rows != 0) axes[0] = patch.expected.rows;
+  if (patch.expected.columns != 0 && axes.size() > 1) axes[1] = patch.expected.columns / shape.kernel();
   const ModuleShape grown(axes, false);
   return may_grow_to(patch, target, stored, grown) ? std::optional(grown) : std::nullopt;
 }
 
-// An adapter that holds every value is as large as what it makes.
+// Throws if the tensor would grow past the limit. An adapter that holds every value may make it as large as itself.
 void check_growth(const Patch& patch, const ModelTensor& stored, const ModuleShape& grown) {
   if (grown.experts != 0) return;
   Shape result = stored.shape;  // with what earlier patches have added, perhaps on another axis
@@ -67,15 +69,15 @@ void check_placement(const Placement& placement, const ModelTensor& stored) {
 
 }  // namespace
 
-Target fit(const Patch& patch, const Target& target, const ModelTensor& stored) {
+Target match_target(const Patch& patch, const Target& target, const ModelTensor& stored) {
   const bool has_weights = target.shape.rows * target.shape.columns > 0;
   if (has_weights && fits(patch, target.shape)) return target;
   const std::optional<ModuleShape> view = has_weights ? other_view(patch, target, stored) : std::nullopt;
   if (!view || !fits(patch, *view)) {
     throw Error(code::kShapeMismatch, "it is for a weight of ",
-                patch.full_shape.empty() ? patch.extent.describe() : shape_text(patch.full_shape), ", but the model's ",
-                stored.tensor.name(), target.shape.axes == stored.tensor.shape() ? " is " : " has for it ",
-                shape_text(target.shape.axes));
+                patch.full_shape.empty() ? patch.expected.describe() : shape_text(patch.full_shape),
+                ", but the model's ", stored.tensor.name(),
+                target.shape.axes == stored.tensor.shape() ? " is " : " has for it ", shape_text(target.shape.axes));
   }
   check_growth(patch, stored, *view);
   const Type& type = stored.tensor.type();
@@ -111,9 +113,10 @@ void check_placements(const Target& target, const std::vector<const ModelTensor*
 }
 
 void check_expansion(const Patch& patch, const ModuleShape& shape) {
-  const int64_t earned = std::min(patch.stored_values, limit::kMostEarnedExpansion / limit::kExpansionPerStoredValue) *
-                         limit::kExpansionPerStoredValue;
-  const int64_t most = element_count(shape.axes) + limit::kFreeExpansion + earned;
+  const int64_t proportional =
+      std::min(patch.stored_values, limit::kMostEarnedExpansion / limit::kExpansionPerStoredValue) *
+      limit::kExpansionPerStoredValue;
+  const int64_t most = element_count(shape.axes) + limit::kFreeExpansion + proportional;
   if (patch.expanded_values <= static_cast<double>(most)) return;
   throw Error(code::kUnsupported, "what its factors multiply out to is over the limit of ", most,
               " values for a weight of ", shape_text(shape.axes));
@@ -125,10 +128,10 @@ bool spans_tensors(const BoundPatch& bound) {
   const auto holds_part_of_a_row = [&](const Site& site) {
     return site.placement.module_columns().stored.size() != bound.shape.columns;
   };
-  const std::optional<Magnitude>& magnitude = bound.patch.magnitude;
+  const std::optional<DoraMagnitude>& magnitude = bound.patch.magnitude;
   const Footprint::Reads reads = bound.patch.footprint.reads;
-  if (reads == Footprint::Reads::kItsGroup || (magnitude && magnitude->axis == Axis::kChannels)) return true;
-  return (magnitude || reads == Footprint::Reads::kItsRow) && std::ranges::any_of(bound.sites, holds_part_of_a_row);
+  if (reads == Footprint::Reads::kRowGroup || (magnitude && magnitude->axis == Axis::kChannels)) return true;
+  return (magnitude || reads == Footprint::Reads::kRow) && std::ranges::any_of(bound.sites, holds_part_of_a_row);
 }
 
 }  // namespace lorabake

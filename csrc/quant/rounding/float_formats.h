@@ -9,54 +9,56 @@ constexpr float power_of_two(int exponent) {
   return __builtin_bit_cast(float, static_cast<uint32_t>(exponent + 127) << 23U);
 }
 
-// A format with less range and less precision than f32. Codes above `LargestCode` are infinity or NaN.
-template <class Storage, uint32_t MantissaBits, uint32_t LargestCode>
+// A format with less range and less precision than f32. Codes above `MaxCode` are infinity or NaN.
+template <class Storage, uint32_t MantissaBits, uint32_t MaxCode>
 struct SmallFloat {
   using Word = Storage;
   static constexpr uint32_t kSignBit = 8 * sizeof(Word) - 1;
   static constexpr int kBias = (1U << (kSignBit - MantissaBits - 1)) - 1;
   static constexpr uint32_t kShift = 23 - MantissaBits;
   static constexpr uint32_t kRebias = static_cast<uint32_t>(127 - kBias) << 23U;
-  static constexpr float kSmallestNormal = power_of_two(1 - kBias);
-  static constexpr float kSmallestStep = power_of_two(1 - kBias - int{MantissaBits});
-  static constexpr float kLargest = __builtin_bit_cast(float, (LargestCode << kShift) + kRebias);
+  static constexpr float kMinNormal = power_of_two(1 - kBias);
+  static constexpr float kMinStep = power_of_two(1 - kBias - int{MantissaBits});
+  static constexpr float kMax = __builtin_bit_cast(float, (MaxCode << kShift) + kRebias);
   // Just under half a step above the largest value.
-  static constexpr float kLargestRounded =
-      __builtin_bit_cast(float, (LargestCode << kShift) + kRebias + (1U << (kShift - 1)) - 1);
+  static constexpr float kMaxRounded =
+      __builtin_bit_cast(float, (MaxCode << kShift) + kRebias + (1U << (kShift - 1)) - 1);
 
+  // Decodes. Infinity comes back as NaN.
   LORABAKE_INLINE static F value_of(U bits) {
     const U code = bits & ((1U << kSignBit) - 1);
-    const F subnormal = to_float(as_signed(code)) * kSmallestStep;
+    const F subnormal = to_float(as_signed(code)) * kMinStep;
     const U finite = code < (1U << MantissaBits) ? bits_of(subnormal) : (code << kShift) + kRebias;
-    return from_bits((code > LargestCode ? U{} + 0x7FC00000U : finite) | bits >> kSignBit << 31U);
+    return from_bits((code > MaxCode ? U{} + 0x7FC00000U : finite) | bits >> kSignBit << 31U);
   }
 
   // The distance between neighbouring values around `value`.
   LORABAKE_INLINE static F step_at(F value) {
-    return max(from_bits(bits_of(value) & 0x7F800000U), splat(kSmallestNormal)) * power_of_two(-int{MantissaBits});
+    return max(from_bits(bits_of(value) & 0x7F800000U), splat(kMinNormal)) * power_of_two(-int{MantissaBits});
   }
 
+  // Encodes, rounding to nearest with ties to even.
   LORABAKE_INLINE static U nearest_bits(F value) {
     const F step = step_at(value);
-    const F rounded = min(nearest(abs(value) / step) * step, splat(kLargest));
-    const U subnormal = as_unsigned(to_int(min(rounded, splat(kSmallestNormal)) * (1 / kSmallestStep)));
-    const U code = rounded < kSmallestNormal ? subnormal : (bits_of(rounded) - kRebias) >> kShift;
+    const F rounded = min(nearest(abs(value) / step) * step, splat(kMax));
+    const U subnormal = as_unsigned(to_int(min(rounded, splat(kMinNormal)) * (1 / kMinStep)));
+    const U code = rounded < kMinNormal ? subnormal : (bits_of(rounded) - kRebias) >> kShift;
     return code | bits_of(value) >> 31U << kSignBit;
   }
 
-  // One of the two values around `weight + change`, the sum on average, for `draw` uniform in (0, 1).
-  LORABAKE_INLINE static F add_stochastically(F weight, F change, F draw) {
+  // Rounds `weight + change` to one of the two values around it, without bias for `random` uniform in (0, 1).
+  LORABAKE_INLINE static F add_stochastically(F weight, F change, F random) {
     const F step = step_at(weight + change);
     const F whole = floor(weight / step);
     // The change is kept apart from the weight, whose size would round its last bits away.
-    return (whole + floor((weight / step - whole) + change / step + draw)) * step;
+    return (whole + floor((weight / step - whole) + change / step + random)) * step;
   }
 };
 
 using E4M3 = SmallFloat<uint8_t, 3, 0x7E>;  // the variant without infinity, up to 448
 using E5M2 = SmallFloat<uint8_t, 2, 0x7B>;
 
-struct Half : SmallFloat<uint16_t, 10, 0x7BFF> {
+struct F16 : SmallFloat<uint16_t, 10, 0x7BFF> {
 #if defined(__AVX512F__) && !defined(LORABAKE_ONE_LANE)
   LORABAKE_INLINE static F value_of(U bits) {
     return _mm512_maskz_cvtph_ps(kEveryLane,
@@ -77,10 +79,10 @@ struct Half : SmallFloat<uint16_t, 10, 0x7BFF> {
 #endif
 };
 
-// BF16: the upper half of an f32.
-struct Brain {
+// The upper half of an f32.
+struct BF16 {
   using Word = uint16_t;
-  static constexpr float kLargestRounded = __builtin_bit_cast(float, 0x7F7F7FFFU);
+  static constexpr float kMaxRounded = __builtin_bit_cast(float, 0x7F7F7FFFU);
 
   LORABAKE_INLINE static F value_of(U bits) { return from_bits(bits << 16U); }
   // A tie carries only into an odd upper half, and so ends even.
@@ -88,18 +90,18 @@ struct Brain {
     return (bits_of(value) + 0x7FFFU + (bits_of(value) >> 16U & 1U)) >> 16U;
   }
   // Sixteen random bits carry into the upper half as often as the lower half is large.
-  LORABAKE_INLINE static F add_stochastically(F weight, F change, F draw) {
-    return from_bits((bits_of(weight + change) + as_unsigned(to_int(draw * 65536.0F))) & 0xFFFF0000U);
+  LORABAKE_INLINE static F add_stochastically(F weight, F change, F random) {
+    return from_bits((bits_of(weight + change) + as_unsigned(to_int(random * 65536.0F))) & 0xFFFF0000U);
   }
 };
 
-struct Single {
+struct F32 {
   using Word = uint32_t;
-  static constexpr float kLargestRounded = kLargestFloat;
+  static constexpr float kMaxRounded = kMaxFloat;
 
   LORABAKE_INLINE static F value_of(U bits) { return from_bits(bits); }
   LORABAKE_INLINE static U nearest_bits(F value) { return bits_of(value); }
-  LORABAKE_INLINE static F add_stochastically(F weight, F change, F /*draw*/) { return weight + change; }
+  LORABAKE_INLINE static F add_stochastically(F weight, F change, F /*random*/) { return weight + change; }
 };
 
 }  // namespace lorabake::LORABAKE_ISA

@@ -8,6 +8,6 @@
 namespace lorabake {
 
 // magnitude / ‖W + D‖ for each row of the module, or for each column, where `inner` is the additive patch D.
-std::vector<float> dora_factors(const PlacedGraph& inner, const Magnitude& magnitude, const Matrix& lengths);
+std::vector<float> dora_factors(const PlacedGraph& inner, const DoraMagnitude& magnitude, const Matrix& magnitudes);
 
 }  // namespace lorabake

@@ -1,4 +1,4 @@
-// Moving data between memory and lanes, and across lanes.
+// Loads, stores and transposes: between memory and lanes, and across lanes.
 #pragma once
 
 #include <utility>

@@ -1,4 +1,4 @@
-#include "merge/norms.h"
+#include "merge/dora_norms.h"
 
 #include <cmath>
 
@@ -37,7 +37,7 @@ void add_site(const PlacedGraph& inner, const Site& site, Axis axis, std::vector
     const Range rows = placement.rows.stored.intersect({begin, begin + chunk_rows});
     Matrix values = inner.read(site.tensor, rows);
     if (values.rows == 0) return;
-    if (!term) term = inner.loaded.tuned(placement, 1);
+    if (!term) term = inner.loaded.tuned_term(placement, 1);
     if (!term) term = inner.evaluate(placement, 1);
     const Tile tile = {rows, {0, values.columns}, values.values.data()};
     term->add(tile, nullptr);
@@ -47,20 +47,20 @@ void add_site(const PlacedGraph& inner, const Site& site, Axis axis, std::vector
 
 }  // namespace
 
-std::vector<float> dora_factors(const PlacedGraph& inner, const Magnitude& magnitude, const Matrix& lengths) {
+std::vector<float> dora_factors(const PlacedGraph& inner, const DoraMagnitude& magnitude, const Matrix& magnitudes) {
   const ModuleShape& shape = inner.bound.shape;
   std::vector<double> sums(magnitude.axis == Axis::kRows ? shape.rows : shape.columns);
   for (const Site& site : inner.bound.sites) add_site(inner, site, magnitude.axis, sums);
 
   // An input channel of a convolution is a kernel's worth of columns.
-  const size_t shared = sums.size() / lengths.values.size();
+  const size_t shared = sums.size() / magnitudes.values.size();
   std::vector<float> factors(sums.size());
-  for (size_t i = 0; i < lengths.values.size(); ++i) {
+  for (size_t i = 0; i < magnitudes.values.size(); ++i) {
     double squares = 0;
     for (size_t k = 0; k < shared; ++k) squares += sums[i * shared + k];
     const double norm = std::sqrt(squares) + magnitude.epsilon;
     // Squares that overflow would give a factor of zero, and so weights of zero. The encoder refuses what NaN gives.
-    const double factor = std::isinf(norm) ? NAN : lengths.values[i] / norm;
+    const double factor = std::isinf(norm) ? NAN : magnitudes.values[i] / norm;
     std::fill_n(&factors[i * shared], shared, norm == 0 ? 1.0F : static_cast<float>(factor));
   }
   return factors;
