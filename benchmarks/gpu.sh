@@ -20,7 +20,7 @@ compute-sanitizer --version
 step "Build"
 cmake -S . -B "$LORABAKE_BUILD" --log-level=WARNING -DLORABAKE_GGML_DIR="$ggml" -DLORABAKE_PYTHON=ON \
   -DPython_EXECUTABLE="$python" -Dpybind11_DIR="$("$python" -m pybind11 --cmakedir)" \
-  -DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DGGML_RPC=ON -DLORABAKE_CUDA_EMULATOR=ON "$@"
+  -DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DGGML_RPC=ON -DLORABAKE_TEST_HOOKS=ON "$@"
 cmake --build "$LORABAKE_BUILD" --parallel "$(getconf _NPROCESSORS_ONLN)" \
   --target _core lorabake-shared lorabake-test-server > /dev/null
 rm -rf "$PYTHONPATH"

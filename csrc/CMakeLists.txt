@@ -1,3 +1,5 @@
+option(LORABAKE_TEST_HOOKS "Let environment variables steer the core, for the optional tests and the benchmark" OFF)
+
 find_package(Threads REQUIRED)
 
 add_library(lorabake-settings INTERFACE)
@@ -8,7 +10,10 @@ target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
      base/*.cpp formats/*.cpp layout/*.cpp quant/*.cpp device/*.cpp adapter/*.cpp checks/*.cpp merge/*.cpp output/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/(quant/kernels/kernels|device/cuda/emulator)\\.cpp$") # compiled below
+list(FILTER core_sources EXCLUDE REGEX "/quant/kernels/kernels\\.cpp$") # compiled below
+if(LORABAKE_TEST_HOOKS)
+  list(FILTER core_sources EXCLUDE REGEX "/base/no_hooks\\.cpp$")
+endif()
 add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources})
 target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
 
@@ -75,4 +80,8 @@ endif()
 
 if(LORABAKE_LIBRARY)
   add_subdirectory(c_api)
+endif()
+
+if(LORABAKE_TEST_HOOKS)
+  add_subdirectory(../tests/hooks hooks)
 endif()

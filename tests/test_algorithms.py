@@ -33,11 +33,6 @@ ARRANGEMENTS = {
 }
 
 
-@pytest.fixture(params=["tuned", "graph"])
-def route(request, monkeypatch):
-    monkeypatch.setenv("LORABAKE_FORCE_GRAPH", str(int(request.param == "graph")))
-
-
 def assert_f32_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
 
@@ -53,7 +48,6 @@ def lay_out(weight, shapes, placements):
     return arrays
 
 
-@pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("shape", [(ROWS, COLUMNS), (16, 8, 3), (32, 8, 3, 3), (16, 8, 2, 3, 3)], ids=str)
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_formula_at_each_strength(name, shape):
@@ -64,7 +58,6 @@ def test_formula_at_each_strength(name, shape):
     assert merge_one(stored, case.named("x"), 0).data == stored.read()
 
 
-@pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_placement_between_two_other_adapters(name, arrangement):
@@ -122,7 +115,6 @@ def test_blocks_that_straddle_the_rows_of_a_convolution(name):
     assert kept(base, merged.values.reshape(shape), case.merged(base) - base) == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("is_stored_transposed", [False, True])
 def test_a_pair_for_each_expert(is_stored_transposed):
     weight, down, up = normal(0, 5, 24, 40), normal(1, 5, 3, 40), normal(2, 5, 24, 3)

@@ -18,7 +18,7 @@ from .catalogue import Workload
 from .timing import CORES
 
 SIDE = 4096  # of the matrices whose product gives the peak
-TILE = (16, 256)  # as the pipeline's; with its change it fits the first-level cache
+TILE = (16, 256)  # as a merge's; with its change it fits the first-level cache
 
 
 def _best_seconds(work: Callable[[], object], runs: int) -> float:
@@ -48,13 +48,13 @@ def product_rates(tiny: bool) -> dict[str, float]:
 
 
 @cache
-def encoder_rate(type_name: str, is_fresh: bool) -> float:
+def encoder_rate(type_name: str, requantizes: bool) -> float:
     """Weights a second, with every core encoding one tile over and over."""
     rows, columns = TILE
     blocks, change = workloads.encoded(rows, columns, type_name), workloads.normal(1, rows, columns, deviation=1e-4)
-    if is_fresh:  # the whole weights are the change, to blocks of zeros
+    if requantizes:  # the whole weights are the change, to blocks of zeros
         blocks, change = np.zeros_like(blocks), workloads.normal(1, rows, columns)
-    repeats = 2_000 if is_fresh else 10_000
+    repeats = 2_000 if requantizes else 10_000
     encode = partial(_core.repeat_encoder, type_name, blocks, change, columns, repeats)
     with ThreadPoolExecutor(CORES) as pool:
         seconds = _best_seconds(lambda: list(pool.map(lambda _: encode(), range(CORES))), 5)
@@ -62,6 +62,9 @@ def encoder_rate(type_name: str, is_fresh: bool) -> float:
 
 
 def encoder_seconds(workload: Workload) -> float:
+    """The encoder's part of the floor. Only a build with test hooks can time it; any other counts it as nothing."""
+    if not _core.has_test_hooks:
+        return 0.0
     counts: Counter[tuple[str, bool]] = Counter()
     adapted = {weight.name for adapter in workload.adapters for weight in adapter.weights(workload.model)}
     for before, after in zip(workload.model.weights, (workload.becomes or workload.model).weights, strict=True):

@@ -44,7 +44,10 @@ def _floors(results: Results) -> str:
         )
         for row in results.rows.values()
     )
-    return _table("Against the floor", columns, rows)
+    table = _table("Against the floor", columns, rows)
+    if any(row.encoder_seconds == 0 for row in results.rows.values()):
+        table += '\n\nThe floor leaves out the encoder: to time it, build with `CMAKE_ARGS="-DLORABAKE_TEST_HOOKS=ON"`.'
+    return table
 
 
 def _peers(results: Results) -> str:

@@ -15,7 +15,7 @@ namespace py = pybind11;
 void bind_files(py::module_& module);
 void bind_adapters(py::module_& module);
 void bind_merging(py::module_& module);
-void bind_timing(py::module_& module);
+void bind_timing(py::module_& module);  // in tests/hooks
 void bind_devices(py::module_& module);
 
 // Text from a file or a path need not be UTF-8.

@@ -7,13 +7,6 @@ namespace {
 
 using namespace py::literals;
 
-std::string choose_backend(const py::str& asked, const LoraModel& model, int threads) {
-  const std::string name = label_from(asked);
-  const py::gil_scoped_release unlocked;
-  const std::optional<DeviceInfo> device = choose_device(name, model, threads);
-  return device ? device->name : "cpu";
-}
-
 void bind_backends(py::module_& module) {
   py::class_<DeviceInfo>(module, "DeviceInfo")
       .def_readonly("name", &DeviceInfo::name)
@@ -24,7 +17,15 @@ void bind_backends(py::module_& module) {
       .def_readonly("is_built", &BackendInfo::is_built)
       .def_readonly("devices", &BackendInfo::devices);
   module.def("backends", list_backends);
-  module.def("choose_backend", choose_backend, "asked"_a, "model"_a, "threads"_a);
+  py::class_<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
+  module.def(
+      "choose_backend",
+      [](const py::str& asked, const LoraModel& model, int threads) {
+        const std::string name = label_from(asked);
+        const py::gil_scoped_release unlocked;
+        return choose_backend(name, model, threads);
+      },
+      "asked"_a, "model"_a, "threads"_a);
 }
 
 void bind_cuda(py::module_& module) {

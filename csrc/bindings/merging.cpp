@@ -68,7 +68,8 @@ std::vector<PlacedPiece> low_rank(const LoraModel& model, const std::string& rol
 }
 
 RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named, const std::string& rounding,
-                    int threads, const std::string& backend, const std::string& mode, const py::object& progress) {
+                    int threads, const std::optional<Backend>& backend, const std::string& mode,
+                    const py::object& progress) {
   std::vector<Task> tasks;
   for (const NamedTask& each : named) tasks.emplace_back(each.task).tensor = model.index_of(each.role, each.name);
   RunOptions options;
@@ -76,7 +77,7 @@ RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named,
       rounding, {{"auto", Rounding::kAuto}, {"nearest", Rounding::kNearest}, {"stochastic", Rounding::kStochastic}});
   options.mode = choose<Mode>(mode, {{"merge", Mode::kMerge}, {"sample", Mode::kSample}, {"peaks", Mode::kPeaks}});
   options.threads = threads;
-  options.backend = backend;
+  if (backend) options.backend = *backend;
   options.may_abandon_threads = true;  // Python never unloads a module
   options.progress = [&progress](const std::string& tensor, int64_t done, int64_t total) {
     const py::gil_scoped_acquire gil;
@@ -173,7 +174,7 @@ void bind_model(py::module_& module) {
           "adapter"_a, "strength"_a = 1.0, "role"_a = py::none(), "factor"_a = py::none())
       .def("touched", touched)
       .def("low_rank", low_rank, "role"_a, "name"_a)
-      .def("run", run_tasks, "tasks"_a, py::kw_only(), "rounding"_a = "auto", "threads"_a = 0, "backend"_a = "cpu",
+      .def("run", run_tasks, "tasks"_a, py::kw_only(), "rounding"_a = "auto", "threads"_a = 0, "backend"_a = py::none(),
            "mode"_a = "merge", "progress"_a = py::none());
 }
 

@@ -86,6 +86,9 @@ PYBIND11_MODULE(_core, module) {
   bind_files(module);
   bind_adapters(module);
   bind_merging(module);
-  bind_timing(module);
   bind_devices(module);
+#ifdef LORABAKE_TEST_HOOKS
+  bind_timing(module);
+#endif
+  module.attr("has_test_hooks") = pybind11::hasattr(module, "repeat_encoder");
 }

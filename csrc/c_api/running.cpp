@@ -10,11 +10,12 @@
 namespace lorabake::c_api {
 namespace {
 
-RunOptions run_options(const lorabake_merge& merge, const lorabake_run_options& given) {
+// `model` is the part of the merge that is to run, whose cost decides the backend.
+RunOptions run_options(const lorabake_merge& merge, const LoraModel& model, const lorabake_run_options& given) {
   RunOptions options;
   options.rounding = merge.rounding;
   options.threads = given.threads;
-  options.backend = given.backend != nullptr ? given.backend : "auto";
+  options.backend = choose_backend(given.backend != nullptr ? given.backend : "auto", model, given.threads);
   if (given.progress == nullptr) return options;
   options.progress = [given](const std::string& tensor, int64_t done, int64_t total) {
     if (!given.progress(tensor.c_str(), done, total, given.user_data)) throw Error(kCancelled, "it was cancelled");
@@ -89,7 +90,7 @@ std::shared_ptr<Sink> device_sink(void* destination, int64_t size, const CudaStr
 
 // With a stream, the destination is a CUDA device's.
 void apply_to_tensor(const lorabake_merge& merge, const Tensor& given, void* destination, size_t size,
-                     const RunOptions& options, const CudaStream& stream = nullptr) {
+                     const lorabake_run_options& options, const CudaStream& stream = nullptr) {
   const auto index = merge.indices.find(given.name());
   if (index == merge.indices.end()) throw Error(code::kInvalidArgument, "the model has no tensor named ", given.name());
   const Tensor& known = merge.bound.tensors()[index->second].tensor;
@@ -99,7 +100,8 @@ void apply_to_tensor(const lorabake_merge& merge, const Tensor& given, void* des
   const auto sink = is_on_device ? device_sink(destination, source.bytes(), stream)
                                  : Sink::memory(destination, source.bytes(), nullptr);
   const Task task = task_for(0, sink, 0);
-  run(merge.bound.subset(index->second, source), {task}, options);
+  const LoraModel model = merge.bound.subset(index->second, source);
+  run(model, {task}, run_options(merge, model, options));
 }
 
 void write_file(const lorabake_merge& merge, const std::string& path, bool overwrite, const RunOptions& options) {
@@ -143,7 +145,7 @@ lorabake_status lorabake_merge_apply(const lorabake_merge* merge, const lorabake
   return guarded([&] {
     required(merge, "the merge");
     const lorabake::Tensor given = borrowed_tensor(*required(source, "the source"), "the model");
-    apply_to_tensor(*merge, given, destination, size, run_options(*merge, read_options(options)));
+    apply_to_tensor(*merge, given, destination, size, read_options(options));
   });
 }
 
@@ -154,7 +156,7 @@ lorabake_status lorabake_merge_apply_cuda(const lorabake_merge* merge, const lor
     const auto own = std::make_shared<lorabake::cuda::Stream>();
     own->handle = stream;
     const lorabake::Tensor given = on_its_device(borrowed_tensor(*required(source, "the source"), "the model"), own);
-    apply_to_tensor(*merge, given, destination, size, run_options(*merge, read_options(options)), own);
+    apply_to_tensor(*merge, given, destination, size, read_options(options), own);
   });
 }
 
@@ -162,6 +164,7 @@ lorabake_status lorabake_merge_write(const lorabake_merge* merge, const char* pa
                                      const lorabake_run_options* options) {
   return guarded([&] {
     required(merge, "the merge");
-    write_file(*merge, required(path, "the output's path"), overwrite, run_options(*merge, read_options(options)));
+    write_file(*merge, required(path, "the output's path"), overwrite,
+               run_options(*merge, merge->bound, read_options(options)));
   });
 }

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "base/error.h"
+#include "base/hooks.h"
 
 namespace lorabake {
 namespace {
@@ -25,12 +25,6 @@ size_t sessions_that_fit(ggml_backend_dev_t device) {
   size_t total = 0;
   ggml_backend_dev_memory(device, &free, &total);
   return total == 0 ? 1 : std::min(free / kSessionBytes, kMaxSessions);  // 0: the backend cannot tell
-}
-
-// ggml's RPC device claims every operation, so the tests name one that it is to lack.
-bool is_withheld(const ggml_tensor* tensor) {
-  const char* name = std::getenv("LORABAKE_DEVICE_LACKS");
-  return name != nullptr && std::string_view(name) == ggml_op_name(tensor->op);
 }
 
 std::vector<ggml_tensor*> tensors_of(ggml_context* context) {
@@ -68,8 +62,8 @@ class Device::Session {
     prepare_scheduler(tensors);
     for (ggml_tensor* tensor : tensors) {
       if (tensor->view_src != nullptr) continue;  // a view lies where its source does
-      const bool is_supported =
-          tensor->op == GGML_OP_NONE || (ggml_backend_supports_op(device_.get(), tensor) && !is_withheld(tensor));
+      const bool is_supported = tensor->op == GGML_OP_NONE || (ggml_backend_supports_op(device_.get(), tensor) &&
+                                                               !hooks::device_lacks(ggml_op_name(tensor->op)));
       ggml_backend_sched_set_tensor_backend(scheduler_.get(), tensor, is_supported ? device_.get() : cpu_.get());
     }
     bool is_done = ggml_backend_sched_alloc_graph(scheduler_.get(), work.graph);

@@ -1,35 +1,25 @@
-// From the name of a backend to a device. ggml starts every GPU driver that it was built with when it is first asked
-// about devices, so nothing here asks until a device may be used.
+// Chooses where a run computes its deltas. The choice is made once, and `run` takes it as it is.
 #pragma once
-
-#include <ggml-backend.h>
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "adapter/lora_model.h"
+#include "device/backends.h"
 
 namespace lorabake {
 
-struct DeviceInfo {
-  ggml_backend_dev_t handle = nullptr;
-  std::string backend;  // "cuda"
-  std::string name;     // "cuda0"
-  std::string description;
+// By default, the CPU alone.
+struct Backend {
+  std::optional<DeviceInfo> device;  // computes the patches' graphs; nothing: the CPU's tuned kernels
+  bool allows_fused_kernel = false;  // for the tensors that lie in CUDA memory, whatever the device
+
+  std::string name() const { return device ? device->name : "cpu"; }
 };
 
-struct BackendInfo {
-  std::string name;
-  std::string flag;  // the CMake option that builds it
-  bool is_built = false;
-  std::vector<DeviceInfo> devices;
-};
-
-// All but the CPU.
-std::vector<BackendInfo> list_backends();
-
-// `asked` is "auto", "cpu", a backend or a device. Nothing means the CPU. Throws if what is asked for is not there.
-std::optional<DeviceInfo> choose_device(const std::string& asked, const LoraModel& model, int threads);
+// `asked` is "auto", "cpu", a backend or a device. "auto" takes a device only if the patches cost enough to repay the
+// transfers, beside `threads` on the CPU (0: all cores). Only "cpu" rules out the fused kernel. Throws if what is asked
+// for is not there.
+Backend choose_backend(const std::string& asked, const LoraModel& model, int threads);
 
 }  // namespace lorabake

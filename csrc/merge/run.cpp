@@ -4,7 +4,6 @@
 #include <set>
 
 #include "device/device.h"
-#include "merge/backend.h"
 #include "merge/encoder.h"
 #include "merge/fused_job.h"
 #include "merge/job.h"
@@ -83,7 +82,7 @@ std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, UsedJo
   if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
     return peaks_job(task, context);
   if (is_plain_copy(task, stored)) return copy_job(task, context);
-  std::unique_ptr<Job> fused = context.options.backend == "cpu" ? nullptr : cuda::fused_job(task, context);
+  std::unique_ptr<Job> fused = context.options.backend.allows_fused_kernel ? cuda::fused_job(task, context) : nullptr;
   (fused ? used.has_fused : used.has_tiled) = true;
   return fused ? std::move(fused) : merge_job(task, context);
 }
@@ -126,7 +125,7 @@ RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunO
     if (task.sink && task.sink->address() == nullptr) files.insert(task.sink.get());
   }
 
-  const std::optional<DeviceInfo> chosen = choose_device(options.backend, model, options.threads);
+  const std::optional<DeviceInfo>& chosen = options.backend.device;
   const auto device = chosen ? std::make_unique<Device>(chosen->handle, chosen->name) : nullptr;
   const RunContext context = {options, model.adapter_count(), base_weights(model, tasks), device.get()};
   UsedJobs used;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "merge/backend.h"
 #include "merge/weights.h"
 #include "quant/kernels/kernels.h"
 
@@ -33,8 +34,8 @@ enum class Mode : uint8_t {
 struct RunOptions {
   Rounding rounding = Rounding::kAuto;
   Mode mode = Mode::kMerge;
-  int threads = 0;              // 0: all cores
-  std::string backend = "cpu";  // or "auto", a backend or a device; "cpu" also rules out the fused CUDA kernel
+  int threads = 0;  // 0: all cores
+  Backend backend;
   // Tensor, bytes done, bytes in all. Called on the caller's thread about ten times a second; an exception cancels.
   std::function<void(const std::string&, int64_t, int64_t)> progress;
   // Whether a thread may outlive a cancelled run, which is safe only if this code is never unloaded.

@@ -1,10 +1,10 @@
 #include "merge/tensor_delta.h"
 
-#include <cstdlib>
 #include <map>
 #include <utility>
 
 #include "adapter/algorithms/algorithms.h"
+#include "base/hooks.h"
 #include "merge/dora_norms.h"
 #include "quant/kernels/kernels.h"
 
@@ -13,12 +13,6 @@ namespace {
 
 // A band that cuts a group of rows must compute all of it. Past this size, computing the module once is cheaper.
 constexpr int64_t kMaxBandedGroup = 64;
-
-// For tests, which run the definition end to end beside the tuned path.
-bool is_graph_forced() {
-  const char* value = std::getenv("LORABAKE_FORCE_GRAPH");
-  return value != nullptr && std::string_view(value) == "1";
-}
 
 bool reads_weights(const BoundPatch& bound) { return bound.patch.footprint.reads != Footprint::Reads::kNothing; }
 
@@ -88,7 +82,7 @@ void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const A
   }
   for (const AppliedPatch& applied : patches) {
     hash_.add_float(applied.strength * (bound.patch.scaling ? bound.patch.scaling->value : 1));
-    const bool uses_graph = device_ != nullptr || is_graph_forced();
+    const bool uses_graph = device_ != nullptr || hooks::forces_graph();
     Step step = {applied, nullptr, uses_graph ? nullptr : loaded->tuned_term(applied.placement(), applied.strength)};
     if (!step.term && is_computed_whole(applied)) {
       step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, device_}.evaluate(applied.placement(),

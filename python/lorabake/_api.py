@@ -83,7 +83,7 @@ def apply_lora(
         merge = Merge(models, bound, destination, settings, stamps)
         size = merge.outputs.size
     with files.os_errors(f"write {destination.path}"):
-        measured, result = ({}, None) if dry_run else merge.run()
+        measured, result = ({}, None) if dry_run else merge.run(chosen)
     tensors = _tensor_reports(merge.outputs, measured)
     findings = [*result.warnings, *loss_warnings(bound, measured, result, tensors, rounding)] if result else []
     return Report(
@@ -91,7 +91,7 @@ def apply_lora(
         model_name=next(iter(models.values())).title,
         family=bound.layout.family,
         rounding=rounding,
-        backend=result.backend if result else chosen,
+        backend=result.backend if result else chosen.name,
         dry_run=dry_run,
         bytes_in=sum(opened.size for opened in models.values()),
         bytes_out=size,

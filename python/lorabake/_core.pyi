@@ -260,7 +260,7 @@ class LoraModel:
         *,
         rounding: Literal["auto", "nearest", "stochastic"] = "auto",
         threads: int = 0,  # 0: all cores
-        backend: str = "cpu",  # or "auto", a backend or a device; "cpu" also rules out the fused CUDA kernel
+        backend: Backend | None = None,  # None: the CPU alone
         # "sample" computes only the rows that the statistics use, and writes nothing.
         mode: Literal["merge", "sample", "peaks"] = "merge",
         # Tensor, bytes done, bytes in all. Called on this thread; an exception cancels, as Ctrl-C does.
@@ -268,7 +268,7 @@ class LoraModel:
     ) -> RunResult: ...
 
 def repeat_encoder(type: str, blocks: Buffer, change: Buffer, columns: int, repeats: int) -> None:
-    """For benchmarks: rounds an f32 change into a copy of one tile's blocks, again and again, without the GIL."""
+    """Only with test hooks: rounds an f32 change into a copy of one tile's blocks, repeatedly, without the GIL."""
 
 @final
 class DeviceInfo:
@@ -298,13 +298,20 @@ class CudaMemory:
     def sink(self) -> Sink: ...
 
 has_fused_kernel: bool
+has_test_hooks: bool  # whether it was built with LORABAKE_TEST_HOOKS
 
 def backends() -> list[BackendInfo]:
     """All but the CPU. This starts the drivers of those that were built."""
 
-def choose_backend(asked: str, model: LoraModel, threads: int) -> str:
-    """The device that a run would use, or "cpu". Raises if what is asked for is not there."""
+@final
+class Backend:
+    """Where a run computes its deltas."""
+
+    name: str  # the device, or "cpu"
+
+def choose_backend(asked: str, model: LoraModel, threads: int) -> Backend:
+    """`asked` is "auto", "cpu", a backend or a device; only "cpu" rules out the fused CUDA kernel. Raises if what is
+    asked for is not there."""
 
 def kernel_sets() -> list[str]:
-    """The vector code that this processor can run, best first. For tests, the environment variable
-    `LORABAKE_KERNELS` picks one of these, and `LORABAKE_FORCE_GRAPH=1` takes every delta from the ggml graph."""
+    """The vector code that this processor can run, best first."""

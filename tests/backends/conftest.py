@@ -9,9 +9,14 @@ import time
 import pytest
 
 from lorabake import _core
-from support.devices import AMPLE, EmulatedCuda, RealCuda, built
+from support.devices import AMPLE, EmulatedCuda, RealCuda, built, require_test_hooks
 
 GPUS = [backend.name for backend in _core.backends() if backend.devices and backend.name != "rpc"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hooks():
+    require_test_hooks()
 
 
 @contextlib.contextmanager

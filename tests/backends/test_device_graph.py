@@ -4,11 +4,20 @@ import numpy as np
 import pytest
 
 import lorabake
-from lorabake import LorabakeError
+from lorabake import LorabakeError, _core
 from lorabake._layout import Placement, Span, Target
 from support.algorithms import ALGORITHMS, make_case
 from support.command import SAMPLE, run, succeed
-from support.core import SMALL_FLOAT_TYPES, TUNED_BLOCK_TYPES, UNEVEN_BLOCK_TYPES, merge, merge_one, tensor, values_of
+from support.core import (
+    SMALL_FLOAT_TYPES,
+    TUNED_BLOCK_TYPES,
+    UNEVEN_BLOCK_TYPES,
+    bind,
+    merge,
+    merge_one,
+    tensor,
+    values_of,
+)
 from support.devices import AMPLE
 from support.files import kept, lora_pair, normal, read_tensors, write_safetensors
 
@@ -123,6 +132,33 @@ def test_auto_weighs_the_rank_against_the_threads(serve, tmp_path, rank, threads
     report, error = merge_files(tmp_path, (192, 256), rank, threads=threads)
     assert (report.backend != "cpu") == is_on_device
     assert error < TOLERANCE
+
+
+LORA = {"lora_up.weight": "up", "lora_down.weight": "down"}
+LOHA = {"hada_w1_a": "up", "hada_w1_b": "down", "hada_w2_a": "up", "hada_w2_b": "down"}
+GLORA = {"a1.weight": "up", "a2.weight": "down", "b1.weight": "up", "b2.weight": "down"}
+LOKR = {"lokr_w1": "one", "lokr_w2_a": "up", "lokr_w2_b": "down"}
+
+
+@pytest.mark.parametrize(
+    ("parts", "rank", "is_on_device"),
+    [
+        (LOHA, 79, False),
+        (LOHA, 80, True),
+        (GLORA, 53, False),
+        (GLORA, 54, True),
+        (LOKR, 190, False),
+        (LORA | {"dora_scale": "rows"}, 159, False),
+        (LORA | {"dora_scale": "rows"}, 160, True),
+    ],
+)
+def test_auto_weighs_each_algorithm_by_its_products(serve, parts, rank, is_on_device):
+    """Beside one thread, a device pays off from 160 multiply-adds a weight. GLoRA's a1 has a row for each column."""
+    serve()
+    shapes = {"up": (192, rank), "down": (rank, 256), "one": (1, 1), "rows": (192, 1)}
+    adapter = {f"x.{key}": normal(1, *((256, rank) if key == "a1.weight" else shapes[parts[key]])) for key in parts}
+    model = bind([tensor("x.weight", normal(0, 192, 256))], [(adapter, 1)])
+    assert (_core.choose_backend("auto", model, 1).name != "cpu") == is_on_device
 
 
 def test_arrays_in_memory(backend, tmp_path):

@@ -18,7 +18,9 @@ def memory_of(buffer):
     return _core.CudaMemory(buffer.data_ptr(), buffer.nbytes, _core.CudaStream(), buffer)
 
 
-def merge_on_device(cuda, stored, adapters, targets=None, *, source="in place", misalignment=0, **options):
+def merge_on_device(
+    cuda, stored, adapters, targets=None, *, source="in place", misalignment=0, backend="auto", **options
+):
     """The result's bytes, and the run. The source is "in place", "device" or "host"."""
     data = stored.read()
     destination = cuda.upload(data if source == "in place" else b"\xff" * len(data), misalignment)
@@ -26,13 +28,14 @@ def merge_on_device(cuda, stored, adapters, targets=None, *, source="in place", 
     if source != "host":
         stored = _core.Tensor(stored.name, stored.type, stored.shape, memory_of(pristine).source("device"))
     task = _core.Task("model", stored.name, sink=memory_of(destination).sink())
-    result = bind([stored], adapters, targets).run([task], **{"backend": "auto", "threads": 2} | options)
+    model = bind([stored], adapters, targets)
+    result = model.run([task], backend=_core.choose_backend(backend, model, 2), threads=2, **options)
     assert source != "device" or cuda.download(pristine) == data
     return cuda.download(destination), result
 
 
 def assert_rounded_alike(data, cpu, stored, change):
-    """The same rules and draws; a last bit of f32 may still tip a weight, or with a scale a whole block."""
+    """The same rules and random numbers; a last bit of f32 may still tip a weight, or with a scale a whole block."""
     base, values = values_of(stored), decode(data, stored.type, stored.shape)
     assert np.mean(np.abs(values - cpu.values) < 1e-7) > 0.97
     assert kept(base, values, change) == pytest.approx(kept(base, cpu.values, change), abs=0.01)

@@ -15,6 +15,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/lib")
 option(GGML_OPENMP "" OFF)
 option(LORABAKE_SHARED "" ON)
 option(LORABAKE_INSTALL "" ON)
+option(LORABAKE_TEST_HOOKS "" ON) # to pick kernels whose arithmetic is the same in every build
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_link_options(${sanitizers})
@@ -48,7 +49,7 @@ target_link_libraries(seeded PRIVATE lorabake-static lorabake-core)
 # baseline kernels alone. ggml is reused as it is, since each of its graphs runs on one thread.
 get_filename_component(csrc ../../csrc ABSOLUTE)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS "${csrc}/*.cpp")
-list(FILTER library_sources EXCLUDE REGEX "/csrc/(bindings/|device/cuda/emulator)")
+list(FILTER library_sources EXCLUDE REGEX "/csrc/bindings/")
 add_executable(threads threads.c ${library_sources})
 target_compile_features(threads PRIVATE cxx_std_20)
 target_include_directories(threads PRIVATE "${csrc}" "${csrc}/include")

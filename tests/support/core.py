@@ -8,11 +8,12 @@ import numpy as np
 from lorabake import _core
 from lorabake._layout import Component, Layout
 from lorabake._tensor_types import byte_count
-from support.files import SAFETENSORS_TYPES, quantize
+from support.files import SAFETENSORS_TYPES, lora_pair, normal, quantize
 
 TUNED_BLOCK_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 UNEVEN_BLOCK_TYPES = ["IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"]
 SMALL_FLOAT_TYPES = ["F16", "BF16", "F8_E4M3", "F8_E5M2"]
+CODEC_TYPES = ["F32", *SMALL_FLOAT_TYPES, *TUNED_BLOCK_TYPES, *UNEVEN_BLOCK_TYPES]
 
 
 class Merged(NamedTuple):
@@ -53,7 +54,7 @@ def bind(stored, adapters, targets=None):
     return model
 
 
-def merge(stored, adapters, targets=None, *, type_name=None, in_place=False, **options):
+def merge(stored, adapters, targets=None, *, type_name=None, in_place=False, backend="cpu", **options):
     """Every stored tensor's result, by name."""
     buffers = [bytearray(each.read()) for each in stored]
     if in_place:
@@ -65,11 +66,27 @@ def merge(stored, adapters, targets=None, *, type_name=None, in_place=False, **o
         buffers = [bytearray(byte_count(type_name or each.type, shapes[each.name])) for each in stored]
     pairs = list(zip(stored, buffers, strict=True))
     tasks = [_core.Task("model", each.name, sink=_core.Sink.memory(out), type=type_name) for each, out in pairs]
+    chosen = _core.choose_backend(backend, model, options.get("threads", 0))
     return {
         each.name: Merged(bytes(out), decode(bytes(out), type_name or each.type, shapes[each.name]), result)
-        for (each, out), result in zip(pairs, model.run(tasks, **options).tensors, strict=True)
+        for (each, out), result in zip(pairs, model.run(tasks, backend=chosen, **options).tensors, strict=True)
     }
 
 
 def merge_one(stored, arrays, strength=1.0, **options):
     return merge([stored], [(arrays, strength)], **options)[stored.name]
+
+
+def awkward_case(type_name, rank):
+    """Neither rows nor columns fill their last tile, panel or register."""
+    columns = {1: 299, 32: 352, 64: 320, 256: 768}[_core.types()[type_name].block_weights]
+    pair, change = lora_pair("x", 37, columns, rank, deviation=0.07 / rank**0.25)
+    return tensor("x.weight", normal(0, 37, columns), type_name), pair | {"x.alpha": 1.5 * rank}, 1.5 * change
+
+
+def exact_case(type_name, rank):
+    """An awkward case whose sums, of multiples of 2^-18, are exact in any order."""
+    stored, adapter, _ = awkward_case(type_name, rank)
+    down, up = (np.round(adapter[f"x.lora_{half}.weight"] * 512) / 512 for half in "AB")
+    adapter |= {"x.lora_A.weight": down, "x.lora_B.weight": up}
+    return stored, adapter, 1.5 * up.astype(np.float64) @ down

@@ -6,10 +6,16 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from lorabake import _core
+
 AMPLE = 1 << 32
 DEVICE_BIT = 1 << 54
 GUARD = 256  # bytes on either side of a tensor, which must never change
 GUARD_BYTE = 0xFF
+
+
+def require_test_hooks():
+    assert _core.has_test_hooks, 'build lorabake with CMAKE_ARGS="-DLORABAKE_TEST_HOOKS=ON"'
 
 
 def built(pattern):

@@ -12,6 +12,7 @@ import pytest
 
 import lorabake
 from support.c_library import Library
+from support.devices import require_test_hooks
 
 ROOT = Path(__file__).parents[2]
 # A sanitizer build fuses other multiplications and additions than a release does. These kernels fuse none.
@@ -27,6 +28,7 @@ def run(*command, **environment):
 
 class Build:
     def __init__(self, folder):
+        require_test_hooks()  # for SAME_ARITHMETIC
         self.folder = Path(folder).resolve()
         self.library = self.folder / "lib" / "liblorabake.so"
         # AddressSanitizer must be the first library of a process, and must find C++'s when it starts.

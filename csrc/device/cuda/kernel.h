@@ -1,6 +1,6 @@
 // The fused kernel: each thread computes the low-rank change to a tile of weights and rounds it in.
 //
-// Threads share nothing and never wait for each other, so emulator.cpp runs this very code as two loops on the host.
+// Threads share nothing and never wait for each other, so the tests' emulator runs this very code on the host.
 #pragma once
 
 #include <type_traits>
@@ -216,20 +216,20 @@ struct Geometry {
   }
 };
 
-template <class... Kernel>
-struct KernelList {
-  static_assert(sizeof...(Kernel) == std::extent_v<decltype(cuda::kFusedTypes)>);
+template <class Format>
+concept HasBlocks = requires { Format::kSubBlocks; };
 
-  // Calls visit(Geometry<Kernel>()) for the launch's type.
-  template <class Visit>
-  static void choose(const Launch& launch, Visit visit) {
-    int type = 0;
-    ((type++ == launch.type ? visit(Geometry<Kernel>()) : void()), ...);
-  }
-};
+template <class Format>
+using KernelFor = std::conditional_t<HasBlocks<Format>, BlockKernel<Format>, FloatKernel<Format>>;
 
-using Kernels = KernelList<FloatKernel<F32>, FloatKernel<F16>, FloatKernel<BF16>, BlockKernel<Q8_0>, BlockKernel<Q4_0>,
-                           BlockKernel<Q5_0>, BlockKernel<Q2_K>, BlockKernel<Q3_K>, BlockKernel<Q4_K>,
-                           BlockKernel<Q5_K>, BlockKernel<Q6_K>>;
+// Calls visit(Geometry<Kernel>()) with the kernel of the launch's type.
+template <class Visit>
+void dispatch(const Launch& launch, Visit visit) {
+  int type = 0;
+#define LORABAKE_VISIT(Format) \
+  if (type++ == launch.type) visit(Geometry<KernelFor<Format>>());
+  LORABAKE_FUSED_TYPES(LORABAKE_VISIT)
+#undef LORABAKE_VISIT
+}
 
 }  // namespace lorabake::LORABAKE_ISA

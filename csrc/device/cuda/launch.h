@@ -3,11 +3,14 @@
 
 #include <cstdint>
 
+// The types that the kernel has, each by the name of its format in quant/rounding, which is the type's own.
+#define LORABAKE_FUSED_TYPES(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q5_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K)
+
 namespace lorabake::cuda {
 
-// In the order of `Kernels` in kernel.h.
-inline constexpr const char* kFusedTypes[] = {"F32",  "F16",  "BF16", "Q8_0", "Q4_0", "Q5_0",
-                                              "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"};
+#define LORABAKE_NAME_OF(Format) #Format,
+inline constexpr const char* kFusedTypes[] = {LORABAKE_FUSED_TYPES(LORABAKE_NAME_OF)};
+#undef LORABAKE_NAME_OF
 
 // Of the weights and of the factors, in bytes.
 inline constexpr int kAlignment = 16;

@@ -1,6 +1,7 @@
 #include "device/cuda/memory.h"
 
 #include "base/error.h"
+#include "base/hooks.h"
 
 namespace lorabake::cuda {
 namespace {
@@ -69,9 +70,7 @@ bool is_built() {
 }
 
 const Runtime& runtime() {
-#ifdef LORABAKE_CUDA_EMULATOR
-  if (const Runtime* emulated = emulated_runtime()) return *emulated;
-#endif
+  if (const Runtime* emulated = hooks::cuda_runtime()) return *emulated;
 #ifdef LORABAKE_CUDA
   return device_runtime();
 #else

@@ -95,7 +95,7 @@ class DeviceRuntime final : public Runtime {
   bool run(Queue queue, const Launch& launch) const override {
     const DeviceGuard device(queue);
     cudaError_t status = cudaErrorInvalidValue;
-    LORABAKE_ISA::Kernels::choose(launch, [&](auto geometry) { status = start(geometry, launch, device.stream); });
+    LORABAKE_ISA::dispatch(launch, [&](auto geometry) { status = start(geometry, launch, device.stream); });
     if (failed(status) && status == cudaErrorMemoryAllocation) return false;
     check(status, "start the fused kernel");
     check(cudaStreamSynchronize(device.stream), "run the fused kernel");

@@ -1,4 +1,4 @@
-// All that lorabake asks of CUDA. runtime.cu answers with the real thing, and emulator.cpp for the tests.
+// All that lorabake asks of CUDA. runtime.cu implements it, and the tests have an emulator.
 #pragma once
 
 #include <cstdint>
@@ -33,13 +33,12 @@ class Runtime {
   virtual bool run(Queue queue, const Launch& launch) const = 0;
 };
 
-// Whether this build has the real one.
+// Whether this build has CUDA.
 bool is_built();
-// Throws in a build that has neither.
+// The runtime to use. Throws in a build without CUDA.
 const Runtime& runtime();
 
+// Defined only in a build with CUDA.
 const Runtime& device_runtime();
-// Null unless the environment asks for it.
-const Runtime* emulated_runtime();
 
 }  // namespace lorabake::cuda

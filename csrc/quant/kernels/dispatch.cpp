@@ -1,8 +1,7 @@
-#include <cstdlib>
-#include <string_view>
+#include <iterator>
 #include <vector>
 
-#include "base/error.h"
+#include "base/hooks.h"
 #include "quant/kernels/kernels.h"
 
 namespace lorabake {
@@ -47,19 +46,10 @@ const std::vector<KernelSet>& runnable_sets() {
   return sets;
 }
 
-const Kernels& choose() {
-  const char* wanted = std::getenv("LORABAKE_KERNELS");
-  if (wanted == nullptr || *wanted == '\0') return *runnable_sets().front().kernels;
-  for (const KernelSet& set : runnable_sets()) {
-    if (std::string_view(wanted) == set.name) return *set.kernels;
-  }
-  throw Error(code::kInvalidArgument, "LORABAKE_KERNELS names ", wanted, ", which this processor cannot run");
-}
-
 }  // namespace
 
 const Kernels& kernels() {
-  static const Kernels& chosen = choose();
+  static const Kernels& chosen = *runnable_sets()[hooks::kernel_set()].kernels;
   return chosen;
 }
 

@@ -72,7 +72,7 @@ class MemoryMerge:
     def __init__(self, resident: Resident, bound: Bound, settings: Settings, progress: ProgressCallback | None) -> None:
         self._resident, self._bound, self._settings, self._progress = resident, bound, settings, progress
         self._plans = {view.role: _empty_plan(view) for view in resident.views}
-        _core.choose_backend(settings.backend, bound.model, settings.threads)
+        self._backend = _core.choose_backend(settings.backend, bound.model, settings.threads)
         self._check_fits_in_place()
         self._merged = {key: self._add(key, is_touched=True) for key in resident.sharing.written_once(bound)}
         scaled = [entry for plan in self._plans.values() for entry in self._attach_scales(plan)]
@@ -97,7 +97,7 @@ class MemoryMerge:
             tasks,
             rounding=settings.rounding,
             threads=settings.threads,
-            backend=settings.backend,
+            backend=self._backend,
             progress=stage_callback(progress, "merging"),
         )
         copy_into(self._resident, self._raised_scales, settings.threads)
@@ -181,7 +181,7 @@ class MemoryMerge:
     ) -> _core.RunResult:
         settings, tasks = self._settings, [tensor.task() for tensor in tensors]
         progress = stage_callback(self._progress, "checking")
-        backend = settings.backend if mode == "merge" else "cpu"
+        backend = self._backend if mode == "merge" else None
         return self._bound.model.run(
             tasks, mode=mode, rounding=settings.rounding, threads=settings.threads, backend=backend, progress=progress
         )

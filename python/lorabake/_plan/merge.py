@@ -85,14 +85,14 @@ class Merge:
     def warnings(self) -> list[str]:
         return [warning for plan in self._plans for warning in plan.warnings]
 
-    def run(self) -> Measurements:
+    def run(self, backend: _core.Backend) -> Measurements:
         with self._output.staged() as root:
             if self._scaled:
                 peaks = self._measure([tensor for _, tensor, _ in self._scaled], "peaks").tensors
                 for (plan, tensor, scale), result in zip(self._scaled, peaks, strict=True):
                     if math.isfinite(sum(result.peaks)):  # otherwise no scale helps, and the encoder refuses it
                         scales.make_room(plan, tensor, scale, result.peaks)
-            measurements = self._write_weights(root)
+            measurements = self._write_weights(root, backend)
             self._write_side_files(root)
             self._stamps.check(self._opened_again())
         return measurements
@@ -140,7 +140,7 @@ class Merge:
             *(side for side in self.outputs.side_files.values() if isinstance(side, Path)),
         ]
 
-    def _write_weights(self, root: Path) -> Measurements:
+    def _write_weights(self, root: Path, backend: _core.Backend) -> Measurements:
         settings = self._settings
         progress = stage_callback(settings.progress, "merging")
         files.allow_open_files(len(self.outputs.weights))
@@ -154,7 +154,7 @@ class Merge:
                     list(tasks.values()),
                     rounding=settings.rounding,
                     threads=settings.threads,
-                    backend=settings.backend,
+                    backend=backend,
                     progress=progress,
                 )
             # Headers come last: they hold the hashes, and without one a leftover cannot pass for a model.

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <new>
 
+#include "base/hooks.h"
 #include "device/cuda/kernel.h"
 #include "device/cuda/runtime.h"
 
@@ -60,7 +61,7 @@ class Emulator final : public Runtime {
     launch.pieces = flip_device_bit(given.pieces);
     launch.factors = flip_device_bit(given.factors);
     launch.errors = flip_device_bit(given.errors);
-    LORABAKE_ISA::Kernels::choose(launch, [&launch]<class Geometry>(Geometry) {
+    LORABAKE_ISA::dispatch(launch, [&launch]<class Geometry>(Geometry) {
       for (int block = 0; block < Geometry::block_count(launch); ++block) {
         for (int thread = 0; thread < LORABAKE_ISA::kBlockThreads; ++thread)
           Geometry::run_thread(launch, block, thread);
@@ -71,10 +72,9 @@ class Emulator final : public Runtime {
 };
 
 }  // namespace
-
-const Runtime* emulated_runtime() {
-  static const Emulator emulator;
-  return setting() == nullptr ? nullptr : &emulator;
-}
-
 }  // namespace lorabake::cuda
+
+const lorabake::cuda::Runtime* lorabake::hooks::cuda_runtime() {
+  static const cuda::Emulator emulator;
+  return cuda::setting() == nullptr ? nullptr : &emulator;
+}
