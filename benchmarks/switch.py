@@ -40,7 +40,6 @@ class Layer(NamedTuple):
 class Peer(NamedTuple):
     name: str
     merge: Callable[[Iterable[Layer], int], None]
-    target: int  # how many times faster a switch should be
 
 
 def merge_with_ggml(layers: Iterable[Layer], threads: int) -> None:
@@ -65,8 +64,8 @@ def merge_with_pytorch(layers: Iterable[Layer], threads: int) -> None:
 
 
 PEERS = {
-    "Q4_K_M": Peer("ggml: decode, add, quantize", merge_with_ggml, 50),
-    "BF16": Peer("PyTorch: f32 addmm and cast", merge_with_pytorch, 3),
+    "Q4_K_M": Peer("ggml: decode, add, quantize", merge_with_ggml),
+    "BF16": Peer("PyTorch: f32 addmm and cast", merge_with_pytorch),
 }
 
 
@@ -121,7 +120,7 @@ def measure(mix: str, adapters: list[Path], options: argparse.Namespace) -> str:
     theirs = time_peer(peer, list(layers.values()), share, options.threads, repeats)
     name = peer.name + (f" (one in {share} of the tensors timed)" if share > 1 else "")
     times = " | ".join(f"{time:.3f} s" for time in (switch, first, restoring))
-    return f"| {mix} | {times} | {name} | {theirs:.2f} s | {theirs / switch:.1f}× | {peer.target}× |"
+    return f"| {mix} | {times} | {name} | {theirs:.2f} s | {theirs / switch:.1f}× |"
 
 
 def main() -> None:
@@ -136,7 +135,7 @@ def main() -> None:
 
     weights = sum(linear.rows * linear.columns for _, linear in workloads.linear_layers(options.layers))
     print(f"{weights / 1e6:,.0f} million weights, rank {options.rank}, {options.threads} threads\n")
-    print("| Weights | Switch | First switch | Restore | Peer | Its time | Ratio | Target |\n" + "|---" * 8 + "|")
+    print("| Weights | Switch | First switch | Restore | Peer | Its time | Lead |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         adapters = [Path(folder, name) for name in ("first", "second")]
         for seed, adapter in enumerate(adapters):

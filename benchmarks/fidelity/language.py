@@ -1,4 +1,8 @@
-"""Effect kept on language models: 1 - KL(live || merged) / KL(live || base)."""
+"""Effect kept on language models: 1 - KL(live || merged) / KL(live || base).
+
+SmolLM2's rows do not fit K-quants, so GPT-2 covers those. The light adapters and GPT-2's heavy one are trained by
+`RECIPES`. SmolLM2's heavy one is the low-rank fit to its instruction tuning, and is merged into the untuned model.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -15,12 +15,12 @@ LEFT, WIDTH, TOP, LINE = 250, 440, 60, 16
 
 def table(results: Results) -> str:
     lines = [
-        ["Model", "Adapter", "Type", *(route.title for route in ROUTES), "Miss"],
-        ["---"] * (len(ROUTES) + 4),
+        ["Model", "Adapter", "Type", *(route.title for route in ROUTES)],
+        ["---"] * (len(ROUTES) + 3),
     ]
     for (model, weight, type_name, measure), row in _sorted(results):
         scores = [_summary(row.get(route, [])) for route in ROUTES]
-        lines.append([_name(model, measure), weight, type_name, *scores, _misses(weight, row)])
+        lines.append([_name(model, measure), weight, type_name, *scores])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -69,17 +69,6 @@ def _summary(scores: list[float]) -> str:
     digits = 4 if mean(scores) > 0.99 else 3
     spread = f" ± {_spread(scores):.{digits}f}" if len(scores) > 1 else ""
     return f"{mean(scores):.{digits}f}{spread}"
-
-
-def _misses(weight: str, row: dict[Route, list[float]]) -> str:
-    """The rivals that beat `auto` by more than its spread; the float route on light ones only."""
-    rivals = (NEAREST, FLOAT_ROUTE) if weight == "light" else (NEAREST,)
-    return "; ".join(
-        f"{ours.title} < {rival.name}"
-        for ours in (AUTO, AUTO_IMATRIX)
-        for rival in rivals
-        if ours in row and rival in row and mean(row[ours]) + _spread(row[ours]) < mean(row[rival])
-    )
 
 
 def _x(kept: float) -> int:

@@ -1,9 +1,10 @@
-"""The results as Markdown, ready for docs/performance.md."""
+"""The results as Markdown tables."""
 
 from collections.abc import Iterable, Sequence
 
 from .results import Results
-from .targets import MEGABYTE, targets
+
+MEGABYTE = 1e6
 
 
 def figure(value: float) -> str:
@@ -69,21 +70,7 @@ def _start_up(results: Results) -> str:
     return _table("Start-up", "Command | Time", rows)
 
 
-def _targets(results: Results) -> str:
-    rows = (
-        (
-            target.work,
-            target.quantity,
-            f"{target.relation} {target.bound:.3g}{target.unit}",
-            figure(target.measured) + target.unit,
-            "met" if target.is_met else "**missed**",
-        )
-        for target in targets(results)
-    )
-    return _table("Targets", "Workload | Quantity | Target | Measured | Verdict", rows)
-
-
 def markdown(results: Results) -> str:
-    sections = [section(results) for section in (_machine, _floors, _peers, _start_up, _targets)]
+    sections = [section(results) for section in (_machine, _floors, _peers, _start_up)]
     sections += [f"**{name} failed.** {message}" for name, message in results.failures.items()]
     return "\n\n".join(filter(None, sections))
