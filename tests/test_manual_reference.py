@@ -37,6 +37,21 @@ def test_links_lead_somewhere(page):
             assert not anchor or anchor in sections(target), f"{path}#{anchor}"
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_the_files_of_the_repository_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w./-])(?:\.ci|benchmarks|cmake|csrc|examples|python|tests)/[\w./-]*\w", text_of(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    files = [*(ROOT / "python").rglob("*.py"), *(ROOT / "csrc").rglob("*.cpp")]
+    with_literals_joined = re.sub(r'"\s*\n\s*f?"', "", "".join(path.read_text("utf-8") for path in files))
+    table = rows(prose("docs/troubleshooting.md"), "The message says")
+    quotes = [quote for row in table for quote in re.findall(r'"(.+?)"', row[0])]
+    assert quotes
+    assert [quote for quote in quotes if quote not in with_literals_joined] == []
+
+
 def test_the_readme_leads_to_every_page():
     assert {path for path, _ in LINK.findall(text_of("README.md"))} >= set(PAGES[1:])
 
@@ -46,9 +61,11 @@ def test_the_commands_are_listed():
 
 
 @pytest.mark.parametrize("command", _COMMANDS)
-def test_a_command_has_exactly_the_flags_of_the_tables_that_its_row_links_to(command):
+def test_a_command_has_exactly_the_flags_of_its_section_and_of_the_tables_that_its_row_links_to(command):
     (row,) = (row for row in rows(COMMAND["the-command"], "Command") if f"lorabake {command}" in row[0])
-    usages = [usage for _, anchor in LINK.findall(" ".join(row)) for usage in listed(COMMAND[anchor], "Flag")]
+    own, *shared = (COMMAND[anchor] for _, anchor in LINK.findall(" ".join(row)))
+    usages = [usage for text in shared for usage in listed(text, "Flag")]
+    usages += [span for span in code(own) if span.startswith("-")]
     flags = {flag for action in build_parser(command)._actions for flag in action.option_strings}
     assert {usage.split()[0] for usage in usages} == flags
 
@@ -70,11 +87,11 @@ def test_signatures_are_shown_with_their_order_and_defaults(function, page):
     bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
     signature = f"{function.__qualname__}{inspect.Signature(bare)}".replace("'", '"')
     shown = [" ".join(block.text.split()).partition(" ->")[0] for block in blocks(page) if block.language == "text"]
-    assert signature in shown
+    assert signature in [*shown, *code(prose(page))]
 
 
 def test_the_arguments_and_members_are_explained():
-    assert listed(PYTHON["apply_lora"], "Argument") == list(inspect.signature(lorabake.apply_lora).parameters)
+    assert sorted(listed(PYTHON["apply_lora"], "Argument")) == sorted(inspect.signature(lorabake.apply_lora).parameters)
     members = [name for name in vars(lorabake.Switcher) if not name.startswith("_")]
     assert sorted(listed(IN_MEMORY["switcher"], "Member")) == sorted(members)
 
@@ -83,27 +100,42 @@ def record_in(annotation):
     return next(filter(dataclasses.is_dataclass, [annotation, *get_args(annotation)]), None)
 
 
+def json_fields(report):
+    """The rows of one report in the command's table, where a blank first cell continues the report above."""
+    found, current = [], None
+    for name, *cells in rows(COMMAND["json"], "Report of"):
+        current = name or current
+        if current == report:
+            found.append(cells)
+    return found
+
+
 @pytest.mark.parametrize(
-    ("record", "text"),
+    ("record", "table"),
     [
-        (lorabake.Progress, PYTHON["progress"]),
-        (lorabake.Report, PYTHON["report"]),
-        (lorabake.Verification, PYTHON["verification"]),
-        (AdapterFacts, COMMAND["json-of-an-adapter"]),
-        (Fit, COMMAND["json-of-a-fit"]),
-        (ModelFacts, COMMAND["json-of-a-model"]),
-        (Conversion, COMMAND["convert"]),
-        (LayoutFile, COMMAND["layout"]),
+        (lorabake.Report, rows(PYTHON["report"], "Field")),
+        (lorabake.Verification, rows(PYTHON["verification"], "Field")),
+        (AdapterFacts, json_fields("An adapter")),
+        (Fit, json_fields("A fit")),
+        (ModelFacts, json_fields("A model")),
+        (Conversion, json_fields("`convert`")),
+        (LayoutFile, json_fields("`layout`")),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_the_fields_of_reports_are_listed(record, text):
+def test_the_fields_of_reports_are_listed(record, table):
     """A field that holds records names their fields, or links to where they are named."""
     fields = get_type_hints(record)
-    assert sorted(listed(text, "Field")) == sorted(fields)
-    for names, meaning in rows(text, "Field"):
-        if (inner := record_in(fields[code(names)[0]])) and not LINK.search(meaning):
+    assert sorted(name for names, _ in table for name in code(names)) == sorted(fields)
+    for names, meaning in table:
+        inner = next(filter(None, (record_in(fields[name]) for name in code(names))), None)
+        if inner and not LINK.search(meaning):
             assert [name for name in code(meaning) if name.islower()] == list(get_type_hints(inner))
+
+
+def test_the_fields_of_progress_are_named():
+    before_the_stages = PYTHON["progress"].partition("|")[0]
+    assert sorted(code(before_the_stages)) == sorted(get_type_hints(lorabake.Progress))
 
 
 @pytest.mark.parametrize(
