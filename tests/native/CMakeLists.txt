@@ -24,18 +24,20 @@ add_link_options(${sanitizers})
 add_subdirectory(../../examples/host host)
 target_compile_options(lorabake-settings INTERFACE -O1 -g1 ${sanitizers})
 
-function(add_test_program name library)
-  add_executable(${name} ${name}.c)
+function(add_test_program name source)
+  add_executable(${name} ${source})
   set_target_properties(${name} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
   target_compile_options(${name} PRIVATE -O1 -g1 -Wall -Wextra -Werror ${sanitizers})
-  target_link_libraries(${name} PRIVATE ${library} ${ARGN})
+  target_link_libraries(${name} PRIVATE ${ARGN})
 endfunction()
 
 find_package(Threads REQUIRED)
-add_test_program(misuse lorabake-shared)
-add_test_program(switching lorabake-shared Threads::Threads)
+add_test_program(misuse misuse.c lorabake-shared)
+add_test_program(switching switching.c lorabake-shared Threads::Threads)
+# Its includes find the release's headers, which lie beside it.
+add_test_program(released ../compatibility/v0.1.0/program.c lorabake-shared ggml)
 # As a host with static libraries gets it: one ggml for both.
-add_test_program(ggml_buffers lorabake-static ggml)
+add_test_program(ggml_buffers ggml_buffers.c lorabake-static ggml)
 target_compile_definitions(ggml_buffers PRIVATE GGML_MAX_NAME=128)
 
 # The fuzz targets, as seeded property tests. Their own code is not what is being tested, so it is compiled quickly.
