@@ -9,7 +9,7 @@
 
 namespace lorabake {
 
-// Stable words for programs. python/lorabake/_errors.py lists the same ones, with their meanings.
+// Stable words for programs. python/lorabake/_base/errors.py lists the same ones, with their meanings.
 namespace code {
 inline constexpr std::string_view kInvalidArgument = "invalid_argument";
 inline constexpr std::string_view kNotFound = "not_found";

@@ -10,7 +10,7 @@ namespace {
 
 void raise(std::string_view error_code, std::string_view message) {
   try {
-    const py::object type = py::module_::import("lorabake._errors").attr("LorabakeError");
+    const py::object type = py::module_::import("lorabake._base.errors").attr("LorabakeError");
     py::set_error(type, type(error_code, lenient_text(message)));
   } catch (py::error_already_set& interruption) {  // Ctrl-C, while the error was being made
     interruption.restore();

@@ -1,4 +1,4 @@
-// Every name that a model's parameters may go by, and where each lies. python/lorabake/_layout.py writes it.
+// Every name that a model's parameters may go by, and where each lies. python/lorabake/_families/layout.py writes it.
 #pragma once
 
 #include <array>

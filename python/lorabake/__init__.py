@@ -4,15 +4,15 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
-    from lorabake._adapter import Adapter
-    from lorabake._api import apply_lora
+    from lorabake._api.apply_in_place import apply_in_place
+    from lorabake._api.apply_lora import apply_lora
+    from lorabake._api.switcher import Switcher
+    from lorabake._base.adapter import Adapter
+    from lorabake._base.errors import LorabakeError
+    from lorabake._base.reports import Progress, Report, Verification
     from lorabake._core import __version__
-    from lorabake._errors import LorabakeError
-    from lorabake._memory.arrays import Blocks
-    from lorabake._memory.in_place import apply_in_place
-    from lorabake._memory.switcher import Switcher
-    from lorabake._report import Progress, Report, Verification
-    from lorabake._verify import verify
+    from lorabake._models.arrays import Blocks
+    from lorabake._tools.verify import verify
 
 __all__ = [
     "Adapter",
@@ -30,17 +30,17 @@ __all__ = [
 
 # Each name is imported at its first use, so that `lorabake --help` starts at once.
 _HOMES = {
-    "Adapter": "_adapter",
-    "Blocks": "_memory.arrays",
-    "LorabakeError": "_errors",
-    "Progress": "_report",
-    "Report": "_report",
-    "Switcher": "_memory.switcher",
-    "Verification": "_report",
+    "Adapter": "_base.adapter",
+    "Blocks": "_models.arrays",
+    "LorabakeError": "_base.errors",
+    "Progress": "_base.reports",
+    "Report": "_base.reports",
+    "Switcher": "_api.switcher",
+    "Verification": "_base.reports",
     "__version__": "_core",
-    "apply_in_place": "_memory.in_place",
-    "apply_lora": "_api",
-    "verify": "_verify",
+    "apply_in_place": "_api.apply_in_place",
+    "apply_lora": "_api.apply_lora",
+    "verify": "_tools.verify",
 }
 
 

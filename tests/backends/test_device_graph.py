@@ -5,7 +5,7 @@ import pytest
 
 import lorabake
 from lorabake import LorabakeError, _core
-from lorabake._layout import Placement, Span, Target
+from lorabake._families.layout import Placement, Span, Target
 from support.algorithms import ALGORITHMS, make_case
 from support.command import SAMPLE, run, succeed
 from support.core import (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, _core
-from lorabake._layout import Placement, Span, Target
+from lorabake._families.layout import Placement, Span, Target
 from support.algorithms import ALGORITHMS, make_case
 from support.core import bind, decode, merge, merge_one, tensor, values_of
 from support.files import kept, lora_pair, normal

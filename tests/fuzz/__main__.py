@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["lorabake", "fuzz"]):
     from fuzz.choices import Choices
 
     for module in pkgutil.walk_packages(lorabake.__path__, "lorabake."):
-        if not module.name.startswith(("lorabake.__main__", "lorabake._memory")):
+        if not module.name.startswith("lorabake.__main__"):
             importlib.import_module(module.name)
     target = importlib.import_module(f"fuzz.{sys.argv[1]}")
 

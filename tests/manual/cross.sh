@@ -23,7 +23,7 @@ case $target in
     launch="qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu -E PYTHONHOME='$here/python' -0 \"\$0\""
     launch+=" '$here/python/bin/python'"
     # Emulation is slow, and the other tests are of Python code.
-    tests+=(tests/test_{algorithms,kernels,rounding,rounding_auto,readers,json_reader,command_merge}.py)
+    tests+=(tests/core tests/base/test_json_reader.py tests/cli/test_command_merge.py)
     ;;
   windows)
     conda_platform=win-64

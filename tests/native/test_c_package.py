@@ -8,7 +8,7 @@ import pytest
 
 import lorabake
 from lorabake import _core
-from lorabake._errors import ErrorCode
+from lorabake._base.errors import ErrorCode
 from support.diffusion_adapters import kohya_pair
 from support.files import normal, read_tensors, write_gguf, write_safetensors
 from support.native import ROOT, run

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lorabake
-from lorabake.families.language.architectures import ARCHITECTURES
+from lorabake._families.language.architectures import ARCHITECTURES
 from support import tiny_transformers as tiny
 from support.converter import convert_adapter, convert_model
 from support.files import read_tensors, write_safetensors

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lorabake import LorabakeError
-from lorabake.adapters import open_adapter
+from lorabake._adapters import open_adapter
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 

@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 
 from lorabake import _core
-from lorabake._layout import Component, Layout
-from lorabake._tensor_types import byte_count
+from lorabake._base.dtypes import byte_count
+from lorabake._families.layout import Component, Layout
 from support.files import SAFETENSORS_TYPES, lora_pair, normal, quantize
 
 TUNED_BLOCK_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]

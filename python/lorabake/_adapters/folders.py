@@ -1,0 +1,103 @@
+"""Which files of a folder are the adapter, and which config belongs to a weights file."""
+
+import os
+import re
+from pathlib import Path
+
+from lorabake._base.downloads import check_not_begun
+from lorabake._base.errors import LorabakeError
+from lorabake._base.names import ADAPTER_CONFIGS, MODEL_CONFIGS
+from lorabake._base.text import SWAPPED_ADVICE, listed
+from lorabake._models.hub import cached_name
+
+# The names that trainers give their weights, best first, and the config that each writes beside them.
+_CONFIG_BY_WEIGHTS = {
+    "adapter_model.safetensors": "adapter_config.json",
+    "adapter_model.bin": "adapter_config.json",
+    "adapters.safetensors": "adapter_config.json",
+    "lora_weights.safetensors": "lora_config.json",
+    "lora_weights.ckpt": "lora_config.json",
+    "pytorch_lora_weights.safetensors": None,
+    "pytorch_lora_weights.bin": None,
+}
+_MLX_STEP = re.compile(r"^\d+_(?=adapters\.safetensors$)")
+_WEIGHTS_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pt", ".pth", ".ckpt", ".bin")
+_TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|\.")
+
+
+def find_weights(folder: Path) -> Path:
+    entries = _entries(folder)
+    if standard := next((name for name in _CONFIG_BY_WEIGHTS if name in entries), None):
+        return entries[standard]
+    candidates = _weights_files(entries)
+    if any(name in entries for name in MODEL_CONFIGS) and not any(name in entries for name in ADAPTER_CONFIGS):
+        raise LorabakeError("invalid_file", f"{folder} is a whole model, not an adapter. {SWAPPED_ADVICE}")
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        names = listed(path.name for path in candidates)
+        raise LorabakeError("invalid_file", f"{folder} holds several weights files. Give the one to merge: {names}.")
+    check_not_begun(folder)
+    raise _no_weights(folder, entries)
+
+
+def own_config(weights: Path) -> Path | None:
+    """The config that the trainer wrote with this file, going by the file's name."""
+    name = _CONFIG_BY_WEIGHTS.get(_MLX_STEP.sub("", weights.name.lower()))
+    return _entries(weights.parent).get(name) if name else None
+
+
+def unclaimed_config(weights: Path) -> Path | None:
+    """The config beside a renamed file, unless the folder holds other weights, to which it may belong."""
+    entries = _entries(weights.parent)
+    if any(other.name != weights.name for other in _weights_files(entries)):
+        return None
+    return next((entries[name] for name in ADAPTER_CONFIGS if name in entries), None)
+
+
+def doubtful_config(weights: Path) -> Path | None:
+    """A PEFT config beside this file, for which no file of a trainer's own name is there."""
+    entries = _entries(weights.parent)
+    is_taken = any(_CONFIG_BY_WEIGHTS.get(name) == "adapter_config.json" for name in entries)
+    return None if is_taken else entries.get("adapter_config.json")
+
+
+def display_name(weights: Path) -> str:
+    if weights.name.lower() not in _CONFIG_BY_WEIGHTS:
+        return weights.stem if weights.suffix.lower() in _WEIGHTS_SUFFIXES else weights.name
+    folder = Path(os.path.normpath(weights.absolute())).parent  # not resolved: the hub's cache links to hashes
+    return cached_name(folder) or folder.name or weights.stem
+
+
+def _entries(folder: Path) -> dict[str, Path]:
+    """By lower-case name. A folder that cannot be listed may still let its files be read."""
+    try:
+        names = sorted(path.name for path in folder.iterdir())
+    except OSError:
+        names = [name for name in (*_CONFIG_BY_WEIGHTS, *ADAPTER_CONFIGS) if os.access(folder / name, os.F_OK)]
+    return {name.lower(): folder / name for name in names}
+
+
+def _weights_files(entries: dict[str, Path]) -> list[Path]:
+    return [
+        path
+        for name, path in entries.items()
+        if name.endswith(_WEIGHTS_SUFFIXES) and not _TRAINER_STATE.match(name) and not _is_folder(path)
+    ]
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112, since Path.is_dir raises where permission is denied
+
+
+def _no_weights(folder: Path, entries: dict[str, Path]) -> LorabakeError:
+    inner = [path for path in entries.values() if _is_folder(path) and _entries(path).keys() & _CONFIG_BY_WEIGHTS]
+    if inner:
+        last = max(inner, key=lambda path: [int(digits) for digits in re.findall(r"\d+", path.name)])
+        names = listed(path.name for path in inner)
+        message = f"{folder} holds adapters in its subfolders ({names}). Give one of them, such as the last: {last}"
+        return LorabakeError("invalid_file", message)
+    if config := next((name for name in ADAPTER_CONFIGS if name in entries), None):
+        expected = next(weights for weights, its_config in _CONFIG_BY_WEIGHTS.items() if its_config == config)
+        return LorabakeError("not_found", f"{folder} has {config} but no weights. Put {expected} beside it.")
+    return LorabakeError("not_found", f"{folder} holds no adapter: no safetensors, GGUF or PyTorch file is in it.")

@@ -1,0 +1,103 @@
+"""MLX-LM's adapters: `M.lora_a` and `M.lora_b`, DoRA's `M.m`, or whole parameters. `scale` is the whole factor."""
+
+import re
+from collections.abc import Sequence
+
+from lorabake._adapters.fields import Fields
+from lorabake._adapters.modules import Module, scales_of, tensors_of
+from lorabake._adapters.opened import OpenedAdapter
+from lorabake._adapters.targets import ModelTargets, lies_in
+from lorabake._adapters.tensors import transposed
+from lorabake._base.errors import LorabakeError
+from lorabake._base.names import GGUF_EMBEDDING, GGUF_HEAD
+from lorabake._core import AdapterData, Tensor
+from lorabake._families.layout import Target
+
+_DEFAULT_SCALE = 20.0
+_EMBEDDING = re.compile(r"embed_tokens|embed_in|\w*embeddings?|wte|wpe")
+
+
+class MlxAdapter(OpenedAdapter):
+    convention = "MLX"
+
+    def _parsable_tensors(self) -> Sequence[Tensor]:
+        return tensors_of(self._modules(ModelTargets(None, ())))
+
+    def _resolve(self, model: ModelTargets) -> AdapterData:
+        fields = Fields(str(self.files[-1]), self.config)
+        kind = (fields.text("fine_tune_type") or "lora").strip().lower()
+        if kind not in ("lora", "dora", "full"):
+            raise fields.invalid("fine_tune_type", '"lora", "dora" or "full"')
+        modules = self._modules(model)
+        for module in modules:
+            if down := module.get("lora_A.weight"):
+                module.scale = _scale(fields, module, rank=down.shape[-2])
+                if kind == "dora" and not module.get("lora_magnitude_vector"):
+                    message = f"{self.files[0]} lacks {module.name}.m, the magnitude that DoRA needs."
+                    raise LorabakeError("incomplete_adapter", message)
+        # MLX's tied models have no head: they apply the adapted embedding as a linear layer.
+        self.keeps_tied = any(
+            _touches(modules, tie.embedding, model) and not _touches(modules, tie.head, model)
+            for tie in (model.layout.ties if model.layout else ())
+        )
+        is_head_left = model.has_own_gguf_head and not _touches(modules, GGUF_HEAD, model)
+        if is_head_left and _touches(modules, GGUF_EMBEDDING, model):
+            self.warnings.append(
+                f"{self.path}: its change goes into the embedding alone, since this GGUF has an output head of its "
+                "own. If the original model has tie_word_embeddings, merge into its folder and convert the result."
+            )
+        return AdapterData(self.name, tensors_of(modules), scales_of(modules), "adapter_config.json (MLX)")
+
+    def _modules(self, model: ModelTargets) -> list[Module]:
+        modules: dict[str, Module] = {}
+        for tensor in self.tensors:
+            name, _, suffix = tensor.name.rpartition(".")
+            modules.setdefault(name, Module(name)).parts[suffix] = tensor
+        for module in modules.values():
+            _respell(module, model)
+        return list(modules.values())
+
+
+def _scale(fields: Fields, module: Module, rank: int) -> float:
+    parameters = fields.section("lora_parameters")
+    if not parameters.values:
+        raise fields.invalid("lora_parameters", "an object that holds rank and scale")
+    if parameters.count("rank", rank) != rank:
+        raise parameters.invalid("rank", f"{rank}, the rank of {module.name}")
+    # Releases that write `fine_tune_type` ignore an alpha; of the earlier ones, some do and some do not.
+    if "fine_tune_type" not in fields.values and parameters.number("alpha", rank) != rank:
+        raise LorabakeError(
+            "unsupported",
+            f"{parameters.label} has both scale and alpha, and does not show whether its release of MLX-LM "
+            'multiplied scale by alpha / rank. Set "scale" to the whole factor and remove "alpha".',
+        )
+    return parameters.number("scale", _DEFAULT_SCALE)
+
+
+def _respell(module: Module, model: ModelTargets) -> None:
+    """Half a pair is left as it is, for the core to report."""
+    first, second = module.parts.get("lora_a"), module.parts.get("lora_b")
+    if not (first and second and len(first.shape) == len(second.shape) >= 2):
+        return
+    del module.parts["lora_a"], module.parts["lora_b"]
+    if len(first.shape) > 2:  # experts: [E, r, in] and [E, out, r]
+        down, up = first, second
+    elif _is_embedding(module, (first.shape[0], second.shape[1]), model.weight(module.name)):
+        down, up = second, first  # [vocabulary, r] and [r, dim]
+    else:
+        down, up = transposed(first), transposed(second)  # [in, r] and [r, out]
+    module.put("lora_A.weight", down)
+    module.put("lora_B.weight", up)
+    if magnitude := module.pop("m"):
+        module.put("lora_magnitude_vector", magnitude)  # one for each row, in an embedding too
+
+
+def _is_embedding(module: Module, product_shape: tuple[int, int], target: Target | None) -> bool:
+    is_named_so = bool(_EMBEDDING.fullmatch(module.leaf))
+    if target is None or product_shape[0] == product_shape[1]:
+        return is_named_so
+    return is_named_so or ("emb" in module.leaf and tuple(target.shape) == product_shape)
+
+
+def _touches(modules: Sequence[Module], tensor: str, model: ModelTargets) -> bool:
+    return any(lies_in(model.weight(module.name), tensor) for module in modules)

@@ -1,0 +1,136 @@
+"""From a path to the adapter that it holds."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lorabake._adapters.fields import MAX_CONFIG_VALUES
+from lorabake._adapters.folders import display_name, find_weights, own_config, unclaimed_config
+from lorabake._adapters.mlx import MlxAdapter
+from lorabake._adapters.opened import OpenedAdapter
+from lorabake._adapters.peft import PeftAdapter
+from lorabake._adapters.single_file import LlamaCppAdapter, SingleFileAdapter
+from lorabake._adapters.voxcpm import VoxCpmAdapter
+from lorabake._adapters.weights import Weights, read_weights
+from lorabake._base.errors import LorabakeError
+from lorabake._base.json_files import read_json
+from lorabake._base.names import ADAPTER_VERSION, ADAPTER_VERSION_KEY
+from lorabake._base.text import SWAPPED_ADVICE, listed, quoted
+from lorabake._core import parse_key
+
+MAX_NAME_PARTS = 32  # every ending of a key is looked up
+
+# Whole models have parameters of these names too.
+_WEAK_ROLES = ("", "alpha", "scale")
+
+# Where trainers and converters name the base, the most exact first.
+_BASE_FIELDS = (
+    "base_model_name_or_path",
+    "base_model",
+    "model",
+    "general.base_model.0.name",
+    "general.base_model.0.repo_url",
+    "ss_sd_model_name",
+    "ss_base_model_version",
+    "modelspec.architecture",
+)
+
+
+def open_adapter(source: str | os.PathLike[str]) -> OpenedAdapter:
+    """Reads the headers and the config of a weights file, or of the adapter in a folder."""
+    weights = read_weights(_weights_path(Path(source)))
+    _check_weights(weights)
+    config_path = _config_path(weights)
+    config = _read_config(config_path) if config_path else {}
+    convention = _convention(weights, config_path, config)
+    return convention(
+        name=display_name(weights.path),
+        path=weights.path.parent if config_path else weights.path,
+        files=[weights.path, config_path] if config_path else [weights.path],
+        weights=weights,
+        config=config,
+        declared_base=_declared_base(config, weights.metadata),
+        warnings=list(weights.warnings),
+    )
+
+
+def _weights_path(source: Path) -> Path:
+    try:
+        if source.is_dir():
+            return find_weights(source)
+        source.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        raise LorabakeError("not_found", f"The adapter {source} does not exist.") from None
+    except OSError as error:
+        raise LorabakeError("io_error", f"Cannot read {source}: {error.strerror}.") from None
+    return find_weights(source.parent) if source.name.lower().endswith("_config.json") else source
+
+
+def _check_weights(weights: Weights) -> None:
+    if not weights.tensors:
+        raise LorabakeError(
+            "invalid_file",
+            f"{weights.path} holds no tensors. A sharded training run saves such a file unless it gathers the "
+            "weights first: save the adapter again, or use one of the run's checkpoints.",
+        )
+    if (version := weights.metadata.get(ADAPTER_VERSION_KEY, ADAPTER_VERSION)) != ADAPTER_VERSION:
+        problem = f"{weights.path} was converted by a later lorabake, to version {quoted(version)} of its format"
+        raise LorabakeError("unsupported", f"{problem}. Upgrade lorabake, or merge the original adapter.")
+    if deep := next((tensor for tensor in weights.tensors if tensor.name.count(".") >= MAX_NAME_PARTS), None):
+        problem = f"the key {quoted(deep.name)} is over the limit of {MAX_NAME_PARTS} dotted parts"
+        raise LorabakeError("invalid_file", f"{weights.path}: {problem}.")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if path.exists() and not path.is_file():  # an archive can bring a named pipe, on which we would wait for ever
+        raise LorabakeError("invalid_config", f"{path} is not a regular file.")
+    return read_json(path, max_values=MAX_CONFIG_VALUES)
+
+
+def _config_path(weights: Weights) -> Path | None:
+    if weights.container == "GGUF":
+        return None
+    if config := own_config(weights.path):
+        return config
+    has_own_scales = any(parse_key(tensor.name)[1] in ("alpha", "scale") for tensor in weights.tensors)
+    return None if has_own_scales else unclaimed_config(weights.path)
+
+
+def _convention(weights: Weights, config_path: Path | None, config: Mapping[str, Any]) -> type[OpenedAdapter]:
+    if config_path and "peft_type" not in config:
+        if config_path.name.lower() == "lora_config.json":
+            return VoxCpmAdapter
+        if config.keys() & {"lora_parameters", "fine_tune_type"}:
+            return MlxAdapter
+    if config_path:
+        return PeftAdapter
+    if weights.gguf_header and (weights.metadata.get("general.type") == "adapter" or _has_lower_case_pairs(weights)):
+        return LlamaCppAdapter
+    _check_stands_alone(weights)
+    return SingleFileAdapter
+
+
+def _has_lower_case_pairs(weights: Weights) -> bool:
+    return any(tensor.name.endswith((".lora_a", ".lora_b")) for tensor in weights.tensors)
+
+
+def _check_stands_alone(weights: Weights) -> None:
+    if _has_lower_case_pairs(weights):
+        raise LorabakeError(
+            "invalid_config",
+            f"{weights.path} has MLX's keys, whose scale is in a config that is missing. Put the adapter_config.json "
+            "that was saved with it beside it, in a folder of their own.",
+        )
+    if all(parse_key(tensor.name)[1] in _WEAK_ROLES for tensor in weights.tensors):
+        names = listed(tensor.name for tensor in weights.tensors)
+        raise LorabakeError(
+            "invalid_file",
+            f"{weights.path} is not an adapter: it holds plain weights, as a whole model or an embedding does "
+            f"({names}). {SWAPPED_ADVICE}",
+        )
+
+
+def _declared_base(*sources: Mapping[str, Any]) -> str | None:
+    values = (source.get(name) for source in sources for name in _BASE_FIELDS)
+    return next((value for value in values if isinstance(value, str) and value), None)

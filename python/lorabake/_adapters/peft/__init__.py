@@ -1,0 +1,7 @@
+"""Adapters as PEFT saves them: `adapter_config.json` beside tensors that hold no scale."""
+
+from lorabake._adapters.peft.adapter import PeftAdapter
+from lorabake._adapters.peft.config import PeftConfig
+from lorabake._adapters.peft.refusals import ACTIVATED_LORA
+
+__all__ = ["ACTIVATED_LORA", "PeftAdapter", "PeftConfig"]

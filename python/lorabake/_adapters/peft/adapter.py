@@ -1,0 +1,119 @@
+"""The steps from a PEFT folder to named tensors and explicit scales."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from lorabake._adapters.fields import Fields
+from lorabake._adapters.modules import scales_of, tensors_of
+from lorabake._adapters.opened import OpenedAdapter
+from lorabake._adapters.peft.config import PeftConfig
+from lorabake._adapters.peft.experts import resolve_parameters
+from lorabake._adapters.peft.keys import PeftModule, read_modules
+from lorabake._adapters.peft.methods import resolve_ia3, resolve_oft, resolve_tokens
+from lorabake._adapters.peft.orientation import orient_factors, orient_saved_weights
+from lorabake._adapters.peft.ties import lost_tie_warnings, resolve_tie
+from lorabake._adapters.targets import ModelTargets
+from lorabake._adapters.tensors import renamed
+from lorabake._base.errors import LorabakeError
+from lorabake._base.names import PEFT_PREFIX
+from lorabake._base.patterns import Budget
+from lorabake._core import AdapterData, Tensor
+
+# The heads that PEFT saves for these tasks, whether `modules_to_save` names them or not.
+_TASK_HEADS = {
+    "SEQ_CLS": ("classifier", "score"),
+    "TOKEN_CLS": ("classifier", "score"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
+# Every language model has these, so one that is not found is a misfit, never a new head.
+_NEVER_NEW = ("lm_head", "embed_out", "embed_tokens", "output", "shared")
+
+
+class PeftAdapter(OpenedAdapter):
+    convention = "PEFT"
+
+    @cached_property
+    def _modules(self) -> Sequence[PeftModule]:
+        return read_modules(self.tensors, str(self.files[0]))
+
+    def _parsable_tensors(self) -> Sequence[Tensor]:
+        return tensors_of(self._modules)
+
+    def _resolve(self, model: ModelTargets) -> AdapterData:
+        config = self._read_config()
+        self._check_gathered()
+        modules = [replace(module, parts=dict(module.parts)) for module in self._modules]  # the steps change them
+        resolve_parameters(modules, config, model)
+        layers = [module for module in modules if module.scale is None]
+        for module in layers:
+            if module.algorithm:
+                module.scale = _layer_scale(module, config)
+        resolve_tokens(modules, config)
+        resolve_ia3(modules, config)
+        if config.method == "OFT":
+            resolve_oft(modules, config, model)
+        if model.layout:
+            if model.layout.is_generic:
+                orient_factors(layers, config, model)
+            orient_saved_weights(modules, model)
+            saved_modules = config.fields.names("modules_to_save")
+            for tie in model.layout.ties:
+                self.keeps_tied |= resolve_tie(modules, tie, saved_modules, model)
+            self.warnings += lost_tie_warnings(modules, model, str(self.path))
+            self.new_tensors = _take_new_heads(modules, config, model)
+        scale_source = self.files[-1].name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")
+        return AdapterData(self.name, tensors_of(modules), scales_of(modules), scale_source)
+
+    def _read_config(self) -> PeftConfig:
+        fields = Fields(str(self.files[-1]), self.config)
+        if not self.config.keys() & {"peft_type", "lora_alpha"}:
+            raise fields.invalid("peft_type", 'PEFT\'s name for the method, such as "LORA"')
+        config = PeftConfig(fields, Budget())
+        if config.method in ("LORA", "LOHA", "LOKR") and config.alpha_field not in self.config:
+            self.warnings.append(f"{fields.label} has no {config.alpha_field}, so PEFT's default of 8 is used.")
+        return config
+
+    def _check_gathered(self) -> None:
+        if empty := next((tensor for tensor in self.tensors if tensor.shape == (0,)), None):
+            raise LorabakeError(
+                "invalid_file",
+                f"{self.files[0]}: {empty.name} is empty, as when a sharded training run saves without gathering the "
+                "weights. Save the adapter again from the gathered model.",
+            )
+
+
+def _layer_scale(module: PeftModule, config: PeftConfig) -> float:
+    if not module.is_attention_output:
+        return config.scale_of(module, module.path)
+    # `out_proj` has the rank and alpha of the attention around it. Releases before 0.22 added its change twice.
+    number, is_development = config.release
+    was_added_twice = number < ((0, 21, 1) if is_development else (0, 22, 0))
+    return config.scale_of(module, module.path.removesuffix(".out_proj")) * (2 if was_added_twice else 1)
+
+
+def _check_head(tensors: Sequence[Tensor], config: PeftConfig) -> None:
+    """Its weight's rows become the model's labels, and an empty tensor can claim any number of rows."""
+    for tensor in tensors:
+        if tensor.name.endswith(".weight") and not (tensor.shape and tensor.nbytes):
+            raise config.disagreement(f"saves a new head, but {tensor.name} has the shape {list(tensor.shape)}")
+
+
+def _take_new_heads(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> list[Tensor]:
+    """Saved top-level modules of which the base has nothing."""
+    task_heads = _TASK_HEADS.get(config.fields.text("task_type") or "", ())
+    saved = (*config.fields.names("modules_to_save"), *task_heads)
+    by_root: dict[str, list[PeftModule]] = {}
+    for module in modules:
+        by_root.setdefault(module.path.partition(".")[0], []).append(module)
+    new_tensors = []
+    for root, members in by_root.items():
+        tensors = tensors_of(members)
+        if not root.endswith(saved) or root in _NEVER_NEW or any(member.algorithm for member in members):
+            continue
+        if not any(model.parameter(tensor.name) for tensor in tensors):
+            _check_head(tensors, config)
+            new_tensors += [renamed(tensor, tensor.name.removeprefix(PEFT_PREFIX)) for tensor in tensors]
+            for member in members:
+                member.parts.clear()
+    return new_tensors

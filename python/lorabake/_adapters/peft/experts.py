@@ -1,0 +1,132 @@
+"""LoRA on bare parameters (`target_parameters`), which are mostly stacks of experts.
+
+With E experts, A is `[E·r, in]` and B is `[out, E·r]`. Expert e has rows `e·r ...` of A, but columns `e::E` of B.
+"""
+
+from collections.abc import Sequence
+
+from lorabake._adapters.peft.config import PeftConfig
+from lorabake._adapters.peft.keys import PeftModule
+from lorabake._adapters.peft.orientation import is_held_transposed
+from lorabake._adapters.targets import ModelTargets
+from lorabake._adapters.tensors import strided, strides_of
+from lorabake._base.errors import LorabakeError
+from lorabake._base.text import listed
+
+# Keys do not name the parameter. Wrappers nest in the order that the module declares its parameters, first innermost.
+_DECLARATION_ORDER = ("gate_up_proj", "gate_up_proj_bias", "gate_proj", "up_proj", "down_proj", "down_proj_bias")
+# The models whose expert modules transformers flags `is_transposed`.
+_FLAGGED_KINDS = {"gpt-oss", "gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"}
+
+
+def resolve_parameters(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> None:
+    """Gives each pair on a bare parameter that parameter's name, its scale, and an axis of experts if it has one."""
+    targeted = config.fields.names("target_parameters")
+    wrappers: dict[str, list[PeftModule]] = {}
+    for module in modules:
+        if module.matrix_pair():
+            wrappers.setdefault(module.name, []).append(module)
+    stacks = []
+    for nested in wrappers.values():
+        nested.sort(key=lambda module: -module.depth)
+        parameters = _parameters_of(nested, targeted, config, model)
+        for module, parameter in zip(nested, parameters, strict=False):
+            if _bind(module, parameter, config, model):
+                stacks.append(module)
+    _orient(stacks, config, model)
+
+
+def _parameters_of(
+    nested: Sequence[PeftModule], targeted: Sequence[str], config: PeftConfig, model: ModelTargets
+) -> list[str]:
+    module = nested[0]
+    names = {name.rpartition(".")[2] for name in targeted if _is_parameter_of(module, name, model)}
+    if not names and len(nested) == 1:
+        return []
+    if len(names) != len(nested):
+        raise config.disagreement(f"targets {len(names)} parameters of {module.name}, which has {len(nested)} pairs")
+    if len(names) == 1:
+        return list(names)
+    if not names.issubset(_DECLARATION_ORDER):
+        raise LorabakeError(
+            "unsupported",
+            f"{config.fields.label} targets several parameters of {module.name} ({listed(names)}), and only the "
+            "model's code tells which pair belongs to which. Merge it in PEFT, with merge_and_unload().",
+        )
+    return sorted(names, key=_DECLARATION_ORDER.index)
+
+
+def _is_parameter_of(module: PeftModule, targeted: str, model: ModelTargets) -> bool:
+    owner, _, parameter = targeted.rpartition(".")
+    if owner:
+        return f".{module.path}".endswith(f".{owner}")
+    # A lone name fits any module that has such a parameter, and not one that has such a layer.
+    return module.leaf == "experts" or parameter == "weight" or bool(model.parameter(f"{module.name}.{parameter}"))
+
+
+def _bind(module: PeftModule, parameter: str, config: PeftConfig, model: ModelTargets) -> bool:
+    """Returns whether the parameter is a stack."""
+    pair = module.matrix_pair()
+    assert pair
+    down, up = pair
+    path = f"{module.path}.{parameter}"
+    rank = config.rank_for(path)
+    experts, remainder = divmod(down.shape[0], rank)
+    target = model.parameter(f"{module.name}.{parameter}")
+    expected = experts if target is None else target.shape[0] if len(target.shape) == 3 else 1
+    if remainder or experts != expected:
+        each = f" for each of {expected} experts" if expected > 1 else ""
+        raise config.disagreement(f"gives {path} the rank {rank}{each}, but its lora_A has {down.shape[0]} rows")
+    if up.shape[1] != down.shape[0]:
+        raise LorabakeError("shape_mismatch", f"{down.name} {list(down.shape)} does not fit its B {list(up.shape)}.")
+    module.scale = config.scale_for(path, rank)
+    if parameter != "weight":
+        module.rename(f"{module.name}.{parameter}")
+    if experts == 1 and (target is None or len(target.shape) != 3):
+        # On a bare matrix, B·A has the shape that transformers holds it in.
+        if target and is_held_transposed(module, target, model):
+            module.transpose_product()
+        return False
+    (down_row, down_column), (up_row, up_column) = strides_of(down), strides_of(up)
+    module.put("lora_A.weight", strided(down, (experts, rank, down.shape[1]), (rank * down_row, down_row, down_column)))
+    module.put("lora_B.weight", strided(up, (experts, up.shape[0], rank), (up_column, up_row, experts * up_column)))
+    return True
+
+
+def _orient(stacks: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> None:
+    """B·A is the change of a slice, or its transpose. One adapter does it one way, so any oblong stack tells."""
+    if not (stacks and model.layout):
+        return
+    evidence = {verdict for module in stacks if (verdict := _is_transposed_by_shape(module, model)) is not None}
+    if not evidence and not any(model.weight(module.name) for module in stacks):
+        return
+    is_transposed = evidence == {True} if evidence else _is_transposed_by_release(stacks[0], config, model)
+    for module in stacks if is_transposed else ():
+        module.transpose_product()
+
+
+def _is_transposed_by_shape(module: PeftModule, model: ModelTargets) -> bool | None:
+    target, down, up = model.weight(module.name), module.get("lora_A.weight"), module.get("lora_B.weight")
+    if not (target and down and up) or up.shape[1] == down.shape[2]:
+        return None
+    product, wanted = (up.shape[1], down.shape[2]), tuple(target.shape[1:])
+    return wanted != product if wanted in (product, product[::-1]) else None
+
+
+def _is_transposed_by_release(module: PeftModule, config: PeftConfig, model: ModelTargets) -> bool:
+    """Up to 0.18 PEFT adds the transpose to the slice that transformers holds; since, only in flagged modules."""
+    assert model.layout
+    release = config.release
+    is_early = release.number < (0, 19, 0)
+    is_flagged = bool(model.kinds & _FLAGGED_KINDS)
+    is_between_releases = is_early and release.is_development and release.number > (0, 18, 0) and not is_flagged
+    is_unknown_model = not is_early and model.layout.is_generic and not model.kinds
+    if is_between_releases or is_unknown_model:
+        doubt = "the model's kind is unknown" if is_unknown_model else "a development build of PEFT saved it"
+        remedy = "Merge into its folder" if is_unknown_model else 'Set peft_version to "0.18.0" or "0.19.0"'
+        raise LorabakeError(
+            "unsupported",
+            f"{config.fields.label}: the experts of {module.name} are square and {doubt}, so nothing tells whether "
+            f"the change is transposed. {remedy}, or merge it in PEFT.",
+        )
+    return (is_early or is_flagged) != model.layout.has_transposed_experts

@@ -1,0 +1,1 @@
+"""The public entry points. Each checks its arguments, and calls the five steps in order."""

@@ -1,0 +1,81 @@
+"""How a caller names an adapter, its strength and where it applies."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TypeAlias
+
+from lorabake._base.errors import LorabakeError
+from lorabake._base.files import PathLike
+from lorabake._base.patterns import Rule
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """An adapter file, folder or hub id, with its own strength.
+
+    `rules` are (regular expression, factor) pairs, searched in the model's tensor names: the first match multiplies
+    the strength, and 0 leaves the tensor out. `role` confines the adapter to one of several models.
+    """
+
+    source: PathLike
+    strength: float = 1.0
+    _: KW_ONLY
+    rules: Sequence[tuple[str, float]] = ()
+    role: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, str | os.PathLike):
+            raise LorabakeError("invalid_argument", f"an adapter is a path or an Adapter, not {self.source!r:.60}")
+        object.__setattr__(self, "strength", _finite(self.strength, f"the strength of {os.fspath(self.source)}"))
+        rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
+        object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules or ()))
+
+
+Adapters: TypeAlias = PathLike | Adapter | Iterable[PathLike | Adapter]
+
+
+def adapter_list(adapters: Adapters, strength: float = 1.0) -> list[Adapter]:
+    """Any accepted spelling as a list, each adapter's strength multiplied by `strength`."""
+    overall = _finite(strength, "the strength")
+    if isinstance(adapters, Mapping):  # as a list, it would lose its values
+        raise LorabakeError(
+            "invalid_argument", "Adapters are given as a list of Adapter(path, strength), not as a dict."
+        )
+    if isinstance(adapters, Set):
+        raise LorabakeError("invalid_argument", "Adapters apply in order, so give them as a list, not as a set.")
+    given = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str | bytes) else [adapters]
+    listed = [entry if isinstance(entry, Adapter) else Adapter(entry) for entry in given]
+    return [replace(entry, strength=entry.strength * overall) for entry in listed]
+
+
+def rule_factor(adapter: Adapter) -> Callable[[str], float] | None:
+    """The factor that an adapter's rules give to each tensor name."""
+    rules = [(Rule(pattern), factor) for pattern, factor in adapter.rules]
+    if not rules:
+        return None
+    return lambda name: next((factor for pattern, factor in rules if pattern.search(name)), 1.0)
+
+
+def _finite(value: float, what: str) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise LorabakeError("invalid_argument", f"{what} must be a finite number, not {value!r}")
+    return number
+
+
+def _checked_rule(rule: tuple[str, float]) -> tuple[str, float]:
+    try:
+        pattern, factor = rule
+        if not isinstance(pattern, str):
+            raise TypeError("give the expression as text, with any flags inline")
+        Rule(pattern)
+    except (TypeError, ValueError, re.error) as error:
+        message = f"the rule {rule!r} is not a pair of a regular expression and a factor: {error}"
+        raise LorabakeError("invalid_argument", message) from None
+    return pattern, _finite(factor, f"the factor of the rule {pattern!r}")

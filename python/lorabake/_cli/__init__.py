@@ -1,0 +1,1 @@
+"""The `lorabake` command: one more client of the API."""

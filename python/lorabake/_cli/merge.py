@@ -1,0 +1,64 @@
+"""The default command."""
+
+from argparse import Namespace
+from collections import Counter
+
+import lorabake
+from lorabake._base.text import counted
+from lorabake._cli import inputs
+from lorabake._cli.console import Console
+from lorabake._cli.report_tables import adapter_rows, show_tensors, show_unmatched, show_written, type_change
+from lorabake._cli.terminal import Styled, Terminal, Text, duration, size
+
+
+def run(options: Namespace, console: Console) -> int:
+    report = lorabake.apply_lora(
+        inputs.models(options),
+        inputs.adapters(options),
+        options.output,
+        type=options.type,
+        merged_type=options.merged_type,
+        tensor_type_rules=options.tensor_type_rules,
+        imatrix=options.imatrix,
+        rounding=options.rounding,
+        backend=options.backend,
+        threads=inputs.threads(options),
+        name_map=options.name_map,
+        tokenizer_from=options.tokenizer_from,
+        skip_unmatched=options.skip_unmatched,
+        dry_run=options.dry_run,
+        overwrite=options.force,
+        progress=console.progress,
+    )
+    console.result(report.to_dict())
+    if console.wants_summary:
+        _show(report, console.out, console.verbose)
+    return 0
+
+
+def _show(report: lorabake.Report, out: Terminal, verbose: bool) -> None:
+    if verbose:
+        show_tensors(report.tensors, out)
+    rows: list[list[Text]] = [[Styled("model", "dim"), f"{report.model_name} ({report.family})"]]
+    for adapter in report.adapters:
+        rows += adapter_rows(adapter)
+    rows.append([Styled("changed", "dim"), _changes(report)])
+    if report.backend != "cpu":
+        rows.append([Styled("backend", "dim"), report.backend])
+    out.table(rows)
+    show_unmatched(report.unmatched, out, verbose)
+    sizes = size(report.bytes_out)
+    if sizes != size(report.bytes_in):
+        sizes += f", from {size(report.bytes_in)}"
+    if report.dry_run:
+        out.line(Styled("Dry run: ", "yellow"), "would write ", Styled(str(report.output), "bold"), f" ({sizes})")
+    else:
+        show_written(report.output, f"({sizes}) in {duration(report.seconds)}", out)
+
+
+def _changes(report: lorabake.Report) -> str:
+    kinds = Counter((tensor.type_in, tensor.type_out) for tensor in report.tensors)
+    words = [(f"{count:,} " if len(kinds) > 1 else "") + type_change(*kind) for kind, count in kinds.most_common()]
+    if not words:
+        return "no tensors"
+    return f"{counted(len(report.tensors), 'tensor')} ({', '.join(words)}), {report.rounding} rounding"

@@ -1,0 +1,67 @@
+"""The parts of a summary that several commands share."""
+
+from collections.abc import Mapping, Sequence
+
+from lorabake._base.reports import AdapterReport, TensorReport, UnmatchedKey
+from lorabake._base.text import counted
+from lorabake._cli.terminal import Style, Styled, Terminal, Text, percentage
+
+_VERDICT_STYLES: Mapping[str | None, Style] = {"present": "green", "lost": "red", "doubled": "red"}
+_EXAMPLES = 3
+
+
+def headings(*titles: str) -> list[Text]:
+    return [Styled(title, "dim") for title in titles]
+
+
+def type_change(before: str | None, after: str) -> str:
+    if before is None:
+        return f"new {after}"
+    return after if before == after else f"{before} to {after}"
+
+
+def adapter_rows(adapter: AdapterReport) -> list[list[Text]]:
+    what = f"{', '.join(adapter.algorithms)} on {counted(adapter.tensors, 'tensor')}".removeprefix(" on ")
+    rows: list[list[Text]] = [[Styled("adapter", "dim"), f"{adapter.name} at strength {adapter.strength:g} ({what})"]]
+    if adapter.declared_base:
+        rows.append([Styled("  made for", "dim"), adapter.declared_base])
+    if adapter.scale_source:
+        rows.append([Styled("  scale", "dim"), adapter.scale_source])
+    if adapter.kept is not None:
+        remark = "" if adapter.verdict in ("present", None) else f": {adapter.verdict}"
+        kept = Styled(
+            f"{percentage(adapter.kept)} of its change{remark}", _VERDICT_STYLES.get(adapter.verdict, "yellow")
+        )
+        rows.append([Styled("  kept", "dim"), kept])
+    return rows
+
+
+def show_tensors(tensors: Sequence[TensorReport], out: Terminal) -> None:
+    has_many_files = len({tensor.file for tensor in tensors}) > 1
+    rows = [headings("tensor", "type", "kept", "noise")]
+    for tensor in tensors:
+        name = f"{tensor.file}: {tensor.name}" if has_many_files else tensor.name
+        types = type_change(tensor.type_in, tensor.type_out)
+        rows.append([name, types, percentage(tensor.kept), percentage(tensor.noise, 2)])
+    out.table(rows, align="<<>>")
+    out.line()
+
+
+def show_unmatched(unmatched: Sequence[UnmatchedKey], out: Terminal, verbose: bool) -> None:
+    show_list("key", "without a place in the model", [f"{key.key}: {key.reason}" for key in unmatched], out, verbose)
+
+
+def show_list(noun: str, description: str, items: Sequence[str], out: Terminal, verbose: bool) -> None:
+    """A count with a few examples, or with all of them if `verbose`."""
+    if not items:
+        return
+    out.line("  ", Styled(f"{counted(len(items), noun)} {description}:", "yellow"))
+    shown = items if verbose else items[:_EXAMPLES]
+    for item in shown:
+        out.line("    ", item)
+    if len(shown) < len(items):
+        out.line("    ", Styled(f"and {len(items) - len(shown):,} more; -v lists all", "dim"))
+
+
+def show_written(path: object, details: str, out: Terminal) -> None:
+    out.line(Styled("Wrote ", "green"), Styled(str(path), "bold"), f" {details}")

@@ -1,0 +1,98 @@
+"""Image and video models, and their text encoders.
+
+`tables/` describes the families in the words of `schema`. `parts` finds what the files hold, `targets` reads a table
+against the stored tensors, and `components` adds the prefixes that adapters use. `mixups` knows which
+adapters and models are easily taken for one another.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lorabake._families.diffusion import components
+from lorabake._families.diffusion.parts import Part, encoder_slot, find_parts
+from lorabake._families.diffusion.recognition import adapter_family, bare_path
+from lorabake._families.diffusion.tables.other import UNKNOWN
+from lorabake._families.diffusion.tables.text_encoders import SLOTS, Slot
+from lorabake._families.layout import Component, Layout
+from lorabake._models.view import ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
+
+__all__ = ["adapter_family", "as_text_encoder", "bare_path", "build_layout"]
+
+_ONLY_HIGH_NOISE = (
+    "The high-noise model takes only the adapters that are meant for it: write the tag as <lora:|high_noise|NAME:1>, "
+    "or give that model with --diffusion-model."
+)
+
+
+def build_layout(views: Sequence[ModelView]) -> Layout | None:
+    """None if the views hold neither a denoiser nor a model that is nothing but a text encoder."""
+    if all(_is_language_gguf(view) for view in views):
+        return None
+    # A file given for one part comes before the same part of an all-in-one file, as in stable-diffusion.cpp.
+    contents = {view.role: find_parts(view) for view in sorted(views, key=lambda view: view.role == MAIN_ROLE)}
+    parts = [part for found in contents.values() for part in found.parts]
+    if not parts:
+        return None
+    denoisers = sorted((part for part in parts if part.slot is None), key=lambda part: part.role == HIGH_NOISE_ROLE)
+    family = (denoisers or parts)[0].family
+    expected = [SLOTS[key] for key in (family.encoders if denoisers else ENCODER_ROLES)]
+    present = [
+        *map(components.denoiser_component, denoisers),
+        *_encoder_components(parts, expected),
+        *(components.rest_component(role, found.rest) for role, found in contents.items() if found.rest),
+    ]
+    held = {SLOTS[part.slot].role for part in parts if part.slot}
+    absent = [components.absent_encoder(slot) for slot in expected if slot.role not in held]
+    if not denoisers:
+        absent.append(components.absent_denoiser([name for part in parts for name in part.shapes]))
+    return Layout(
+        family.name,
+        [*present, *absent],
+        architecture=_language_architecture(views[0]) if len(views) == 1 else None,
+        has_denoiser=bool(denoisers),
+        is_generic=family.name == UNKNOWN.name,
+        mismatch_advice=_ONLY_HIGH_NOISE if [part.role for part in denoisers] == [HIGH_NOISE_ROLE] else None,
+        warnings=_shadowing_warnings(views, parts),
+    )
+
+
+def as_text_encoder(layout: Layout, views: Sequence[ModelView]) -> Layout:
+    """Lets a whole T5 or CLIP model take the adapters of pipelines that use its text encoder. Others stay as is."""
+    if len(views) != 1 or _language_architecture(views[0]) not in (None, "t5"):
+        return layout
+    shapes = {name: tensor.shape for name, tensor in views[0].tensors.items()}
+    key = encoder_slot(shapes)
+    if key is None:
+        return layout
+    slot = SLOTS[key]
+    encoder = components.encoder_component(Part(views[0].role, key, slot.family, "", shapes), slot)
+    absent = [components.absent_encoder(SLOTS[other]) for other in ENCODER_ROLES if other != key]
+    return replace(layout, components=[*layout.components, encoder, *absent, components.absent_denoiser(list(shapes))])
+
+
+def _language_architecture(view: ModelView) -> str | None:
+    """None for a denoiser's GGUF, which may name an architecture too but has no block count."""
+    architecture = view.metadata.get("general.architecture")
+    is_from_llama_cpp = f"{architecture}.block_count" in view.metadata or architecture in ("t5", "t5encoder")
+    return str(architecture) if is_from_llama_cpp else None
+
+
+def _is_language_gguf(view: ModelView) -> bool:
+    return view.role == MAIN_ROLE and _language_architecture(view) not in (None, "t5encoder")
+
+
+def _encoder_components(parts: Sequence[Part], expected: Sequence[Slot]) -> list[Component]:
+    # The family's own slot knows which number its trainers give to the encoder.
+    slots = SLOTS | {slot.role: slot for slot in expected}
+    return [components.encoder_component(part, slots[part.slot]) for part in parts if part.slot]
+
+
+def _shadowing_warnings(views: Sequence[ModelView], parts: Sequence[Part]) -> list[str]:
+    labels = {view.role: view.label for view in views}
+    separate = {part.slot: part.role for part in parts if part.role not in (MAIN_ROLE, HIGH_NOISE_ROLE)}
+    return [
+        f"{labels[MAIN_ROLE]} and {labels[separate[part.slot]]} both hold a "
+        f"{SLOTS[part.slot].name if part.slot else 'denoiser'}; adapters go into the latter."
+        for part in parts
+        if part.role == MAIN_ROLE and part.slot in separate
+    ]

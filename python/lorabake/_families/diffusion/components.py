@@ -1,0 +1,76 @@
+"""Gives each part of a pipeline the prefixes by which adapters address it, and stands in for the missing parts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from lorabake._base.names import PEFT_PREFIX
+from lorabake._families.diffusion.parts import Part
+from lorabake._families.diffusion.prefixes import (
+    ANONYMOUS_PREFIXES,
+    DENOISER_PREFIXES,
+    DENOISER_ROOTS,
+    NAMED_DENOISER_PREFIXES,
+)
+from lorabake._families.diffusion.schema import Shape
+from lorabake._families.diffusion.tables.text_encoders import Slot
+from lorabake._families.diffusion.targets import build_targets, own_target
+from lorabake._families.layout import Component, Target
+from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE
+
+_RENAMED_PROJECTION = "text_model.text_projection"
+_UNKNOWN_ORIENTATION = (
+    "stable-diffusion.cpp renamed this tensor without recording whether it is transposed. "
+    "Merge into the checkpoint that the file was converted from"
+)
+
+
+def unique(prefixes: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(prefixes))
+
+
+def denoiser_component(part: Part) -> Component:
+    is_high_noise = part.role == HIGH_NOISE_ROLE
+    return Component(
+        "high-noise denoiser" if is_high_noise else "denoiser",
+        part.role,
+        unique([*DENOISER_PREFIXES, part.prefix, PEFT_PREFIX + part.prefix]),
+        build_targets(part.family, part.shapes, part.prefix),
+        on_request=is_high_noise,
+    )
+
+
+def encoder_component(part: Part, slot: Slot) -> Component:
+    # A key that names no encoder goes to the first with its path. CLIP-L and CLIP-G differ in width, so a key that
+    # reaches the wrong one is refused.
+    prefixes = unique([*slot.numbered, *slot.stored, *ANONYMOUS_PREFIXES])
+    targets = build_targets(part.family, part.shapes, part.prefix)
+    return Component(slot.name, part.role, prefixes, _refuse_unknown_orientation(part, targets))
+
+
+def _refuse_unknown_orientation(part: Part, targets: list[Target]) -> list[Target]:
+    """open_clip's projection and transformers' get the same new name. Only fused attention betrays the former."""
+    if _RENAMED_PROJECTION not in part.shapes or any(".in_proj." in name for name in part.shapes):
+        return targets
+    return [
+        target._replace(refusal=_UNKNOWN_ORIENTATION) if target.placements[0].transposed else target
+        for target in targets
+    ]
+
+
+def rest_component(role: str, shapes: Mapping[str, Shape]) -> Component:
+    targets = [own_target(name, shape, name) for name, shape in shapes.items()]
+    return Component("other tensors", role, ["", PEFT_PREFIX, "lora_"], targets)
+
+
+def absent_encoder(slot: Slot) -> Component:
+    """A numbered prefix counts only with this encoder's paths, so that another's stray key stays an error."""
+    prefixes = [prefix + root for prefix in slot.numbered for root in slot.roots]
+    prefixes += [prefix for prefix in slot.stored if not prefix.startswith(slot.numbered)]
+    return Component(slot.name, slot.role, prefixes, absent_flag=slot.flag)
+
+
+def absent_denoiser(stored_names: Sequence[str]) -> Component:
+    """Without the prefixes that also begin a name of the encoders at hand, as `transformer.` does in open_clip."""
+    prefixes = [*NAMED_DENOISER_PREFIXES, *(prefix + root for prefix in ANONYMOUS_PREFIXES for root in DENOISER_ROOTS)]
+    roots = {prefix + name.partition(".")[0] + "." for name in stored_names for prefix in ANONYMOUS_PREFIXES}
+    prefixes = [prefix for prefix in prefixes if prefix not in roots]
+    return Component("denoiser", DENOISER_ROLE, prefixes, absent_flag="--diffusion-model")

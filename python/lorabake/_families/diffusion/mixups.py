@@ -1,0 +1,79 @@
+"""Adapters and models that are easily taken for one another, as far as the families' tables tell."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from lorabake._families.diffusion.recognition import adapter_family, suspected_family
+from lorabake._families.diffusion.schema import Family, Shape
+from lorabake._families.diffusion.tables import FAMILIES
+from lorabake._families.diffusion.tables.other import UNKNOWN
+from lorabake._families.layout import Layout
+from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, ModelView
+
+_LEVEL_BY_ROLE = {HIGH_NOISE_ROLE: "high", DENOISER_ROLE: "low"}
+
+
+def is_for_another_family(shapes: Mapping[str, Shape], layout: Layout) -> bool:
+    """Only image and video adapters show their family exactly; language models share their names."""
+    return not layout.is_generic and adapter_family(shapes) not in (None, layout.family, *_family(layout).stands_for)
+
+
+def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout) -> list[str]:
+    """No refusal, since an adapter for only the early blocks of the right family looks the same."""
+    lookalike = _family(layout).lookalike
+    if lookalike is None or suspected_family(shapes) != lookalike:
+        return []
+    problem = f"{adapter} has the layers of a {lookalike} adapter, which fit {layout.family} too"
+    return [f"{problem}. Check that it was trained for {layout.family}."]
+
+
+def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[str]:
+    """The two models have the same tensors, so only file names can tell that they were mixed up."""
+    return [
+        f"{view.label} is named as a {named}-noise model, but was given as the {given}-noise one."
+        for view, named, given in _noise_levels(layout, views)
+        if named and given and named != given
+    ]
+
+
+def idle_high_noise_warnings(roles: Collection[str], views: Sequence[ModelView]) -> list[str]:
+    """`roles` are those of the models that any adapter changes. diffusers would choose the other of the two."""
+    return [
+        f"No adapter changes {view.label}, which takes only those that are meant for it. To send one there, use "
+        f"--role {HIGH_NOISE_ROLE} or the tag <lora:|high_noise|NAME:1>."
+        for view in views
+        if view.role == HIGH_NOISE_ROLE and view.role not in roles and DENOISER_ROLE in roles
+    ]
+
+
+def adapter_noise_warnings(
+    adapter: str, roles: Collection[str], layout: Layout, views: Sequence[ModelView]
+) -> list[str]:
+    """`roles` are those of the models that the adapter changes."""
+    wanted = _level_in_name(adapter)
+    return [
+        f"{adapter} is named as a {wanted}-noise adapter, but goes into the {named or given}-noise model "
+        f"{view.label}. The tag <lora:|high_noise|NAME:1> sends an adapter to --high-noise-diffusion-model."
+        for view, named, given in _noise_levels(layout, views)
+        if wanted and view.role in roles and (named or given) not in (None, wanted)
+    ]
+
+
+def _family(layout: Layout) -> Family:
+    return next((family for family in FAMILIES if family.name == layout.family), UNKNOWN)
+
+
+def _noise_levels(layout: Layout, views: Sequence[ModelView]) -> list[tuple[ModelView, str | None, str | None]]:
+    """Each model, with the level that its file is named for and the one that it was given as."""
+    if not _family(layout).has_noise_experts:
+        return []
+    by_role = _LEVEL_BY_ROLE if any(view.role == HIGH_NOISE_ROLE for view in views) else {}
+    return [(view, _level_in_name(Path(view.label).name), by_role.get(view.role)) for view in views]
+
+
+def _level_in_name(name: str) -> str | None:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    explicit = set(re.findall(r"(high|low)[-_. ]?noise", words))
+    levels = explicit or set(re.findall(r"(?<![a-z])(high|low)(?![a-z])", words))
+    return levels.pop() if len(levels) == 1 else None

@@ -1,0 +1,106 @@
+"""Finds the denoiser and the text encoders in a file, which may hold one of them or a whole pipeline."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from lorabake._base.errors import LorabakeError
+from lorabake._families.diffusion.prefixes import CERTAIN_STORED_PREFIXES, STORED_PREFIXES
+from lorabake._families.diffusion.recognition import model_family
+from lorabake._families.diffusion.schema import Family, Shape
+from lorabake._families.diffusion.shapes import logical_shapes
+from lorabake._families.diffusion.tables.other import UNKNOWN
+from lorabake._families.diffusion.tables.text_encoders import CLIP, SLOTS, T5
+from lorabake._models.view import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
+
+# ComfyUI-GGUF's words for denoisers. They name no family: Chroma and Flux.2 are "flux" too.
+_DENOISER_ARCHITECTURES = frozenset(
+    ["flux", "sd1", "sdxl", "sd3", "aura", "hidream", "cosmos", "ltxv", "hyvid", "wan", "lumina2", "qwen_image"]
+)
+_CLIP_G_WIDTH = 1280
+_STORED_ENCODERS = {prefix: key for key in (*ENCODER_ROLES, "llm") for prefix in SLOTS[key].stored}
+# With one of these, T5 or CLIP is more than a text encoder.
+_BEYOND_THE_ENCODER = ("decoder.", "dec.", "lm_head.", "vision_model.", "visual.", "audio_model.")
+
+
+class Part(NamedTuple):
+    role: str
+    slot: str | None  # a key of `SLOTS`; None for a denoiser
+    family: Family
+    prefix: str
+    shapes: Mapping[str, Shape]  # by name without the prefix
+
+
+class Contents(NamedTuple):
+    parts: list[Part]
+    rest: Mapping[str, Shape]  # the VAE and whatever else belongs to no part
+
+
+def find_parts(view: ModelView) -> Contents:
+    rest = logical_shapes(view)
+    parts = []
+    # Longest first, since `te.` begins `te.1.`.
+    for prefix in sorted(_STORED_ENCODERS, key=len, reverse=True):
+        if shapes := _under(prefix, rest):
+            slot = _STORED_ENCODERS[prefix]
+            parts.append(Part(view.role, slot, SLOTS[slot].family, prefix, shapes))
+            rest = _outside(prefix, rest)
+    if view.role in ENCODER_ROLES:
+        part = None if parts else _encoder_in_role(view, rest)
+    else:
+        part = _denoiser(view, rest) or _lone_encoder(view.role, rest)
+    return Contents(parts, rest) if part is None else Contents([part, *parts], _outside(part.prefix, rest))
+
+
+def encoder_slot(shapes: Mapping[str, Shape]) -> str | None:
+    """The place that a T5 or CLIP model, in a file of its own, would take in a pipeline."""
+    family = model_family(shapes, [T5, CLIP])
+    if family is None:
+        return None
+    if family is T5:
+        return "t5xxl"
+    queries = (name for name in shapes if name.endswith(("q_proj.weight", "in_proj_weight", "in_proj.weight")))
+    widths = (shapes[name][-1:] for name in queries if not name.startswith(_BEYOND_THE_ENCODER))
+    return "clip_g" if (_CLIP_G_WIDTH,) in widths else "clip_l"
+
+
+def _under(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    return {name[len(prefix) :]: shape for name, shape in shapes.items() if name.startswith(prefix)}
+
+
+def _outside(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    return {name: shape for name, shape in shapes.items() if not name.startswith(prefix)}
+
+
+def _denoiser(view: ModelView, shapes: Mapping[str, Shape]) -> Part | None:
+    is_declared = view.role in (DENOISER_ROLE, HIGH_NOISE_ROLE) or (
+        view.format == "gguf" and str(view.metadata.get("general.architecture")) in _DENOISER_ARCHITECTURES
+    )
+    for prefix in STORED_PREFIXES:
+        if inner := _under(prefix, shapes):
+            is_certain = prefix in CERTAIN_STORED_PREFIXES or (is_declared and not prefix)
+            if family := model_family(inner) or (UNKNOWN if is_certain else None):
+                return Part(view.role, None, family, prefix, inner)
+    return None
+
+
+def _lone_encoder(role: str, shapes: Mapping[str, Shape]) -> Part | None:
+    slot = encoder_slot(shapes) if role == MAIN_ROLE else None
+    if slot is None or _any_starts_with(shapes, _BEYOND_THE_ENCODER):
+        return None
+    return Part(role, slot, SLOTS[slot].family, "", shapes)
+
+
+def _any_starts_with(names: Iterable[str], prefixes: tuple[str, ...]) -> bool:
+    return any(name.startswith(prefixes) for name in names)
+
+
+def _encoder_in_role(view: ModelView, shapes: Mapping[str, Shape]) -> Part:
+    slot = SLOTS[view.role]
+    found = model_family(shapes, [T5, CLIP]) or model_family(shapes)
+    if found is not None and found is not slot.family:
+        raise LorabakeError(
+            "invalid_file",
+            f"{view.label} is given as {slot.flag}, which takes a {slot.family.name} text encoder, but its tensors "
+            f"are those of {found.name}. Give each file under its own flag.",
+        )
+    return Part(view.role, view.role, slot.family, "", shapes)

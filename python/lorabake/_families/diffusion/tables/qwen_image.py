@@ -1,0 +1,17 @@
+"""Qwen-Image, whose original names are diffusers' own."""
+
+from lorabake._families.diffusion.schema import Family, Marker, Scope, columns_in, fused
+from lorabake._families.diffusion.tables.joint_attention import image_qkv, text_qkv
+
+_BLOCK = [image_qkv(), text_qkv(), fused("img_mlp.gate_up", "img_mlp.gate_layer", "img_mlp.proj")]
+
+QWEN_IMAGE = Family(
+    "Qwen-Image",
+    markers=[
+        Marker(r"transformer_blocks_\d+_(img|txt)_(mod|mlp)_"),
+        Marker("transformer_blocks_59_attn_", columns_in(3072), only_in="adapter"),
+    ],
+    scopes=[Scope("transformer_blocks.#", _BLOCK)],
+    encoders=["llm"],
+    lookalike="Flux.1",
+)

@@ -1,0 +1,144 @@
+"""A model in llama.cpp's names: its own tensors, and the checkpoint's parameters that they were converted from."""
+
+from collections.abc import Sequence
+
+from lorabake._base.names import GGUF_EMBEDDING, GGUF_HEAD, TOKEN_TABLES
+from lorabake._families import direct
+from lorabake._families.hints import Hints
+from lorabake._families.language import towers
+from lorabake._families.language.architectures import ARCHITECTURES, Architecture
+from lorabake._families.language.description import Description
+from lorabake._families.language.orders import Sizes
+from lorabake._families.language.rules import Table, trained_parameters
+from lorabake._families.language.spellings import add_spellings
+from lorabake._families.language.ties import add_shared_embedding
+from lorabake._families.layout import Component, Placement, Span, Tie
+from lorabake._families.packed import QKV, Packing, joined_modules, split_modules
+from lorabake._families.placements import Parameters, add_aliases, whole
+from lorabake._models.view import ModelView
+
+MMPROJ_ARCHITECTURE = "clip"
+# Linear layers that may have one output. ggml's writer, and so llama-quantize, stores those as vectors.
+_ONE_ROW_LAYERS = ("ffn_gate_inp_shexp.weight", "cls.weight", "cls.output.weight")
+
+# The converter fuses these or not, by option or by version, and only the tensor list tells.
+_FUSED_QKV = Packing("attn_qkv", ("attn_q", "attn_k", "attn_v"), QKV, ("attn_output", "attn_out"))
+_OTHER_FUSIONS = (
+    Packing("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), (1, 1)),
+    Packing("attn_qkv_gate", ("attn_qkv", "attn_gate"), "ab", ("ssm_out",), consumed_part=1),
+    Packing("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), (1, 1)),
+)
+FUSIONS = (_FUSED_QKV, *_OTHER_FUSIONS)
+
+_UNKNOWN = (
+    "lorabake does not know how the converter arranges the weights of {}, and a wrong row order would spoil the model "
+    "without an error. Use an adapter in llama.cpp's GGUF format, merge into the model's safetensors folder, or "
+    "describe the model with --name-map."
+)
+
+
+def describe(view: ModelView, name: str, hints: Hints) -> Description:
+    if name == MMPROJ_ARCHITECTURE:
+        return _describe_mmproj(view, hints)
+    architecture = ARCHITECTURES.get(name)
+    parameters = _stored_parameters(view, hints, architecture)
+    ties = _ties(view, name, parameters, architecture)
+    if architecture is None:
+        advice = _UNKNOWN.format(f"the architecture {name!r}")
+        return Description(name, _component(view, parameters, {}, hints), name, ties, mismatch_advice=advice)
+
+    trained = _trained(
+        _reachable(_padded(parameters, architecture, hints), hints), architecture.tables, Sizes(view.metadata, name)
+    )
+    add_shared_embedding(trained)
+    add_spellings(trained, {}, hints, architecture.has_alternating_experts)
+    component = _component(view, parameters, trained, hints)
+    return Description(name, component, name, ties, has_transposed_experts=architecture.has_transposed_experts)
+
+
+def _describe_mmproj(view: ModelView, hints: Hints) -> Description:
+    parameters = _stored_parameters(view, hints, None)
+    tables = towers.tower_tables(view)
+    trained = _trained(towers.with_feed_forward_in_order(parameters), tables, Sizes(view.metadata, "clip.vision"))
+    add_spellings(trained, {}, hints)
+    kinds = ", ".join(towers.projector_types(view)) or "unknown"
+    advice = None if tables else _UNKNOWN.format(f"an mmproj file of the type {kinds}")
+    component = _component(view, parameters, trained, hints)
+    return Description(f"mmproj ({kinds})", component, MMPROJ_ARCHITECTURE, mismatch_advice=advice)
+
+
+def _stored_parameters(view: ModelView, hints: Hints, architecture: Architecture | None) -> Parameters:
+    """The file's tensors, and the parts of the fused ones."""
+    parameters = direct.own_parameters(view)
+    for name, target in parameters.items():
+        if len(target.shape) == 1 and name.endswith(_ONE_ROW_LAYERS):
+            parameters[name] = target._replace(shape=(1, *target.shape))
+    qkv = _FUSED_QKV._replace(rows_per_input=2) if architecture and architecture.has_gated_queries else _FUSED_QKV
+    # `attn_qkv` of a linear-attention layer is not made of these parts.
+    attention = {name: one for name, one in parameters.items() if not _is_linear_attention(parameters, name)}
+    parts = [*split_modules(attention, [qkv], _head_config(view), hints), *split_modules(parameters, _OTHER_FUSIONS)]
+    add_aliases(parameters, parts)
+    return parameters
+
+
+def _is_linear_attention(parameters: Parameters, name: str) -> bool:
+    return name.endswith("attn_qkv.weight") and name.replace("attn_qkv", "attn_gate") in parameters
+
+
+def _head_config(view: ModelView) -> dict[str, object]:
+    scope = view.metadata.get("general.architecture")
+    keys = {
+        "num_attention_heads": "attention.head_count",
+        "num_key_value_heads": "attention.head_count_kv",
+        "head_dim": "attention.key_length",
+        "v_head_dim": "attention.value_length",
+    }
+    return {field: view.metadata.get(f"{scope}.{key}") for field, key in keys.items()}
+
+
+def _trained(parameters: Parameters, tables: Sequence[Table], sizes: Sizes) -> Parameters:
+    trained: Parameters = {}
+    for table in tables:
+        trained = dict(trained_parameters(parameters, table, sizes)) | trained
+    return trained
+
+
+def _component(view: ModelView, stored: Parameters, trained: Parameters, hints: Hints) -> Component:
+    add_aliases(stored, list(joined_modules(stored, [one for one in FUSIONS if hints.may_reach(one.packed)])))
+    return direct.component(view, stored | {name: one for name, one in trained.items() if name not in stored})
+
+
+def _reachable(parameters: Parameters, hints: Hints) -> Parameters:
+    """Latent attention takes two placements for every head, so it is left out unless an adapter may need it."""
+    if hints.may_reach("kv_b_proj"):
+        return parameters
+    return {name: target for name, target in parameters.items() if "attn_k_b." not in name}
+
+
+def _padded(parameters: Parameters, architecture: Architecture, hints: Hints) -> Parameters:
+    """The embedding at the size that the adapter saw, where the converter has cut unused rows from its end."""
+    rows = architecture.padded_vocabulary
+    if rows is None or not any(rows in shape for shape in hints.shapes.values()):
+        return parameters
+    padded = dict(parameters)
+    for name in TOKEN_TABLES:
+        if (table := parameters.get(name)) and len(table.shape) == 2 and rows - 64 <= table.shape[0] < rows:
+            placement = Placement(name, Span(0, table.shape[0]))
+            padded[name] = table._replace(shape=(rows, table.shape[1]), placements=(placement,))
+    return padded
+
+
+def _ties(view: ModelView, name: str, parameters: Parameters, architecture: Architecture | None) -> list[Tie]:
+    """A file with no head uses its embedding as one. The head is added to the parameters, to be untied on demand."""
+    has_head = architecture.has_head if architecture else view.metadata.get(f"{name}.attention.causal", True)
+    if not has_head or GGUF_HEAD in parameters or GGUF_EMBEDDING not in parameters:
+        return []
+    parameters[GGUF_HEAD] = whole(GGUF_HEAD, parameters[GGUF_EMBEDDING].shape)
+    refusal = None
+    if "cls.output.weight" in parameters:
+        refusal = "this file has a classifier in place of the output head"
+    elif architecture is None:
+        refusal = f"lorabake does not know whether llama.cpp takes a separate output head for {name}"
+    elif not architecture.can_untie:
+        refusal = f"llama.cpp always uses the embedding of {name} as its output head"
+    return [Tie(view.role, GGUF_EMBEDDING, GGUF_HEAD, refusal)]

@@ -1,0 +1,238 @@
+"""The towers that llama.cpp keeps in a separate `mmproj` file, by the file's projector type."""
+
+from collections.abc import Sequence
+
+from lorabake._families.language import orders
+from lorabake._families.language.layers import LAYER
+from lorabake._families.language.orders import SizeError
+from lorabake._families.language.rules import Rule, Table, per_layer
+from lorabake._families.layout import Target
+from lorabake._families.placements import Parameters, can_join, inverse, side_by_side, take_columns
+from lorabake._models.view import ModelView
+
+# What the adapter keys for each of a model's two files start with, below "model.". A module itself has no dot.
+TOWER_ROOTS = (
+    *("vision_tower.", "vision_model.", "visual.", "audio_tower.", "embed_vision.", "embed_audio."),
+    *("multi_modal_projector.", "mm_projector.", "connector.", "vit_large_projector"),
+    *("residual_lm.", "feat_decoder.", "feat_encoder.", "fsq_layer.", "stop_proj", "stop_head"),
+    *("enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"),
+)
+LANGUAGE_ROOTS = ("language_model.", "text_model.", "layers.", "embed_tokens", "norm", "lm_head", "base_lm.")
+
+
+def _two_frames(parts: Sequence[Target]) -> Target:
+    """A patch convolution over two frames, which GGUF stores as one for each."""
+    if len(parts[0].shape) != 4 or not can_join(parts):
+        raise SizeError("the two halves of the patch convolution differ in shape")
+    rows, channels, height, width = parts[0].shape
+    order = orders.time_steps_apart(channels, height * width)
+    return take_columns(side_by_side(parts), inverse(order))._replace(shape=(rows, channels, 2, height, width))
+
+
+def _channels_last(parts: Sequence[Target]) -> Target:
+    """A linear layer over patches, which GGUF stores as a convolution."""
+    if len(parts[0].shape) != 4:
+        raise SizeError("the patch embedding is not a convolution")
+    _, channels, height, width = parts[0].shape
+    return take_columns(parts[0], inverse(orders.channels_first(channels, height * width)))
+
+
+def _under(roots: str, table: dict[str, str]) -> dict[str, str]:
+    return {key: " ".join(f"{root}.{name}" for root in roots.split()) for key, name in table.items()}
+
+
+_CLIP_ROOTS = "vision_tower.vision_model vision_tower vision_model"
+_CLIP_OUTER = {
+    "v.patch_embd": "embeddings.patch_embedding",
+    "v.position_embd": "embeddings.position_embedding",
+    "v.pre_ln": "pre_layrnorm",
+    "v.post_ln": "post_layernorm",
+}
+_CLIP_LAYER = {
+    "ln1": "layer_norm1",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_out": "self_attn.out_proj",
+    "ln2": "layer_norm2",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
+_CLIP: Table = {
+    **_under(_CLIP_ROOTS, _CLIP_OUTER),
+    **per_layer("v.blk.#", " ".join(f"{root}.encoder.layers.#" for root in _CLIP_ROOTS.split()), _CLIP_LAYER),
+}
+_LLAVA = {
+    "mm.0": "multi_modal_projector.linear_1 mm_projector.0",
+    "mm.2": "multi_modal_projector.linear_2 mm_projector.2",
+}
+_GEMMA3: Table = {
+    "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
+    "mm.soft_emb_norm": Rule("multi_modal_projector.mm_soft_emb_norm", added=1.0),
+}
+
+_GEMMA4_LAYER = {
+    **{name: f"{LAYER[name]}.linear" for name in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "ffn_down")},
+    "attn_out": "self_attn.o_proj.linear",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ln1": "input_layernorm",
+    "attn_post_norm": "post_attention_layernorm",
+    "ln2": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
+}
+_GEMMA4: Table = {
+    "v.patch_embd": Rule("vision_tower.patch_embedder.input_proj", build=_channels_last),
+    "mm.input_projection": "embed_vision.embedding_projection",
+    **per_layer("v.blk.#", "vision_tower.encoder.layers.#", _GEMMA4_LAYER),
+}
+
+_LLAMA4_LAYER = {
+    **_CLIP_LAYER,
+    "ln1": "input_layernorm",
+    "attn_out": "self_attn.o_proj",
+    **dict.fromkeys(("ln2", "attn_post_norm"), "post_attention_layernorm"),  # by the converter's version
+}
+_LLAMA4: Table = {
+    "v.patch_embd": "vision_model.patch_embedding.linear",
+    "v.pre_ln": "vision_model.layernorm_pre",
+    "v.post_ln": "vision_model.layernorm_post",
+    "mm.model.mlp.1": "vision_model.vision_adapter.mlp.fc1",
+    "mm.model.mlp.2": "vision_model.vision_adapter.mlp.fc2",
+    "mm.model.fc": "multi_modal_projector.linear_1",
+    **per_layer("v.blk.#", "vision_model.model.layers.#", _LLAMA4_LAYER),
+}
+
+_PIXTRAL_LAYER: Table = {
+    "ln1": "attention_norm",
+    "attn_q": Rule("attention.q_proj", rows=orders.rope_queries),
+    "attn_k": Rule("attention.k_proj", rows=orders.rope_queries),
+    "attn_v": "attention.v_proj",
+    "attn_out": "attention.o_proj",
+    "ln2": "ffn_norm",
+    **{f"ffn_{part}": f"feed_forward.{part}_proj" for part in ("gate", "up", "down")},
+}
+_PIXTRAL: Table = {
+    "v.patch_embd": "vision_tower.patch_conv",
+    "v.pre_ln": "vision_tower.ln_pre",
+    "mm.1": "multi_modal_projector.linear_1",
+    "mm.2": "multi_modal_projector.linear_2",
+    "mm.input_norm": "multi_modal_projector.norm",
+    "mm.patch_merger": "multi_modal_projector.patch_merger.merging_layer",
+    **per_layer("v.blk.#", "vision_tower.transformer.layers.#", _PIXTRAL_LAYER),
+}
+
+_QWEN_LAYER = {
+    "ln1": "norm1",
+    "attn_q + attn_k + attn_v": "attn.qkv",
+    "attn_qkv": "attn.qkv",
+    "attn_out": "attn.proj",
+    "ln2": "norm2",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.fc1 mlp.up_proj mlp.linear_fc1",
+    "ffn_down": "mlp.fc2 mlp.down_proj mlp.linear_fc2",
+}
+_QWEN: Table = {
+    "v.patch_embd.weight + v.patch_embd.weight.1": Rule("visual.patch_embed.proj.weight", build=_two_frames),
+    "v.patch_embd.bias": "visual.patch_embed.proj.bias",
+    "v.position_embd": "visual.pos_embed",
+    "v.post_ln": "visual.merger.ln_q visual.merger.norm",
+    "mm.0": "visual.merger.mlp.0 visual.merger.linear_fc1",
+    "mm.2": "visual.merger.mlp.2 visual.merger.linear_fc2",
+    **per_layer("v.blk.#", "visual.blocks.#", _QWEN_LAYER),
+}
+
+_STEP_LAYER = {
+    "ln1": "ln_1",
+    "attn_qkv.weight": "attn.in_proj_weight",
+    "attn_qkv.bias": "attn.in_proj_bias",
+    "attn_out": "attn.out_proj",
+    "ls1.weight": "ls_1.gamma",
+    "ln2": "ln_2",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
+    "ls2.weight": "ls_2.gamma",
+}
+_STEP: Table = {
+    "v.patch_embd": "vision_model.conv1",
+    "v.position_embd.weight": "vision_model.positional_embedding",
+    "v.pre_ln": "vision_model.ln_pre",
+    "v.post_ln": "vision_model.ln_post",
+    "mm.0": "vision_model.vit_downsampler1",
+    "mm.1": "vision_model.vit_downsampler2",
+    "mm.model.fc": "vit_large_projector",
+    **per_layer("v.blk.#", "vision_model.transformer.resblocks.#", _STEP_LAYER),
+}
+
+_VOXCPM_LAYER = {
+    **LAYER,
+    "ln1": LAYER["attn_norm"],
+    "attn_out": LAYER["attn_output"],
+    "ln2": LAYER["ffn_norm"],
+}
+_VOXCPM_TIME = "feat_decoder.estimator.time_mlp"
+_VOXCPM: Table = {
+    **per_layer("a.gen.res.blk.#", "residual_lm.layers.#", LAYER),
+    **per_layer("a.gen.code.blk.#", "feat_decoder.estimator.decoder.layers.#", _VOXCPM_LAYER),
+    **per_layer("a.gen.enc.blk.#", "feat_encoder.encoder.layers.#", _VOXCPM_LAYER),
+    **{f"a.gen.dit.{name}": f"feat_decoder.estimator.{name}" for name in ("in_proj", "cond_proj", "out_proj")},
+    **{f"a.gen.{name}": f"{name}_proj" for name in ("enc_to_lm", "lm_to_dit", "res_to_dit")},
+    "a.gen.dit.time_mlp.0": f"{_VOXCPM_TIME}.linear_1",
+    # Its bias is left out: the converter folds `delta_time_mlp` into it.
+    "a.gen.dit.time_mlp.1.weight": f"{_VOXCPM_TIME}.linear_2.weight",
+    "a.gen.enc.in_proj": "feat_encoder.in_proj",
+    "a.gen.fsq.in": "fsq_layer.in_proj",
+    "a.gen.fsq.out": "fsq_layer.out_proj",
+    "a.gen.fusion": "fusion_concat_proj",
+    "a.gen.stop_proj": "stop_proj",
+    "a.gen.stop_head": "stop_head",
+}
+
+TOWERS: dict[str, Table] = {
+    "mlp": {**_CLIP, **_LLAVA},
+    "gemma3": {**_CLIP, **_GEMMA3},
+    "idefics3": {**_CLIP, "mm.model.fc": "connector.modality_projection.proj"},
+    "gemma4v": _GEMMA4,
+    "llama4": _LLAMA4,
+    "pixtral": _PIXTRAL,
+    "qwen2vl_merger": _QWEN,
+    "qwen2.5vl_merger": _QWEN,
+    "qwen3vl_merger": _QWEN,
+    "step3vl": _STEP,
+    "voxcpm2_gen": _VOXCPM,
+}
+
+
+def projector_types(view: ModelView) -> list[str]:
+    """One for each modality in the file."""
+    return [str(value) for key, value in view.metadata.items() if key.endswith(".projector_type")]
+
+
+def tower_tables(view: ModelView) -> list[Table]:
+    tables = [TOWERS[kind] for kind in dict.fromkeys(projector_types(view)) if kind in TOWERS]
+    return [*tables, _deepstack(view)] if tables else []
+
+
+def with_feed_forward_in_order(parameters: Parameters) -> Parameters:
+    """Old files have up and down swapped. There `ffn_down` takes the tower's own width, which `attn_out` gives."""
+    ordered = dict(parameters)
+    for name, down in parameters.items():
+        layer = name.removesuffix("ffn_down.weight")
+        attention = parameters.get(f"{layer}attn_out.weight") if layer.startswith("v.") else None
+        if attention and down.shape[1:] == attention.shape[:1] != down.shape[:1]:
+            for suffix in ("weight", "bias"):
+                first, second = f"{layer}ffn_up.{suffix}", f"{layer}ffn_down.{suffix}"
+                if first in parameters and second in parameters:
+                    ordered[first], ordered[second] = parameters[second], parameters[first]
+    return ordered
+
+
+def _deepstack(view: ModelView) -> Table:
+    """Qwen3-VL counts its extra mergers from 0, where GGUF names each after the layer that feeds it."""
+    numbers = [name.split(".")[2] for name in view.tensors if name.startswith("v.deepstack.")]
+    layers = sorted({int(number) for number in numbers if number.isdecimal()})
+    return {
+        f"v.deepstack.{layer}.{stored}": f"visual.deepstack_merger_list.{index}.{trained}"
+        for index, layer in enumerate(layers)
+        for stored, trained in (("norm", "norm"), ("fc1", "linear_fc1"), ("fc2", "linear_fc2"))
+    }

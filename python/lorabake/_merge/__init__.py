@@ -1,0 +1,1 @@
+"""Step 4, binding adapters to a model and planning the result. Nothing here writes or deletes."""

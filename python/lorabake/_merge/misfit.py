@@ -1,0 +1,104 @@
+"""What to tell the user about an adapter that does not fit its model: one cause, one count, one remedy."""
+
+from collections.abc import Sequence
+
+from lorabake import _core, _families
+from lorabake._adapters import ModelTargets, OpenedAdapter
+from lorabake._base.adapter import Adapter
+from lorabake._base.errors import LorabakeError
+from lorabake._base.text import counted, sentence
+from lorabake._families.diffusion import mixups
+from lorabake._families.language.ties import VOCABULARY_SIZED
+from lorabake._families.layout import Layout
+from lorabake._models.view import ModelView
+
+_SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
+_REMEDIES = {
+    "unmatched_keys": "Check that this is the model it was trained on",
+    "shape_mismatch": "Check that this is the model, and the size of it, that it was trained on",
+    "incomplete_adapter": "Save or download the adapter again.",
+    "unsupported": "",
+}
+
+
+def check_fit(
+    request: Adapter,
+    adapter: OpenedAdapter,
+    binding: _core.Binding,
+    layout: Layout,
+    views: Sequence[ModelView],
+    skip_unmatched: bool,
+) -> None:
+    unmatched = binding.unmatched
+    applied = binding.applied_keys + len(adapter.new_tensors)
+    if applied and not unmatched:
+        return
+    model = " and ".join(view.label for view in views)
+    if not unmatched:
+        raise _nothing_applies(request, adapter, binding, model)
+    first = min(unmatched, key=lambda entry: entry.code == "unmatched_keys")  # a known cause says more
+    is_foreign = first.code in _SIGNS_OF_ANOTHER_MODEL and mixups.is_for_another_family(adapter.shapes, layout)
+    # Sibling families share most of their modules, and the user may skip the rest. A few shared names are chance.
+    can_skip = applied > (len(unmatched) if is_foreign else 0)
+    if skip_unmatched and can_skip:
+        return
+    count = f"{len(unmatched):,} of its {counted(applied + len(unmatched), 'key')} cannot be merged"
+    cause = sentence(f"{count}, first {first.key}: {first.reason}")
+    remedy = _REMEDIES[first.code]
+    if first.code in _SIGNS_OF_ANOTHER_MODEL:
+        remedy += f" (it names {adapter.declared_base})." if adapter.declared_base else "."
+        remedy = sentence(layout.mismatch_advice) if layout.mismatch_advice and not applied else remedy
+    if first.code == "shape_mismatch":
+        remedy = _vocabulary_remedy(first.key, adapter, ModelTargets(layout, views)) or remedy
+    advice = f"{cause} {remedy}".rstrip() + (" --skip-unmatched merges the rest." if can_skip else "")
+    if not is_foreign and (applied or first.code != "unmatched_keys"):
+        raise LorabakeError(first.code, f"{adapter.path}: {advice}")
+    family = _families.adapter_family(adapter.shapes)
+    kind = f" ({family} adapter)" if family else ""
+    raise LorabakeError("wrong_model", f"{adapter.path}{kind} does not fit {model} ({layout.family}): {advice}")
+
+
+def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]:
+    """Of keys for a component that no model holds, and of those that --skip-unmatched skips."""
+    warnings = [
+        f"{adapter.name}: left out {counted(count, 'key')} for {component}, which no given file holds. "
+        f"To merge that part too, give its model with {flag}."
+        for component, flag, count in binding.absent
+    ]
+    if binding.unmatched:
+        first = binding.unmatched[0]
+        skipped = counted(len(binding.unmatched), "key")
+        warnings.append(sentence(f"{adapter.name}: skipped {skipped}, first {first.key}: {first.reason}"))
+    return warnings
+
+
+def _vocabulary_remedy(key: str, adapter: OpenedAdapter, model: ModelTargets) -> str | None:
+    """For a token table or head of the model's width, and of another length."""
+    module = _core.parse_key(key)[0].removesuffix(".weight")
+    target = model.weight(module)
+    if target is None or len(target.shape) != 2 or not VOCABULARY_SIZED.search(module):
+        return None
+    tokens, width = target.shape
+    sizes = {size for name, shape in adapter.shapes.items() if name.startswith(f"{module}.") for size in shape}
+    if width not in sizes or tokens in sizes:
+        return None
+    if max(sizes - {width}, default=0) > tokens and not any(view.is_folder for view in model.views):
+        return (
+            "It was trained with a larger vocabulary, and only a model's folder can grow. Merge into the safetensors "
+            "folder with --tokenizer-from, and convert the result if you need a GGUF."
+        )
+    return (
+        "It was trained with a vocabulary of another size. Merge into a copy of the model that was saved after the "
+        "same resize_token_embeddings()."
+    )
+
+
+def _nothing_applies(request: Adapter, adapter: OpenedAdapter, binding: _core.Binding, model: str) -> LorabakeError:
+    if binding.absent:
+        component, flag, _ = binding.absent[0]
+        problem = f"{adapter.path} changes only {component}, which {model} does not hold"
+        return LorabakeError("wrong_model", f"{problem}. Give that model with {flag}.")
+    if binding.excluded_keys:
+        problem = f"{adapter.path} has nothing for the role {request.role!r}, to which it is confined"
+        return LorabakeError("wrong_model", f"{problem}. Name another role, or none.")
+    return LorabakeError("invalid_file", f"{adapter.path} holds nothing that changes a model's weights.")

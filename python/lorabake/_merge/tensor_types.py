@@ -1,0 +1,232 @@
+"""Each output tensor's type: what the user asked for, within what the consumers of the file can load."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from lorabake._base.dtypes import bits, fits_rows, is_decodable, is_quantized, type_table
+from lorabake._base.errors import LorabakeError
+from lorabake._base.names import TOKEN_TABLES
+from lorabake._base.patterns import Rule
+from lorabake._base.text import first_of
+from lorabake._merge.tensors import ModelPlan, PlannedTensor
+from lorabake._models.view import MAIN_ROLE, ModelView
+from lorabake._output.destination import Place
+
+FLOATS = ("F32", "F16", "BF16")
+
+# What stable-diffusion.cpp never converts.
+_DIFFUSION_EXCLUDED = re.compile(
+    r"\.(bias|scale|weight_scale)$|(img_in|txt_in|time_in|vector_in|guidance_in|final_layer|time_embed|label_emb)\."
+    r"|(x|t|y|context)_embedder\.|pos_embed|embedding"
+)
+# What llama.cpp's operations take only in the type that its converter chose.
+_LLAMA_CPP_EXCLUDED = re.compile(
+    r"(?<!weight)$|_norm\.|ffn_gate_inp|ffn_router|_gate_tid2eid|engram_gate|position_embd|pos_embd|token_types|conv"
+    r"|patch_embd|altup|laurel|per_layer_model_proj|time_mix_(first|[wvag][012]|decay_w|lerp)|rel_b|rel_pos|indexer\."
+)
+_LLAMA_CPP_NAME = re.compile(r"(enc\.|dec\.|v\.|a\.[\w.]*)?blk\.\d|token_embd\.|output\.weight")
+_LANGUAGE_NAME = re.compile(r"(\w+\.){0,2}(embed_tokens|lm_head|wte|word_embeddings)\.|model\.layers\.\d|h\.\d")
+
+# llama-quantize's substitutes for a row that does not fit a block. After them comes F16.
+_SMALLER_BLOCKS = {
+    **dict.fromkeys(("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"), "IQ4_NL"),
+    **dict.fromkeys(("Q2_0", "Q2_K", "Q3_K", "TQ1_0", "TQ2_0"), "Q4_0"),
+    **{"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"},
+}
+# `general.file_type` of a file that is mostly of one type: for K-quants, the mix that is closest to pure.
+_FILE_TYPES = {
+    **{"F32": 0, "F16": 1, "Q4_0": 2, "Q4_1": 3, "Q8_0": 7, "Q5_0": 8, "Q5_1": 9, "Q2_K": 10, "Q3_K": 11, "Q4_K": 14},
+    **{"Q5_K": 16, "Q6_K": 18, "IQ2_XXS": 19, "IQ2_XS": 20, "IQ3_XXS": 23, "IQ1_S": 24, "IQ4_NL": 25, "IQ3_S": 26},
+    **{"IQ2_S": 28, "IQ4_XS": 30, "IQ1_M": 31, "BF16": 32, "TQ1_0": 36, "TQ2_0": 37, "MXFP4": 38, "NVFP4": 39},
+    **{"Q1_0": 40, "Q2_0": 41, "F8_E4M3": 42},
+}
+_QUANTIZATION_VERSION = 2
+
+
+@dataclass(frozen=True)
+class TypeRequest:
+    type: str | None
+    merged_type: str | None
+    rules: Sequence[tuple[Rule, str]]
+
+    @classmethod
+    def parse(
+        cls, type: str | None, merged_type: str | None, rules: str | Sequence[tuple[str, str]] | None
+    ) -> "TypeRequest":
+        rules = list(rules.items()) if isinstance(rules, Mapping) else rules
+        pairs = [rule.strip().split("=", 1) for rule in rules.split(",") if rule] if isinstance(rules, str) else rules
+        return cls(
+            None if type is None else _type_name(type, "--type"),
+            None if merged_type is None else _type_name(merged_type, "--merged-type"),
+            [_rule(pair) for pair in pairs or ()],
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.type, self.merged_type, *(name for _, name in self.rules)) if name]
+
+    @property
+    def needs_gguf(self) -> bool:
+        return not all(type_table()[name].in_safetensors for name in self.names)
+
+    def wanted(self, tensor_name: str) -> tuple[str | None, bool]:
+        """The type asked for, and whether a rule asks, which is final."""
+        return next(((name, True) for pattern, name in self.rules if pattern.search(tensor_name)), (self.type, False))
+
+
+def check_format(view: ModelView, place: Place, request: TypeRequest) -> None:
+    for name in request.names:
+        if not _holds(place.format, name):
+            remedy = "Give the output the suffix .gguf" if place.format == "safetensors" else "Use f8_e4m3"
+            raise LorabakeError("invalid_argument", f"A {place.format} file cannot hold {name}. {remedy}.")
+    if place.format == view.format:
+        return
+    if place.format == "gguf" and _is_language_model(view):
+        raise LorabakeError(
+            "unsupported",
+            f"{view.label} is a Hugging Face model, and making a GGUF of it is the job of llama.cpp's "
+            "convert_hf_to_gguf.py. Merge into a folder and convert that, or convert first and merge into the GGUF.",
+        )
+    if place.format == "safetensors" and _is_for_llama_cpp(view):
+        raise LorabakeError(
+            "unsupported",
+            f"{view.label} has llama.cpp's tensor names and row orders, which nothing reads from safetensors. "
+            "Give the output the suffix .gguf, or merge into the Hugging Face model.",
+        )
+
+
+def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
+    if not request.names and not plan.is_converted:
+        return
+    view = plan.model.view
+    for_llama_cpp, is_language = _is_for_llama_cpp(view), _is_language_model(view)
+    misfits = []
+    for tensor in plan.tensors.values():
+        wanted, is_final = request.wanted(tensor.name)
+        if wanted and _may_convert(tensor, wanted, for_llama_cpp, is_language):
+            if fits_rows(wanted, tensor.shape):
+                tensor.type = wanted
+            else:
+                tensor.type = fitting_type(tensor, wanted) if for_llama_cpp else tensor.type
+                misfits += [tensor.name] if len(tensor.shape) == 2 else []  # no one expects it of a convolution
+        if plan.is_converted and not (wanted == tensor.type or _survives(plan.place.format, tensor.type)):
+            tensor.type = _widened_for(plan, tensor)
+        if request.merged_type and tensor.is_touched and not is_final:
+            narrow, tensor.type = tensor.type, widened(tensor, request.merged_type)
+            misfits += [] if tensor.type in (narrow, request.merged_type) else [tensor.name]
+    plan.warnings += _type_warnings(plan, request, list(dict.fromkeys(misfits)))
+
+
+def idle_rule_warnings(plans: Sequence[ModelPlan], request: TypeRequest) -> list[str]:
+    names = [name for plan in plans for name in plan.tensors]
+    idle = (pattern.pattern for pattern, _ in request.rules if not any(map(pattern.search, names)))
+    return [f"--tensor-type-rules: {pattern} matches no tensor of the model." for pattern in idle]
+
+
+def _type_warnings(plan: ModelPlan, request: TypeRequest, misfits: Sequence[str]) -> Iterator[str]:
+    if misfits:
+        example = plan.tensors[misfits[0]]
+        yield (
+            f"The rows of {first_of(misfits)} do not fit the blocks of the type that was asked for: "
+            f"that one has rows of {example.shape[-1]}, and is stored as {example.type}."
+        )
+    touched = [tensor for tensor in plan.tensors.values() if tensor.is_touched and tensor.name not in misfits]
+    if request.merged_type and touched and all(bits(tensor.type) > bits(request.merged_type) for tensor in touched):
+        yield f"--merged-type only widens, and every merged tensor is wider than {request.merged_type}."
+
+
+def widened(tensor: PlannedTensor, merged_type: str) -> str:
+    """F32 and BF16 stay under F16, as in llama-export-lora; so does any other type that is as wide already."""
+    if bits(merged_type) <= bits(tensor.type) or (len(tensor.shape) < 2 and is_quantized(merged_type)):
+        return tensor.type
+    return fitting_type(tensor, merged_type)
+
+
+def fitting_type(tensor: PlannedTensor, wanted: str) -> str:
+    return next(name for name in (wanted, _SMALLER_BLOCKS.get(wanted, "F16"), "F16") if fits_rows(name, tensor.shape))
+
+
+def label_file_type(plan: ModelPlan) -> None:
+    """A mix keeps its label, such as Q4_K_M, for as long as its main type stays."""
+    tensors = plan.tensors.values()
+    if plan.place.format != "gguf" or not (plan.is_converted or any(tensor.is_retyped for tensor in tensors)):
+        return
+    matrices = [tensor for tensor in tensors if len(tensor.shape) > 1 and tensor.name not in TOKEN_TABLES] or tensors
+    before = _main_type((tensor.source.type, tensor.shape) for tensor in matrices)
+    after = _main_type((tensor.type, tensor.shape) for tensor in matrices)
+    if plan.is_converted or after != before:
+        plan.metadata["general.file_type"] = _FILE_TYPES.get(after)
+    if any(is_quantized(tensor.type) for tensor in tensors):
+        plan.metadata["general.quantization_version"] = _QUANTIZATION_VERSION
+
+
+def _main_type(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> str:
+    weights: Counter[str] = Counter()
+    for type_name, shape in tensors:
+        weights[type_name] += math.prod(shape)
+    return weights.most_common(1)[0][0]
+
+
+def _may_convert(tensor: PlannedTensor, wanted: str, for_llama_cpp: bool, is_language: bool) -> bool:
+    if tensor.content is not None or not is_decodable(tensor.type) or 0 in tensor.shape:
+        return False
+    if len(tensor.shape) < 2 and (for_llama_cpp or wanted not in FLOATS):
+        return False
+    if for_llama_cpp:
+        return not _LLAMA_CPP_EXCLUDED.search(tensor.name)
+    return (is_language and wanted in FLOATS) or not _DIFFUSION_EXCLUDED.search(tensor.name)
+
+
+def _holds(file_format: str, type_name: str) -> bool:
+    info = type_table()[type_name]
+    return info.in_safetensors if file_format == "safetensors" else info.ggml_id >= 0
+
+
+def _survives(file_format: str, type_name: str) -> bool:
+    """GGUF has an fp8 type, which few of its readers know."""
+    return _holds(file_format, type_name) and not (file_format == "gguf" and type_name.startswith("F8"))
+
+
+def _widened_for(plan: ModelPlan, tensor: PlannedTensor) -> str:
+    if not is_decodable(tensor.type):
+        problem = f"{tensor.name} of {plan.model.view.label} is {tensor.type}, which {plan.place.format} cannot hold"
+        raise LorabakeError("unsupported", f"{problem}. Keep the output in {plan.model.view.format}.")
+    return "F16"
+
+
+def _is_for_llama_cpp(view: ModelView) -> bool:
+    return view.format == "gguf" and any(map(_LLAMA_CPP_NAME.match, view.tensors))
+
+
+def _is_language_model(view: ModelView) -> bool:
+    """As opposed to a denoiser, or a text encoder that is given as one."""
+    if view.role not in (MAIN_ROLE, "mmproj") or view.format == "gguf":
+        return False
+    is_transformers = any(key in view.config for key in ("architectures", "architecture", "model_type"))
+    return ("_class_name" not in view.config and is_transformers) or any(map(_LANGUAGE_NAME.match, view.tensors))
+
+
+def _type_name(given: str, flag: str) -> str:
+    name = str(given).strip().upper()
+    writable = [name for name, info in type_table().items() if info.encodable]
+    if name in writable:
+        return name
+    if (pure := name.rsplit("_", 1)[0]) in writable:
+        problem = f"{given} is a mix of types, which llama-quantize makes. Use {pure.lower()}, or --tensor-type-rules"
+    else:
+        problem = f"{given!r} is not a type that can be written. The types are {', '.join(writable).lower()}"
+    raise LorabakeError("invalid_argument", f"{flag}: {problem}.")
+
+
+def _rule(pair: Sequence[str]) -> tuple[Rule, str]:
+    try:
+        pattern, type_name = pair
+        return Rule(pattern), _type_name(type_name, "--tensor-type-rules")
+    except (TypeError, ValueError, re.error) as error:
+        shown = "=".join(map(str, pair)) if isinstance(pair, list | tuple) else pair
+        detail = f" ({error})" if isinstance(error, re.error) else ""
+        message = f"--tensor-type-rules: {shown!r} is not of the form REGEX=TYPE{detail}."
+        raise LorabakeError("invalid_argument", message) from None

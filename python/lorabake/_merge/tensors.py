@@ -1,0 +1,189 @@
+"""Which tensors an output holds: the model's own, grown where an adapter is larger, untied heads and new modules."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorabake import _core
+from lorabake._base.dtypes import byte_count, is_decodable
+from lorabake._base.errors import LorabakeError
+from lorabake._base.names import ORIGINAL_SHAPE_KEY, TEXT_CONFIGS
+from lorabake._families.language.ties import VOCABULARY_SIZED
+from lorabake._families.layout import Tie
+from lorabake._merge.bind import Bound
+from lorabake._models.files import OpenedModel
+from lorabake._output.destination import Place
+
+_CLASSIFIER = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
+
+
+@dataclass
+class PlannedTensor:
+    role: str
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    source: _core.Tensor
+    part: int  # which of the model's files it goes with
+    is_touched: bool = False
+    is_new: bool = False  # the base does not store it
+    content: bytes | None = None  # given outright, so that the core has no task for it
+    importance: bytes | None = None
+    scale_in: _core.ValueScale | None = None
+    scale_out: _core.ValueScale | None = None
+
+    @property
+    def is_retyped(self) -> bool:
+        return self.type != self.source.type
+
+    @property
+    def nbytes(self) -> int:
+        return byte_count(self.type, self.shape)
+
+    def task(self, sink: _core.Sink | None = None, offset: int = 0) -> _core.Task:
+        return _core.Task(
+            self.role,
+            self.name,
+            sink=sink,
+            offset=offset,
+            type=self.type,
+            importance=self.importance,
+            scale_in=self.scale_in,
+            scale_out=self.scale_out,
+        )
+
+
+@dataclass
+class ModelPlan:
+    """One model's output. Each step of planning edits it."""
+
+    model: OpenedModel
+    place: Place
+    config: dict[str, Any]  # of the output; written only if it differs from the input's
+    tensors: dict[str, PlannedTensor] = field(default_factory=dict)
+    metadata: dict[str, str | int | list[str] | None] = field(default_factory=dict)  # edits; None drops a key
+    side_files: dict[str, bytes | None] = field(default_factory=dict)  # edits; None drops a file
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def role(self) -> str:
+        return self.model.view.role
+
+    @property
+    def is_converted(self) -> bool:
+        return self.place.format != self.model.view.format
+
+    def config_sections(self) -> list[dict[str, Any]]:
+        """The config, and those of its parts that describe the language model."""
+        return [self.config, *(part for key in TEXT_CONFIGS if isinstance(part := self.config.get(key), dict))]
+
+
+def list_tensors(plan: ModelPlan, bound: Bound) -> None:
+    for number, part in enumerate(plan.model.parts):
+        plan.tensors |= {stored.name: _planned(plan.role, stored, number, bound) for stored in part.header.tensors}
+    broken = bound.broken_ties()
+    for tie in (tie for tie in bound.layout.ties if tie.role == plan.role):
+        if tie in broken:
+            _untie(plan, bound, tie)
+        elif plan.tensors[tie.embedding].is_touched and tie.head in plan.tensors:
+            del plan.tensors[tie.head]  # a stored copy of the table, which would now be stale
+            if plan.config:  # a loader whose default is an untied head would make a random one
+                plan.config.setdefault("tie_word_embeddings", True)
+    for tensor in plan.tensors.values():
+        if tensor.shape != tensor.source.shape:
+            _record_growth(plan, tensor)
+    if plan.role == next(iter(bound.tensors)):
+        _add_new_modules(plan, bound)
+    if plan.is_converted and plan.place.format == "safetensors":
+        _restore_shapes(plan, bound)
+
+
+def _planned(role: str, tensor: _core.Tensor, part: int, bound: Bound) -> PlannedTensor:
+    touched = bound.touched.get((role, tensor.name))
+    shape = touched.shape if touched else tensor.shape
+    return PlannedTensor(role, tensor.name, tensor.type, shape, tensor, part, is_touched=touched is not None)
+
+
+def _untie(plan: ModelPlan, bound: Bound, tie: Tie) -> None:
+    changer = bound.adapters_of_tie(tie)[0].opened.name
+    problem = f"{changer} makes the embedding differ from the output head, which {plan.model.view.label} ties to it"
+    if tie.refusal:
+        raise LorabakeError("unsupported", f"{problem}: {tie.refusal}")
+    if plan.place.format == "safetensors":
+        _require_config(plan, problem)
+        for section in plan.config_sections():
+            section["tie_word_embeddings"] = False
+    head = _planned(plan.role, bound.tensors[tie.role][tie.head], plan.tensors[tie.embedding].part, bound)
+    head.is_new = tie.head not in plan.tensors
+    plan.tensors[tie.head] = head
+    plan.warnings.append(f"{problem}. The output stores the head apart, as {tie.head} ({head.nbytes / 1e6:,.1f} MB).")
+
+
+def _require_config(plan: ModelPlan, problem: str) -> None:
+    if plan.place.folder is None or not plan.model.view.config:
+        remedy = "Give the model's folder, with its config.json, and a folder as the output"
+        raise LorabakeError("unsupported", f"{problem}. That needs a change of the config. {remedy}.")
+
+
+def _record_growth(plan: ModelPlan, tensor: PlannedTensor) -> None:
+    old, new = tensor.source.shape, tensor.shape
+    if old[0] == new[0]:
+        if plan.config.get("in_channels") == old[1]:
+            if "out_channels" in plan.config and plan.config["out_channels"] is None:
+                plan.config["out_channels"] = old[1]  # diffusers takes None to mean "as many as go in"
+            plan.config["in_channels"] = new[1]
+        return
+    problem = f"{tensor.name} grows from {old[0]:,} to {new[0]:,} tokens"
+    _require_config(plan, problem)
+    for other in plan.tensors.values():
+        if VOCABULARY_SIZED.search(other.name) and other.source.shape[:1] == old[:1] and other.shape[0] != new[0]:
+            remedy = 'Save the adapter with both, as `modules_to_save=["embed_tokens", "lm_head"]` does'
+            raise LorabakeError("unsupported", f"{problem}, but {other.name} has {other.shape[0]:,}. {remedy}.")
+    sections = plan.config_sections()
+    for section in [section for section in sections if section.get("vocab_size") in (old[0], new[0])] or sections[-1:]:
+        section["vocab_size"] = new[0]
+
+
+def _add_new_modules(plan: ModelPlan, bound: Bound) -> None:
+    added: dict[str, str] = {}
+    for request, opened, _ in bound.adapters:
+        for tensor in opened.new_tensors if request.strength else ():
+            problem = f"{opened.name} brings {tensor.name}, a module that {plan.model.view.label} lacks"
+            if plan.place.format == "gguf":
+                remedy = "Merge into the safetensors model, and convert the result"
+                raise LorabakeError("unsupported", f"{problem}, and llama.cpp refuses unknown tensors. {remedy}.")
+            if tensor.name in added:
+                raise LorabakeError("unsupported", f"{problem}, and so does {added[tensor.name]}. Merge one of them.")
+            added[tensor.name] = opened.name
+            last = len(plan.model.parts) - 1
+            planned = PlannedTensor(plan.role, tensor.name, tensor.type, tensor.shape, tensor, last, is_new=True)
+            planned.content = _finite_content(tensor, opened.name)
+            plan.tensors[tensor.name] = planned
+            if plan.config and _CLASSIFIER.fullmatch(tensor.name):
+                _record_labels(plan.config, tensor.shape[0])
+
+
+def _finite_content(tensor: _core.Tensor, adapter: str) -> bytes:
+    if is_decodable(tensor.type) and not math.isfinite(sum(memoryview(tensor.read_f32()).cast("f"))):
+        raise LorabakeError("not_finite", f"{tensor.name} of {adapter} holds NaN or infinity: its training diverged.")
+    return tensor.read()
+
+
+def _record_labels(config: dict[str, Any], count: int) -> None:
+    """transformers sizes a classifier by the config's labels, of which there are two by default."""
+    labels = config.get("id2label")
+    if (len(labels) if isinstance(labels, dict) else 2) != count:
+        config["id2label"] = {str(index): f"LABEL_{index}" for index in range(count)}
+        config["label2id"] = {f"LABEL_{index}": index for index in range(count)}
+
+
+def _restore_shapes(plan: ModelPlan, bound: Bound) -> None:
+    """Undoes the reshaping by which GGUF writers fit tensors to blocks (ComfyUI) or to four axes (sd.cpp)."""
+    targets = (target for part in bound.layout.components if part.role == plan.role for target in part.targets)
+    shapes = {target.placements[0].tensor: target.shape for target in targets if len(target.shape) == 5}
+    for tensor in plan.tensors.values():
+        shape = plan.model.view.metadata.get(ORIGINAL_SHAPE_KEY + tensor.name) or shapes.get(tensor.name)
+        is_shape = isinstance(shape, list | tuple) and all(isinstance(size, int) and size > 0 for size in shape)
+        if shape and is_shape and math.prod(shape) == math.prod(tensor.shape):
+            tensor.shape = tuple(shape)

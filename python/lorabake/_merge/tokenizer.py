@@ -1,0 +1,238 @@
+"""A fine-tune often teaches a chat template or an end-of-text token. Without them the merged model rambles."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorabake._base.downloads import impostor
+from lorabake._base.errors import LorabakeError
+from lorabake._base.files import PathLike, check_inside
+from lorabake._base.json_files import read_bytes, read_json, read_json_list
+from lorabake._base.text import quoted
+from lorabake._merge.bind import Bound
+from lorabake._merge.tensors import ModelPlan
+from lorabake._models.hub import locate
+from lorabake._output.files import json_bytes
+
+MAX_VOCABULARY_BYTES = 96 * 2**20  # of all of a tokenizer's files
+MAX_TEMPLATE_BYTES = 2**20
+MAX_TEMPLATES = 32
+
+_TEMPLATE_NAME = re.compile(r"\w[\w .+-]{0,49}")  # it becomes a file's
+_DEFAULT = "default"
+_TEMPLATE_FILE = "chat_template.jinja"
+_NAMED_TEMPLATES = "additional_chat_templates"
+_CONFIG_FILE = "tokenizer_config.json"
+_VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt"),
+)
+_SETTINGS_FILES = (_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*onnx*")
+
+_GGUF_TEMPLATE = "tokenizer.chat_template"
+_GGUF_TOKENS = "tokenizer.ggml.tokens"
+_GGUF_END = "tokenizer.ggml.eos_token_id"
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    templates: Mapping[str, str]  # by name
+    end_token: str | None
+
+
+def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> None:
+    if source is None:
+        _warn_of_differences(plan, bound)
+        return
+    path = locate(source, "tokenizer", _WEIGHTS)
+    is_template = path.suffix.lower() == ".jinja"
+    folder = path if path.is_dir() else path.parent
+    if not is_template:
+        _check_files(folder)
+    chat = ChatFormat({_DEFAULT: _read_text(path)}, None) if is_template else _read_folder(folder)
+    if not chat.templates and not chat.end_token and not (folder / "tokenizer.json").is_file():
+        message = (
+            f"--tokenizer-from: {folder} holds no tokenizer. Name a folder with {_CONFIG_FILE} or {_TEMPLATE_FILE}."
+        )
+        raise LorabakeError("not_found", message)
+    if plan.place.format == "gguf":
+        _carry_into_gguf(plan, chat, None if is_template else folder)
+    elif plan.place.folder is not None:
+        _carry_into_folder(plan, chat, None if is_template else folder)
+    else:
+        message = "--tokenizer-from needs a GGUF or a model folder: a lone safetensors file has no tokenizer."
+        raise LorabakeError("unsupported", message)
+
+
+def _check_files(folder: Path) -> None:
+    """Before any of them is taken into the output."""
+    names = (*_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE, "chat_template.json")
+    paths = [*(folder / name for name in names if (folder / name).is_file()), *_template_files(folder)]
+    for path in paths:
+        check_inside(path, folder)
+    if sum(path.stat().st_size for path in paths) > MAX_VOCABULARY_BYTES:
+        message = f"The tokenizer in {folder} is over the limit of {MAX_VOCABULARY_BYTES:,} bytes."
+        raise LorabakeError("invalid_config", message)
+
+
+def _warn_of_differences(plan: ModelPlan, bound: Bound) -> None:
+    is_grown = any(tensor.shape[:1] > tensor.source.shape[:1] for tensor in plan.tensors.values() if tensor.is_touched)
+    if is_grown and not plan.is_converted:
+        plan.warnings.append("The vocabulary has grown, so the output needs the new tokenizer: use --tokenizer-from.")
+    if plan.place.folder is None and _GGUF_TOKENS not in _gguf_keys(plan):
+        return
+    for folder in dict.fromkeys(adapter.opened.path for adapter in bound.adapters if adapter.opened.path.is_dir()):
+        try:
+            differences = _differences(_read_folder(folder), plan)
+        except LorabakeError as error:  # the merge does not depend on these files
+            plan.warnings.append(f"The tokenizers could not be compared: {error}")
+            continue
+        if differences:
+            plan.warnings.append(
+                f"{folder} has {' and '.join(differences)}. If the adapter was trained so, carry that over with "
+                f"--tokenizer-from {folder}"
+            )
+
+
+def _differences(adapter: ChatFormat, plan: ModelPlan) -> list[str]:
+    if not adapter.templates and not adapter.end_token:
+        return []
+    model = _read_gguf(plan) if plan.place.format == "gguf" else _read_folder(plan.model.path)
+    differences = []
+    if (template := adapter.templates.get(_DEFAULT)) and template.strip() != model.templates.get(_DEFAULT, "").strip():
+        differences.append(
+            "another chat template than the model" if model.templates else "a chat template, unlike the model"
+        )
+    if adapter.end_token and model.end_token and adapter.end_token != model.end_token:
+        differences.append(f"the end-of-text token {adapter.end_token}, where the model has {model.end_token}")
+    return differences
+
+
+def _read_folder(folder: Path) -> ChatFormat:
+    """Later sources win, as in transformers."""
+    config = _optional_json(folder / _CONFIG_FILE)
+    templates: dict[str, str] = {}
+    for given in (_optional_json(folder / "chat_template.json").get("chat_template"), config.get("chat_template")):
+        entries = given if isinstance(given, list) else [{"name": _DEFAULT, "template": given}]
+        named = ((entry.get("name"), entry.get("template")) for entry in entries if isinstance(entry, dict))
+        templates |= {name: text for name, text in named if isinstance(name, str) and isinstance(text, str)}
+    if (folder / _TEMPLATE_FILE).is_file():
+        templates[_DEFAULT] = _read_text(folder / _TEMPLATE_FILE)
+    template_files = _template_files(folder)
+    if len(templates) + len(template_files) > MAX_TEMPLATES:
+        raise LorabakeError("invalid_config", f"{folder} is over the limit of {MAX_TEMPLATES} chat templates.")
+    templates |= {path.stem: _read_text(path) for path in template_files}
+    for name in templates:
+        if not _TEMPLATE_NAME.fullmatch(name):
+            raise LorabakeError("invalid_config", f"{folder} has a chat template with the odd name {quoted(name)}.")
+    end = config.get("eos_token") or _optional_json(folder / "special_tokens_map.json").get("eos_token")
+    end = end.get("content") if isinstance(end, dict) else end
+    return ChatFormat(templates, end if isinstance(end, str) else None)
+
+
+def _template_files(folder: Path) -> list[Path]:
+    return sorted(path for path in (folder / _NAMED_TEMPLATES).glob("*.jinja") if path.is_file())
+
+
+def _read_gguf(plan: ModelPlan) -> ChatFormat:
+    metadata, tokens = plan.model.view.metadata, _gguf_tokens(plan)
+    template, end = metadata.get(_GGUF_TEMPLATE), metadata.get(_GGUF_END)
+    end_token = tokens[end] if isinstance(end, int) and 0 <= end < len(tokens) else None
+    return ChatFormat({_DEFAULT: template} if isinstance(template, str) else {}, end_token)
+
+
+def _carry_into_gguf(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> None:
+    tokens = _gguf_tokens(plan)
+    label = plan.model.view.label
+    if not tokens:
+        raise LorabakeError("unsupported", f"--tokenizer-from: {label} has no tokenizer to change.")
+    remedy = "Merge into the safetensors model with --tokenizer-from, and convert the result"
+    for token, index in _added_tokens(folder).items():
+        # The converter writes SentencePiece's mark for a space as a space, in added tokens.
+        if index >= len(tokens) or str(tokens[index]).replace("▁", " ") != token.replace("▁", " "):
+            raise LorabakeError(
+                "unsupported", f"{folder} has the token {token} as {index}; {label} does not. {remedy}."
+            )
+    if chat.end_token:
+        if chat.end_token not in tokens:
+            raise LorabakeError("unsupported", f"{label} has no token {chat.end_token} to end text with. {remedy}.")
+        plan.metadata[_GGUF_END] = tokens.index(chat.end_token)
+    if chat.templates:
+        plan.metadata |= {key: None for key in _gguf_keys(plan) if key.startswith(_GGUF_TEMPLATE)}
+        named = {"".join(c if c.isalnum() else "_" for c in name): text for name, text in chat.templates.items()}
+        plan.metadata[_GGUF_TEMPLATE] = named.pop(_DEFAULT, None)
+        plan.metadata |= {f"{_GGUF_TEMPLATE}.{name}": text for name, text in named.items()}
+        plan.metadata[f"{_GGUF_TEMPLATE}s"] = list(named) or None
+
+
+def _carry_into_folder(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> None:
+    own = plan.model.path
+    added = _added_tokens(folder)
+    if folder:
+        # A tokenizer's files belong together: none of the old one may stay beside a whole new one.
+        is_whole = any((folder / name).is_file() for name in _VOCABULARY_FILES)
+        for name in (*_VOCABULARY_FILES, *_SETTINGS_FILES):
+            if (folder / name).is_file() or is_whole:
+                plan.side_files[name] = (folder / name).read_bytes() if (folder / name).is_file() else None
+    plan.side_files |= {f"{_NAMED_TEMPLATES}/{path.name}": None for path in _template_files(own)}
+    for name, text in (chat.templates or _read_folder(own).templates).items():
+        file = _TEMPLATE_FILE if name == _DEFAULT else f"{_NAMED_TEMPLATES}/{name}.jinja"
+        plan.side_files[file] = text.encode(errors="replace")
+    if _DEFAULT in chat.templates and (own / "chat_template.json").is_file():
+        plan.side_files["chat_template.json"] = json_bytes({"chat_template": chat.templates[_DEFAULT]})
+    size = next((section["vocab_size"] for section in plan.config_sections() if "vocab_size" in section), None)
+    if isinstance(size, int) and max(added.values(), default=0) >= size:
+        plan.warnings.append(f"{folder} has tokens up to {max(added.values()):,}, and the model only {size:,} rows.")
+    if chat.end_token and (end := (_added_tokens(own) | added).get(chat.end_token)) is not None:
+        _stop_at(plan, end)
+
+
+def _stop_at(plan: ModelPlan, token: int) -> None:
+    """`generate` stops at the ids in the generation config, or else in the config; not at the tokenizer's."""
+    generation = _optional_json(plan.model.path / "generation_config.json")
+    settings = generation or plan.config
+    known = settings.get("eos_token_id")
+    ends = known if isinstance(known, list) else [] if known is None else [known]
+    if token not in ends:
+        settings["eos_token_id"] = [token, *ends] if generation and ends else token
+        if generation:
+            plan.side_files["generation_config.json"] = json_bytes(generation)
+
+
+def _added_tokens(folder: Path | None) -> dict[str, int]:
+    if folder is None:
+        return {}
+    path = folder / "tokenizer.json"
+    tokens = _by_content(read_json_list(path, "added_tokens", MAX_VOCABULARY_BYTES) if path.is_file() else [])
+    if isinstance(by_id := _optional_json(folder / _CONFIG_FILE).get("added_tokens_decoder"), dict):
+        tokens |= _by_content(entry | {"id": index} for index, entry in by_id.items() if isinstance(entry, dict))
+    return tokens
+
+
+def _by_content(entries: Iterable[Any]) -> dict[str, int]:
+    pairs = ((entry.get("content"), str(entry.get("id"))) for entry in entries if isinstance(entry, dict))
+    return {str(content): int(index) for content, index in pairs if index.isdecimal() and len(index) < 10}
+
+
+def _gguf_keys(plan: ModelPlan) -> list[str]:
+    return [key for key, _, _ in plan.model.parts[0].header.records]
+
+
+def _gguf_tokens(plan: ModelPlan) -> list[str]:
+    tokens = plan.model.parts[0].header.read_value(_GGUF_TOKENS) if _GGUF_TOKENS in _gguf_keys(plan) else None
+    return tokens if isinstance(tokens, list) else []
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _read_text(path: Path) -> str:
+    content = read_bytes(path, MAX_TEMPLATE_BYTES)
+    if content.startswith(b"version ") and (problem := impostor(content.decode("latin-1"))):
+        raise LorabakeError("invalid_config", f"{path} {problem}.")
+    return content.decode(json.detect_encoding(content), errors="replace").replace("\r\n", "\n")

@@ -1,0 +1,183 @@
+"""Opening a model, whether it is one file, a numbered series or a folder."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from lorabake import _core
+from lorabake._base.downloads import check_finished, check_not_begun
+from lorabake._base.errors import LorabakeError
+from lorabake._base.files import PathLike, allow_open_files, check_inside, real_path
+from lorabake._base.json_files import read_json
+from lorabake._models import folder
+from lorabake._models.hub import cached_name, locate
+from lorabake._models.pipeline import pipeline_folders
+from lorabake._models.shards import MODEL_SUFFIXES, Series
+from lorabake._models.view import MAIN_ROLE, ROLES, ModelView
+
+Models: TypeAlias = PathLike | Mapping[str, PathLike]
+
+
+class Part(NamedTuple):
+    """One file of weights."""
+
+    path: Path
+    source: _core.Source
+    header: _core.Header
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    path: Path  # the folder, or the first file; links are not resolved
+    view: ModelView
+    parts: Sequence[Part]
+    index: folder.Index | None = None
+    pipeline: Path | None = None  # the diffusers pipeline folder that this model was found in
+
+    @property
+    def name(self) -> str:
+        """For naming outputs: without the extension and the part's number."""
+        return name_of(self.path)
+
+    @property
+    def title(self) -> str:
+        """For people: what the model calls itself."""
+        titles = (self.view.metadata.get("general.name"), self.view.metadata.get("modelspec.title"))
+        return next(
+            (title for title in titles if title and isinstance(title, str)), name_of(self.pipeline or self.path)
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(part.source.size for part in self.parts)
+
+    def side_files(self) -> tuple[list[str], list[str]]:
+        """What else in the model's folder belongs with it, and what would be a stale copy of its weights."""
+        own = {part.path for part in self.parts} | ({self.index.path} if self.index else set())
+        carried, left = folder.side_files(self.path, own, self._is_copy)
+        # A folder of links to another folder of the model is as good as that one.
+        homes = (self.path, self.pipeline or self.path, real_path(self.parts[0].path).parent)
+        for name in carried:
+            check_inside(self.path / name, *homes)
+        return carried, left
+
+    def _is_copy(self, path: Path) -> bool:
+        if path.suffix.lower() != ".safetensors":
+            return False
+        try:
+            tensors = read_part(path).header.tensors
+        except LorabakeError:
+            return True  # of no use to anyone
+        own = self.view.tensors
+        return 2 * sum(t.name in own and own[t.name].shape == t.shape for t in tensors) > len(tensors)
+
+
+def open_models(model: Models) -> dict[str, OpenedModel]:
+    """Each model by its role. A diffusers pipeline's folder gives its denoiser and text encoders."""
+    if not isinstance(model, Mapping):
+        path = locate(model, "model")
+        if folders := pipeline_folders(path):
+            return {role: _open(folder, role, pipeline=path) for role, folder in folders.items()}
+        return {MAIN_ROLE: _open(path, MAIN_ROLE)}
+    unknown = [role for role in model if role not in ROLES]
+    if unknown or not model:
+        problem = f"{unknown[0]!r} is not the role of a model" if unknown else "No model was given"
+        raise LorabakeError("invalid_argument", f"{problem}. The roles are {', '.join(ROLES)}.")
+    if set(model) == {MAIN_ROLE}:
+        return open_models(model[MAIN_ROLE])
+    return {role: open_model(model[role], role) for role in ROLES if role in model}
+
+
+def open_model(source: PathLike, role: str = MAIN_ROLE) -> OpenedModel:
+    return _open(locate(source, "model"), role)
+
+
+def read_part(path: Path) -> Part:
+    check_finished(path)
+    source = _core.Source.file(str(path))
+    return Part(path, source, _core.read_header(source))
+
+
+def name_of(path: Path) -> str:
+    path = Path(os.path.abspath(path))  # noqa: PTH100 (names "." and "..", and follows no link)
+    if series := Series.parse(path.name):
+        return series.prefix
+    return cached_name(path) or (path.stem if path.suffix.lower() in MODEL_SUFFIXES else path.name)
+
+
+def _open(path: Path, role: str, pipeline: Path | None = None) -> OpenedModel:
+    weights = folder.find_weights(path) if path.is_dir() else _index_of_shard(path) or path
+    index = folder.read_index(weights) if weights.name.lower().endswith(".json") else None
+    parts, tensors = _gathered(_indexed_parts(index) if index else _numbered_parts(read_part(weights)))
+    header = parts[0].header
+    is_folder = header.format == "safetensors" and (path.is_dir() or index is not None)
+    path = weights.parent if is_folder else parts[0].path
+    config_path = weights.parent / "config.json"
+    # A config that merely lies beside a file of another name may be another model's.
+    has_config = (is_folder or weights.name.lower() in folder.STANDARD_WEIGHTS) and config_path.is_file()
+    config: dict[str, Any] = read_json(config_path) if has_config else {}
+    view = ModelView(role, str(path), header.format, tensors, header.metadata, config, is_folder)
+    return OpenedModel(path, view, parts, index, pipeline)
+
+
+def _index_of_shard(path: Path) -> Path | None:
+    series = Series.parse(path.name)
+    index = path.with_name(series.prefix + folder.INDEX_SUFFIX) if series else None
+    return index if index and path.suffix.lower() == ".safetensors" and index.is_file() else None
+
+
+def _indexed_parts(index: folder.Index) -> Iterator[Part]:
+    promised: dict[str, list[str]] = {}
+    for tensor, name in index.weight_map.items():
+        promised.setdefault(name, []).append(tensor)
+    allow_open_files(len(promised))
+    for name in sorted(promised):
+        part = _read_member(index.path.parent / name, index.path)
+        stored = {tensor.name for tensor in part.header.tensors} if part.header.format == "safetensors" else set()
+        if lacking := [tensor for tensor in promised[name] if tensor not in stored]:
+            message = f"{index.path} puts {lacking[0]} in {name}, which does not hold it. Download the model again."
+            raise LorabakeError("invalid_file", message)
+        yield part
+
+
+def _numbered_parts(given: Part) -> list[Part]:
+    series = Series.parse(given.path.name)
+    count = given.header.metadata.get("split.count", 0)
+    is_gguf = given.header.format == "gguf"
+    if (is_gguf and count in (0, 1)) or (not is_gguf and not series):
+        return [given]
+    if not series or (is_gguf and series.length != count):
+        remedy = f"Give the parts their names again, from NAME-00001-of-{count!s:0>5}.gguf on"
+        raise LorabakeError("invalid_file", f"{given.path} is one of {count} parts of a split GGUF. {remedy}.")
+    if series.length > folder.MAX_SHARDS:
+        raise LorabakeError("invalid_file", f"{given.path} is over the limit of {folder.MAX_SHARDS:,} parts.")
+    allow_open_files(series.length)
+    parts = [_read_member(given.path.with_name(name), given.path) for name in series.names()]
+    total = sum(len(part.header.tensors) for part in parts)
+    for number, part in enumerate(parts):
+        expected = {"split.no": number, "split.count": count, "split.tensors.count": total} if is_gguf else {}
+        found = {key: part.header.metadata.get(key) for key in expected}
+        if found != expected or part.header.format != given.header.format:
+            message = f"{part.path} does not belong with the other parts: it says {found}, not {expected}."
+            raise LorabakeError("invalid_file", f"{message} Download all parts from one source.")
+    return parts
+
+
+def _read_member(path: Path, named_by: Path) -> Part:
+    if not path.is_file():
+        check_not_begun(path)
+        raise LorabakeError("not_found", f"{path} is missing, and {named_by.name} needs it. Download it too.")
+    return read_part(path)
+
+
+def _gathered(found: Iterable[Part]) -> tuple[list[Part], dict[str, _core.Tensor]]:
+    parts: list[Part] = []
+    tensors: dict[str, _core.Tensor] = {}
+    for part in found:
+        parts.append(part)
+        for tensor in part.header.tensors:
+            if (earlier := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise LorabakeError("invalid_file", f"{tensor.name} is in both {earlier.source.label} and {part.path}.")
+    return parts, tensors

@@ -1,0 +1,128 @@
+"""A caller's mappings of name to array, as the models that binding and planning know."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+from lorabake import _core
+from lorabake._base.errors import LorabakeError
+from lorabake._families.language import array_metadata
+from lorabake._merge.bases import check_base
+from lorabake._merge.in_place import Key, Sharing
+from lorabake._models.arrays import Array, describe
+from lorabake._models.files import OpenedModel
+from lorabake._models.view import MAIN_ROLE, ROLES, ModelView
+
+# From name to array; or from role to such a mapping.
+Weights: TypeAlias = Mapping[str, Any]
+
+_NOT_A_TENSOR = "_extra_state"  # PyTorch lets a module put any object into its state under this name
+
+
+@dataclass
+class Resident:
+    """The models of one call or one handle."""
+
+    given: Mapping[str, Weights]  # by role
+    arrays: dict[Key, Array]
+    sharing: Sharing
+    views: list[ModelView]
+    bases: dict[str, dict[str, _core.Tensor]]  # the views' tensors, by role: where merges read the base from
+    vetted: set[Key] = field(default_factory=set)  # found to have a readable scale, or to need none
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes, counting a tensor of several names once."""
+        return sum({array.address: array.size for array in self.arrays.values()}.values())
+
+    def rebase(self, key: Key, source: _core.Source, offset: int) -> None:
+        """From now on, this tensor's base is read from there, under each of its names."""
+        array = self.arrays[key]
+        for role, name in self.sharing.aliases(key):
+            self.bases[role][name] = _core.Tensor(name, array.type, array.shape, source, offset)
+
+    def follow_current_streams(self) -> None:
+        for array in self.arrays.values():
+            if array.on_device:
+                array.on_device.follow_current_stream()
+
+    def check_unmoved(self) -> None:
+        for (role, name), array in self.arrays.items():
+            value = self.given[role].get(name)
+            if value is None or not describe(name, value).is_same(array):
+                raise LorabakeError(
+                    "invalid_argument",
+                    f"{name} is no longer the array that it was, so a change would not reach the model. Give a dict of "
+                    "the model's own arrays, and close a Switcher before the model is moved, converted or replaced.",
+                )
+
+
+def open_resident(
+    weights: Weights, metadata: Any, config: Any, stored: Mapping[str, OpenedModel] | None = None
+) -> Resident:
+    """The files that the arrays were loaded from, if they are `stored`, supply the metadata and the config."""
+    given = _by_role(weights)
+    is_by_role = given.get(MAIN_ROLE) is not weights
+    metadata_of = _per_role(metadata, "metadata", given, is_by_role)
+    config_of = _per_role(config, "config", given, is_by_role)
+    named = {role: _describe_all(values) for role, values in given.items()}
+    arrays = {(role, name): array for role, own in named.items() for name, array in own.items()}
+    resident = Resident(given, arrays, Sharing(arrays), [], {})
+    for role, own in named.items():
+        if file := (stored or {}).get(role):
+            metadata_of.setdefault(role, dict(file.view.metadata))
+            config_of.setdefault(role, dict(file.view.config))
+        label = f"the {role} in memory"
+        resident.bases[role] = {name: array.tensor(name, label) for name, array in own.items()}
+        resident.views.append(_view(resident, role, label, own, metadata_of.get(role, {}), config_of.get(role, {})))
+    return resident
+
+
+def _view(
+    resident: Resident,
+    role: str,
+    label: str,
+    arrays: Mapping[str, Array],
+    metadata: dict[str, Any],
+    config: dict[str, Any],
+) -> ModelView:
+    if array_metadata.ARCHITECTURE not in metadata and array_metadata.has_gguf_names(arrays):
+        metadata = array_metadata.converted_metadata(config) | metadata
+    array_metadata.check_head_counts(arrays, metadata, config)
+    if any(len(resident.sharing.aliases((role, name))) > 1 for name in arrays):
+        config = {"tie_word_embeddings": True} | config  # so that the layout looks whether the head is one of them
+    kind: Literal["gguf", "memory"] = "gguf" if array_metadata.ARCHITECTURE in metadata else "memory"
+    view = ModelView(role, label, kind, resident.bases[role], metadata, config)
+    check_base(view, ())
+    return view
+
+
+def _by_role(weights: Weights) -> dict[str, Weights]:
+    if not isinstance(weights, Mapping) or not weights:
+        given = "an empty one" if isinstance(weights, Mapping) else f"a {type(weights).__name__}"
+        remedy = "Give a PyTorch model as model.state_dict(keep_vars=True); apply_lora takes files"
+        raise LorabakeError("invalid_argument", f"The weights must be a dict of arrays, not {given}. {remedy}.")
+    if not isinstance(next(iter(weights.values())), Mapping):
+        return {MAIN_ROLE: weights}
+    for role, values in weights.items():
+        if role not in ROLES or not isinstance(values, Mapping) or not values:
+            message = f"{role!r} is not a role with a dict of arrays. The roles are {', '.join(ROLES)}."
+            raise LorabakeError("invalid_argument", message)
+    return {role: weights[role] for role in ROLES if role in weights}
+
+
+def _per_role(given: Any, what: str, models: Mapping[str, Weights], is_by_role: bool) -> dict[str, dict[str, Any]]:
+    if given is None:
+        return {}
+    by_role = array_metadata.plain(given, what) if is_by_role else {MAIN_ROLE: given}
+    if not by_role.keys() <= models.keys():
+        message = f"The weights are given by role, so the {what} must be too. The roles are {', '.join(models)}."
+        raise LorabakeError("invalid_argument", message)
+    return {role: array_metadata.plain(values, what) for role, values in by_role.items()}
+
+
+def _describe_all(values: Weights) -> dict[str, Array]:
+    if others := [name for name in values if not isinstance(name, str)]:
+        raise LorabakeError("invalid_argument", f"The names of weights must be strings, not {others[0]!r:.60}.")
+    return {name: describe(name, value) for name, value in values.items() if not name.endswith(_NOT_A_TENSOR)}

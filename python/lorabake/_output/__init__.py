@@ -1,0 +1,1 @@
+"""Step 5, carrying a plan out: into files, or into a caller's arrays."""

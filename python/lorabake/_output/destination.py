@@ -1,0 +1,189 @@
+"""Where each model of a merge goes, in which format, and whether that place may be written."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+from lorabake._base.errors import LorabakeError
+from lorabake._base.files import PathLike, is_path, user_path
+from lorabake._base.stamps import is_there, status
+from lorabake._models.files import Models, OpenedModel, name_of, open_model
+from lorabake._models.hub import locate
+from lorabake._models.shards import MODEL_SUFFIXES, Series
+from lorabake._output.staging import is_staging
+
+Format: TypeAlias = Literal["gguf", "safetensors"]
+
+_FORMATS: dict[str, Format] = {".gguf": "gguf", ".safetensors": "safetensors", ".sft": "safetensors"}
+_LONGEST_DEFAULT_NAME = 200  # in bytes, under every file system's 255
+
+
+class Place(NamedTuple):
+    """One model's output. Names are relative to the destination's root."""
+
+    format: Format
+    weights: list[str]  # a file for each part of the model, or one for them all
+    folder: str | None = None  # where its config and side files go, as a prefix, if it stays a folder
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path  # the folder, or the (first) file
+    is_folder: bool
+    places: Mapping[str, Place]  # by role
+
+    @property
+    def root(self) -> Path:
+        return self.path if self.is_folder else self.path.parent
+
+    def home(self) -> Path:
+        """The existing folder that is written in."""
+        return self.path if self.is_folder and self.path.is_dir() else self.path.parent
+
+
+def choose_destination(
+    models: Mapping[str, OpenedModel], output: PathLike | None, label: str, *, needs_gguf: bool, by_role: bool
+) -> Destination:
+    """`label` goes into a default name. `needs_gguf`: a type was asked for that safetensors cannot hold."""
+    role, model = next(iter(models.items()))
+    stem = f"{name_of(model.pipeline or model.path)}-{label}".encode(errors="replace")
+    default = stem[:_LONGEST_DEFAULT_NAME].decode(errors="ignore")
+    if output is None:
+        if len(models) == 1 and not model.pipeline:
+            return _alone(Path(), role, _natural_place(model, default, needs_gguf))
+        output = default
+    if not is_path(output):
+        raise LorabakeError("invalid_argument", f"The output must be a path, not {output!r:.60}.")
+    path = user_path(output)
+    named_format = _FORMATS.get(path.suffix.lower())
+    if len(models) > 1 or model.pipeline or (by_role and not named_format):
+        if named_format:
+            remedy = "Name a folder, or give one model alone"
+            raise LorabakeError("invalid_argument", f"{path} is a file's name, but these are several models. {remedy}.")
+        return Destination(path, True, _places_in_folder(models, needs_gguf))
+    if not named_format and model.view.is_folder and not needs_gguf:
+        return Destination(path, True, {role: _folder_place(model, "")})
+    if not named_format and (path.is_dir() or os.fspath(output).endswith(("/", os.sep))):
+        return _alone(path, role, _natural_place(model, default, needs_gguf))
+    return _alone(path.parent, role, _file_place(model, path.name, named_format or _format(model, needs_gguf)))
+
+
+def open_counterparts(models: Mapping[str, OpenedModel], merged: Models) -> dict[str, OpenedModel]:
+    """What a merge of `models` wrote, by role: given so, or found in its output folder."""
+    if isinstance(merged, Mapping):
+        if set(merged) != set(models):
+            raise LorabakeError("invalid_argument", f"The merged models need the base's roles: {', '.join(models)}.")
+        return {role: open_model(merged[role], role) for role in models}
+    path = locate(merged, "merged model")
+    layouts = [_places_in_folder(models, needs_gguf) for needs_gguf in (False, True)]
+    found = {}
+    for role in models:
+        candidates = [path / (places[role].folder or places[role].weights[0]) for places in layouts]
+        found[role] = open_model(
+            next(filter(Path.exists, candidates), candidates[0] if len(models) > 1 else path), role
+        )
+    return found
+
+
+def check_destination(
+    destination: Destination,
+    names: Collection[str],
+    inputs: Iterable[Path],
+    overwrite: bool,
+    is_output: Callable[[Path], bool],
+) -> None:
+    """Refuses a place that cannot be written, or whose contents must not be lost. `is_output` knows our own files."""
+    path, home = destination.path, destination.home()
+    if not home.is_dir():
+        raise LorabakeError("not_found", f"The folder {home} does not exist. Create it, or choose another output.")
+    present = _contents(path) if destination.is_folder else filter(is_there, (home / name for name in names))
+    existing = list(islice(present, len(names) + 1))  # one more is enough to refuse the folder
+    identities = {identity: source for source in inputs if (identity := _identity(source))}
+    for entry in (path, *existing):
+        if source := identities.get(_identity(entry) or (0, 0)):
+            relation = "is" if entry == path or not destination.is_folder else "holds"
+            message = f"The output {path} {relation} the input {source}, and inputs are never changed."
+            raise LorabakeError("output_exists", f"{message} Choose another output.")
+    if obstacle := _obstacle(destination, existing, names, is_output):
+        raise LorabakeError("output_exists", f"{obstacle}, so not even --force replaces it. Choose another output.")
+    if existing and not overwrite:
+        shown = path if destination.is_folder else existing[0]
+        raise LorabakeError("output_exists", f"{shown} exists. Replace it with --force, or choose another output.")
+    if not os.access(home, os.W_OK | os.X_OK):
+        raise LorabakeError("io_error", f"The folder {home} is not writable. Choose another output.")
+
+
+def _obstacle(
+    destination: Destination, existing: list[Path], names: Collection[str], is_output: Callable[[Path], bool]
+) -> str | None:
+    path = destination.path
+    if not destination.is_folder:
+        return next((f"{p} is not a plain file" for p in existing if p.exists() and not p.is_file()), None)
+    if is_there(path) and not path.is_dir():
+        return f"{path} is not a folder"
+    if existing and not any(map(is_output, existing)):
+        return f"The folder {path} is not empty, and is not an earlier output of lorabake"
+    foreign = [name for entry in existing if (name := entry.relative_to(path).as_posix()) not in names]
+    return f"The folder {path} holds {foreign[0]}, which this merge would not write" if foreign else None
+
+
+def _contents(folder: Path) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
+        if is_staging(entry) or entry.name == ".DS_Store" or entry.name.startswith("._"):  # macOS adds these
+            continue
+        if entry.is_symlink() or not entry.is_dir():
+            yield entry
+        else:
+            yield from _contents(entry)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    found = status(path, follow_links=True)
+    return (found.st_dev, found.st_ino) if found else None
+
+
+def _alone(parent: Path, role: str, place: Place) -> Destination:
+    if not place.folder:
+        return Destination(parent / place.weights[0], False, {role: place})
+    inner = [name.removeprefix(place.folder) for name in place.weights]
+    return Destination(parent / place.folder, True, {role: Place(place.format, inner, "")})
+
+
+def _places_in_folder(models: Mapping[str, OpenedModel], needs_gguf: bool) -> dict[str, Place]:
+    """Each model keeps its name; if two have the same, both get their role in front."""
+    counts = Counter(model.name.casefold() for model in models.values())
+    stems = {role: m.name if counts[m.name.casefold()] == 1 else f"{role}-{m.name}" for role, m in models.items()}
+    return {role: _natural_place(model, stems[role], needs_gguf) for role, model in models.items()}
+
+
+def _natural_place(model: OpenedModel, stem: str, needs_gguf: bool) -> Place:
+    chosen = _format(model, needs_gguf)
+    if chosen != model.view.format:
+        return Place(chosen, [f"{stem}.{chosen}"])
+    if model.view.is_folder:
+        return _folder_place(model, f"{stem}/")
+    suffix = model.path.suffix if model.path.suffix.lower() in MODEL_SUFFIXES else f".{chosen}"
+    return Place(chosen, Series(stem, len(model.parts), suffix).names() if model.parts[1:] else [stem + suffix])
+
+
+def _folder_place(model: OpenedModel, prefix: str) -> Place:
+    return Place("safetensors", [prefix + part.path.relative_to(model.path).as_posix() for part in model.parts], prefix)
+
+
+def _file_place(model: OpenedModel, name: str, chosen: Format) -> Place:
+    """A numbered name keeps the model's parts apart; any other joins them."""
+    series = Series.parse(name)
+    if not series:
+        return Place(chosen, [name])
+    if series.length != len(model.parts) or chosen != model.view.format:
+        message = f"{name} is the name of one of {series.length} parts, and the model has {len(model.parts)}"
+        raise LorabakeError("invalid_argument", f"{message} in {model.view.format}. Leave the numbers out.")
+    return Place(chosen, series.names())
+
+
+def _format(model: OpenedModel, needs_gguf: bool) -> Format:
+    return "gguf" if needs_gguf or model.view.format == "gguf" else "safetensors"

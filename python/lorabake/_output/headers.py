@@ -1,0 +1,90 @@
+"""The headers of output files, and where each tensor's bytes go behind them."""
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from lorabake._base.dtypes import byte_count, type_table
+from lorabake._models.files import Part
+
+# A GGUF key's new value: a string, a u32, a list of strings, or None to drop the key.
+MetadataEdits: TypeAlias = Mapping[str, str | int | list[str] | None]
+
+_GGUF_VERSION = 3
+_DEFAULT_ALIGNMENT = 32
+_U32, _I32, _STRING, _ARRAY = 4, 5, 8, 9
+_SPLIT_TENSORS = "split.tensors.count"
+
+
+class Entry(Protocol):
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+
+class Framing(NamedTuple):
+    """All of a file but its tensors' bytes. What lies between those is zero."""
+
+    header: bytes
+    offsets: dict[str, int]
+    size: int
+
+
+def frame_safetensors(entries: Sequence[Entry], metadata: Mapping[str, str]) -> Framing:
+    """A u64 length, JSON padded to 8 bytes, then the data with no gaps: wider types first, so that all is aligned."""
+    document: dict[str, object] = {"__metadata__": dict(metadata)}
+    starts, end = {}, 0
+    for entry in sorted(entries, key=lambda entry: -type_table()[entry.type].block_bytes):
+        starts[entry.name], end = end, end + byte_count(entry.type, entry.shape)
+        document[entry.name] = {"dtype": entry.type, "shape": entry.shape, "data_offsets": (starts[entry.name], end)}
+    text = json.dumps(document, separators=(",", ":")).encode()
+    header = _sized(text.ljust(_padded(len(text), 8)))
+    return Framing(header, {name: len(header) + start for name, start in starts.items()}, len(header) + end)
+
+
+def frame_gguf(
+    entries: Sequence[Entry], original: Part | None, edits: MetadataEdits, split_tensors: int | None = None
+) -> Framing:
+    """The original's key-value records byte for byte and in their order, but for `edits`; then the tensor records."""
+    alignment = original.header.alignment if original else _DEFAULT_ALIGNMENT
+    records = {key: original.source.read(at, size) for key, at, size in original.header.records} if original else {}
+    records |= {key: _record(key, value) for key, value in edits.items()}
+    if split_tensors is not None:
+        records[_SPLIT_TENSORS] = _string(_SPLIT_TENSORS) + struct.pack("<Ii", _I32, split_tensors)
+    kept = [record for record in records.values() if record]
+    pieces = [struct.pack("<4sIQQ", b"GGUF", _GGUF_VERSION, len(entries), len(kept)), *kept]
+    starts, end = {}, 0
+    for entry in entries:
+        starts[entry.name], end = end, end + _padded(byte_count(entry.type, entry.shape), alignment)
+        sizes = entry.shape[::-1] or (1,)  # fastest axis first; GGUF has no scalars
+        ggml_id = type_table()[entry.type].ggml_id
+        pieces += (
+            _string(entry.name),
+            struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, ggml_id, starts[entry.name]),
+        )
+    header = b"".join(pieces)
+    data = _padded(len(header), alignment)
+    return Framing(header, {name: data + start for name, start in starts.items()}, data + end)
+
+
+def _record(key: str, value: str | int | list[str] | None) -> bytes:
+    if value is None:
+        return b""
+    if isinstance(value, int):
+        return _string(key) + struct.pack("<II", _U32, value)
+    if isinstance(value, str):
+        return _string(key) + struct.pack("<I", _STRING) + _string(value)
+    return _string(key) + struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_string, value))
+
+
+def _string(text: str) -> bytes:
+    return _sized(text.encode(errors="replace"))
+
+
+def _sized(content: bytes) -> bytes:
+    return struct.pack("<Q", len(content)) + content
+
+
+def _padded(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment

@@ -1,0 +1,120 @@
+"""The record of what was merged into a file: one string of JSON under one metadata key.
+
+A string, because stable-diffusion.cpp's reader for files with 5-D tensors fails on arrays. No paths and no times, so
+that the same inputs give the same bytes anywhere.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from lorabake import _core
+from lorabake._base.errors import LorabakeError
+from lorabake._base.files import pieces
+from lorabake._base.json_files import parse_json
+from lorabake._merge.bind import Bound, BoundAdapter
+from lorabake._models.files import read_part
+from lorabake._models.view import ModelView
+
+KEY = "lorabake.merged"
+FORMAT_VERSION = 1
+
+_NO_HASH = "0" * 64
+
+
+def recorded(view: ModelView) -> list[dict[str, Any]]:
+    """The adapters that a model says it holds, oldest first. A damaged record counts as none."""
+    try:
+        record = parse_json(str(view.metadata.get(KEY, "{}")), KEY)
+    except LorabakeError:
+        return []
+    version, entries = record.get("version"), record.get("adapters")
+    if isinstance(version, int) and version > FORMAT_VERSION:  # a merge would overwrite what it cannot continue
+        problem = f"{view.label} was merged by a later lorabake, which records its adapters in version {version}"
+        raise LorabakeError("unsupported", f"{problem} of {KEY}. Upgrade lorabake.")
+    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+
+
+def is_output(path: Path) -> bool:
+    try:
+        return path.is_file() and KEY in read_part(path).header.metadata
+    except LorabakeError:
+        return False
+
+
+class Provenance:
+    """The records of one merge. Until the adapters are hashed, zeros stand in, so that the length is final."""
+
+    def __init__(self, bound: Bound, rounding: str) -> None:
+        self._bound, self._rounding = bound, rounding
+        self._hashes: dict[Path, str] = {}
+        self._is_cancelled = False
+
+    def text(self, view: ModelView) -> str:
+        """The model's earlier record, continued with the adapters that change it."""
+        entries = [*recorded(view), *map(self._entry, self._adapters_for(view))]
+        return json.dumps({"version": FORMAT_VERSION, "adapters": entries}, separators=(",", ":"))
+
+    def repeats(self, view: ModelView) -> list[str]:
+        """A warning for each adapter that the model already holds."""
+        return [
+            f"{view.label} already holds {opened.name}, at strength {earlier['strength']}. This merge adds it again."
+            for request, opened, _ in self._adapters_for(view)
+            for earlier in recorded(view)
+            if request.strength and earlier.get("strength") and earlier.get("sha256") == self._hash(opened.files[0])
+        ]
+
+    @contextmanager
+    def hashing(self) -> Iterator[None]:
+        """Hashes beside the work of the block, since a large adapter takes a second."""
+        thread = Thread(target=self._try_to_hash_all)
+        thread.start()
+        try:
+            yield
+            thread.join()
+        except BaseException:
+            self._is_cancelled = True
+            thread.join()
+            raise
+        self._hash_all()  # whatever stopped the thread is raised here
+
+    def _adapters_for(self, view: ModelView) -> Iterator[BoundAdapter]:
+        for index, adapter in enumerate(self._bound.adapters):
+            roles = {tensor.role for tensor in self._bound.touched.values() if index in tensor.adapters}
+            if view.role in roles or not roles:
+                yield adapter
+
+    def _entry(self, adapter: BoundAdapter) -> dict[str, Any]:
+        request, opened, _ = adapter
+        hashes = [self._hashes.get(path, _NO_HASH) for path in opened.files]
+        return {
+            "name": opened.name,
+            **dict(zip(("sha256", "config_sha256"), hashes, strict=False)),
+            "strength": request.strength,
+            **({"rules": request.rules} if request.rules else {}),
+            "rounding": self._rounding,
+            "lorabake": _core.__version__,
+        }
+
+    def _try_to_hash_all(self) -> None:
+        with suppress(OSError, LorabakeError):
+            self._hash_all()
+
+    def _hash_all(self) -> None:
+        for adapter in self._bound.adapters:
+            for path in adapter.opened.files:
+                self._hash(path)
+
+    def _hash(self, path: Path) -> str:
+        if path not in self._hashes:
+            digest = hashlib.sha256()
+            for piece in pieces(path):
+                if self._is_cancelled:
+                    raise LorabakeError("cancelled", "The merge was cancelled.")
+                digest.update(piece)
+            self._hashes[path] = digest.hexdigest()
+        return self._hashes[path]

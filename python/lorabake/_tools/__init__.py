@@ -1,0 +1,1 @@
+"""The jobs beside merging: verify, inspect, convert and layout."""

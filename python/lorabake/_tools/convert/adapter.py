@@ -1,0 +1,116 @@
+"""`lorabake convert`: which format is wanted, and what it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lorabake import _core
+from lorabake._adapters import OpenedAdapter
+from lorabake._base.adapter import Adapter
+from lorabake._base.errors import LorabakeError
+from lorabake._base.files import os_errors
+from lorabake._base.reports import UnmatchedKey
+from lorabake._merge.bases import open_bases
+from lorabake._merge.bind import NameMap, Preparation, bind
+from lorabake._models.files import Models, OpenedModel
+from lorabake._output.headers import Framing, frame_gguf, frame_safetensors
+from lorabake._output.writing import write_safely
+from lorabake._tools.convert import llama_cpp, self_contained
+from lorabake._tools.convert.frozen_tables import WithoutFrozenTables
+from lorabake._tools.convert.outputs import input_files, output_path, write_tensors
+
+
+@dataclass(frozen=True)
+class Conversion:
+    output: str
+    format: str
+    adapters: list[str]
+    tensors: int  # in the output
+    bytes_out: int
+    unmatched: list[UnmatchedKey]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Contents:
+    format: str
+    sources: Sequence[OpenedAdapter]
+    tensors: Sequence[_core.Tensor]
+    framing: Framing
+    unmatched: list[UnmatchedKey]
+    warnings: list[str]
+
+
+def convert_adapter(
+    adapters: Sequence[Adapter],
+    model: Models | None,
+    output: str | None,
+    *,
+    type: str | None = None,
+    name_map: NameMap = None,
+    skip_unmatched: bool = False,
+    overwrite: bool = False,
+) -> Conversion:
+    models = [] if model is None else list(open_bases(model, adapters).values())
+    suffix = output_path(output, "adapter.gguf").suffix.lower()
+    with os_errors("read the adapter"):
+        if suffix == ".gguf":
+            contents = _for_llama_cpp(adapters, models, type or "F32", name_map, skip_unmatched)
+        elif suffix == ".safetensors":
+            _check_is_plain_copy(adapters, type)
+            contents = _self_contained(adapters[0], models, name_map, skip_unmatched)
+        else:
+            raise LorabakeError("invalid_argument", f"The output {output} must end in .gguf or .safetensors.")
+    names = [source.name for source in contents.sources]
+    path = output_path(output, f"{'-'.join(names)}-lora.gguf")
+    inputs = [*input_files(models, name_map), *(p for source in contents.sources for p in source.files)]
+    size = contents.framing.size
+    with write_safely(path, overwrite=overwrite, inputs=inputs, size=size) as file:
+        write_tensors(file, contents.framing, contents.tensors)
+    return Conversion(
+        str(path), contents.format, names, len(contents.tensors), size, contents.unmatched, contents.warnings
+    )
+
+
+def _for_llama_cpp(
+    adapters: Sequence[Adapter], models: Sequence[OpenedModel], type: str, name_map: NameMap, skip_unmatched: bool
+) -> _Contents:
+    if len(models) != 1 or models[0].view.format != "gguf":
+        raise LorabakeError(
+            "invalid_argument",
+            "llama.cpp's adapters follow the layout of one GGUF model: give it with -m, in any quantization. "
+            "Or write a file that needs no model, with -o NAME.safetensors.",
+        )
+    view = models[0].view
+    bound = bind([view], adapters, name_map, skip_unmatched, preparation=WithoutFrozenTables())
+    sources = [adapter.opened for adapter in bound.adapters]
+    metadata = llama_cpp.metadata(bound, view, models[0].title)
+    tensors = llama_cpp.tensors(bound, view, type)
+    framing = frame_gguf(tensors, None, metadata)
+    return _Contents("llama.cpp (GGUF)", sources, tensors, framing, bound.unmatched, bound.warnings)
+
+
+def _check_is_plain_copy(adapters: Sequence[Adapter], type: str | None) -> None:
+    first = adapters[0]
+    if len(adapters) > 1 or first.strength != 1 or first.rules or first.role or type:
+        raise LorabakeError(
+            "invalid_argument",
+            "A safetensors output is one adapter as it was trained. Give strengths, rules, types and further "
+            "adapters when you merge it.",
+        )
+
+
+def _self_contained(
+    adapter: Adapter, models: Sequence[OpenedModel], name_map: NameMap, skip_unmatched: bool
+) -> _Contents:
+    if models:
+        views = [model.view for model in models]
+        bound = bind(views, [adapter], name_map, skip_unmatched)
+        opened = bound.adapters[0].opened
+        data = opened.resolve(bound.layout, views)
+    else:
+        opened = Preparation().open(adapter.source)
+        data = opened.resolve()
+        self_contained.check_needs_no_model(opened, data)
+    tensors = self_contained.tensors(opened, data)
+    framing = frame_safetensors(tensors, self_contained.metadata(opened))
+    return _Contents("safetensors", [opened], tensors, framing, [], opened.warnings)

@@ -1,0 +1,47 @@
+"""What an adapter or a model holds, as plain data. The command shows it."""
+
+from pathlib import Path
+
+from lorabake import _core
+from lorabake._adapters import OpenedAdapter
+from lorabake._base.errors import LorabakeError
+from lorabake._base.files import os_errors
+from lorabake._base.names import MODEL_CONFIGS
+from lorabake._merge.bind import NameMap, Preparation
+from lorabake._models.files import Models
+from lorabake._models.hub import locate
+from lorabake._tools.inspect.adapter import AdapterFacts, adapter_facts
+from lorabake._tools.inspect.model import ModelFacts, model_facts
+
+__all__ = ["AdapterFacts", "ModelFacts", "inspect"]
+
+
+def inspect(source: str, model: Models | None = None, name_map: NameMap = None) -> AdapterFacts | ModelFacts:
+    """Tells an adapter from a model by content. With `model`, the source must be an adapter, and is tried on it."""
+    path = locate(source, "input")
+    with os_errors(f"read {path}"):
+        try:
+            adapter = Preparation().open(path)
+        except LorabakeError as refusal:
+            if model is not None or refusal.code not in ("invalid_file", "not_found"):
+                raise
+            return _as_model(path, name_map, refusal)
+        if model is None and _is_model_with_some_factors(adapter):
+            return model_facts(path, name_map)
+        return adapter_facts(adapter, model, name_map)
+
+
+def _as_model(path: Path, name_map: NameMap, refusal_as_adapter: LorabakeError) -> ModelFacts:
+    try:
+        return model_facts(path, name_map)
+    except LorabakeError:
+        # Neither: give the reason that suits what it looks like.
+        if any((path / marker).exists() for marker in MODEL_CONFIGS) or path.suffix.lower() in (".gguf", ".json"):
+            raise
+        raise refusal_as_adapter from None
+
+
+def _is_model_with_some_factors(adapter: OpenedAdapter) -> bool:
+    """A few models have low-rank layers of their own."""
+    patches = sum(bool(_core.parse_key(tensor.name)[1]) for tensor in adapter.tensors)
+    return not adapter.convention and 10 * patches < len(adapter.tensors)

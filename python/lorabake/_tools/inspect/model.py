@@ -1,0 +1,86 @@
+"""The facts of a model, from its headers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from lorabake import _core, _families
+from lorabake._base.errors import LorabakeError
+from lorabake._merge.bases import open_bases
+from lorabake._merge.bind import NameMap
+from lorabake._models.files import open_models
+from lorabake._output.provenance import recorded
+
+
+@dataclass(frozen=True)
+class TypeShare:
+    type: str
+    tensors: int
+    weights: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    kind: Literal["model"]
+    name: str
+    path: str
+    format: str
+    files: int
+    bytes: int
+    family: str | None
+    components: list[str]
+    types: list[TypeShare]
+    tensors: list[StoredTensor]
+    merged: list[dict[str, Any]]  # the adapters that lorabake has merged into it
+    warnings: list[str]
+
+
+def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
+    models = list(open_models(path).values())
+    tensors = [tensor for model in models for tensor in model.view.tensors.values()]
+    try:
+        layout = _families.build_layout([model.view for model in open_bases(path, ()).values()], name_map)
+        warnings = list(layout.warnings)
+    except LorabakeError as refusal:
+        layout, warnings = None, [refusal.message]
+    try:
+        merged = [entry for model in models for entry in recorded(model.view)]
+    except LorabakeError as refusal:
+        merged, warnings = [], [*warnings, refusal.message]
+    return ModelFacts(
+        kind="model",
+        name=models[0].title,
+        path=str(path),
+        format="GGUF" if models[0].view.format == "gguf" else models[0].view.format,
+        files=sum(len(model.parts) for model in models),
+        bytes=sum(model.size for model in models),
+        family=layout.family if layout else None,
+        components=list(dict.fromkeys(part.name for part in (layout.components if layout else ()) if part.targets)),
+        types=type_shares(tensors),
+        tensors=[StoredTensor(tensor.name, tensor.type, tensor.shape) for tensor in tensors],
+        merged=merged,
+        warnings=warnings,
+    )
+
+
+def type_shares(tensors: Iterable[_core.Tensor]) -> list[TypeShare]:
+    """Largest first."""
+    by_type: dict[str, list[_core.Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        by_type[tensor.type].append(tensor)
+    shares = [
+        TypeShare(name, len(group), sum(math.prod(tensor.shape) for tensor in group), sum(t.nbytes for t in group))
+        for name, group in by_type.items()
+    ]
+    return sorted(shares, key=lambda share: -share.bytes)

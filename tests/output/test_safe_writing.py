@@ -1,0 +1,311 @@
+"""Whatever goes wrong, inputs and earlier outputs are intact and nothing half-written stays."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lorabake import LorabakeError, apply_lora
+from lorabake._cli.console import Console
+from support import command, fault_jobs, fault_sweep
+from support.files import lora_pair, read_tensors, write_peft
+from support.merging import (
+    HF_DOWN,
+    HF_UP,
+    INNER,
+    UP,
+    WIDTH,
+    contents,
+    hf_folder,
+    hf_tensors,
+    llama_gguf,
+    refusal,
+    up_adapter,
+)
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return up_adapter(tmp_path / "style")[0]
+
+
+@pytest.fixture(params=["file", "folder"])
+def job(request, tmp_path, adapter):
+    """Model, adapter and the output's name."""
+    if request.param == "file":
+        return llama_gguf(tmp_path / "base.gguf"), adapter, "out.gguf"
+    return hf_folder(tmp_path / "base", shards=3), adapter, "out"
+
+
+def run(tmp_path, job, **options):
+    return apply_lora(job[0], job[1], tmp_path / job[2], **options)
+
+
+def test_existing_output_is_replaced_only_on_request(tmp_path, job):
+    run(tmp_path, job)
+    first = contents(tmp_path)
+    assert "--force" in refusal(tmp_path, "output_exists", *job, strength=2)
+    assert "--force" in refusal(tmp_path, "output_exists", *job, dry_run=True)
+    run(tmp_path, job, strength=2, overwrite=True)
+    assert contents(tmp_path).keys() == first.keys()
+    assert contents(tmp_path) != first
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError, BrokenPipeError])
+@pytest.mark.parametrize("has_earlier_output", [False, True])
+def test_exception_from_progress_cancels_and_comes_back_unchanged(tmp_path, job, error, has_earlier_output):
+    def cancel(event):
+        raise error
+
+    if has_earlier_output:
+        run(tmp_path, job, strength=2)
+    before = contents(tmp_path)
+    with pytest.raises(error):
+        run(tmp_path, job, progress=cancel, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_failure_in_the_last_shard_leaves_no_folder(tmp_path):
+    base = hf_folder(tmp_path / "base", shards=3, tensors={k: v.astype(np.float16) for k, v in hf_tensors().items()})
+    tensors = lora_pair(HF_DOWN, WIDTH, INNER)[0] | lora_pair(HF_UP, INNER, WIDTH, deviation=1000)[0]
+    assert "up_proj" in refusal(tmp_path, "overflow", base, write_peft(tmp_path / "huge", tensors, r=4), "out")
+
+
+def test_full_disk_is_seen_up_front(tmp_path, job, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    for dry_run in (False, True):
+        assert "0.1 MB free" in refusal(tmp_path, "io_error", *job, dry_run=dry_run)
+
+
+def test_read_only_folder_is_seen_up_front(tmp_path, job, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda _, mode: not mode & os.W_OK)  # permissions would not stop root
+    for dry_run in (False, True):
+        assert "not writable" in refusal(tmp_path, "io_error", *job, dry_run=dry_run)
+
+
+def test_error_at_the_flush(tmp_path, job, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    run(tmp_path, job, strength=2)
+    monkeypatch.setattr(os, "fsync", fail)
+    assert "No space left" in refusal(tmp_path, "io_error", *job, overwrite=True)
+
+
+@pytest.mark.parametrize("failing_move", range(10))
+def test_failure_while_swapping_restores_the_earlier_folder(tmp_path, adapter, monkeypatch, failing_move):
+    job = hf_folder(tmp_path / "base", shards=3), adapter, "out"
+    run(tmp_path, job, strength=2)
+    rename, moves = Path.rename, iter(range(100))
+
+    def flaky(source, target):
+        if next(moves) == failing_move:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", flaky)
+    refusal(tmp_path, "io_error", *job, overwrite=True)
+
+
+def test_earlier_output_survives_even_a_failed_restoration(tmp_path, adapter, monkeypatch):
+    job = hf_folder(tmp_path / "base"), adapter, "out"
+    earlier = (run(tmp_path, job, strength=2).output / "model.safetensors").read_bytes()
+    rename = Path.rename
+
+    def only_into_staging(source, target):
+        if target.parent.name == "out":
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", only_into_staging)
+    for _ in range(2):
+        with pytest.raises(LorabakeError):
+            run(tmp_path, job, overwrite=True)
+        assert earlier in contents(tmp_path).values()
+    monkeypatch.undo()
+    with pytest.raises(LorabakeError, match="--force"):
+        run(tmp_path, job)
+    assert (tmp_path / "out" / "model.safetensors").read_bytes() == earlier
+
+
+@pytest.fixture
+def half_swapped(tmp_path, adapter, monkeypatch):
+    """An earlier output whose replacement was cut off after its config had come, and before its weights had."""
+    job = hf_folder(tmp_path / "base"), adapter, "out"
+    earlier = contents(run(tmp_path, job, strength=2).output)
+    rename, moves = Path.rename, iter(range(100))
+
+    def three_moves(source, target):
+        if next(moves) >= 3:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return rename(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", three_moves)
+        with pytest.raises(LorabakeError):
+            run(tmp_path, job, overwrite=True)
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["config.json"]
+    return job, earlier
+
+
+def test_dry_run_puts_an_earlier_output_back(tmp_path, half_swapped):
+    job, earlier = half_swapped
+    run(tmp_path, job, dry_run=True, overwrite=True)
+    assert contents(tmp_path / "out") == earlier
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_recovery_spares_what_the_user_has_put_there_since(tmp_path, half_swapped, name):
+    job, earlier = half_swapped
+    (tmp_path / "out" / name).write_text("mine")
+    assert ".partial" in refusal(tmp_path, "io_error", *job, overwrite=True)
+    (tmp_path / "out" / name).unlink()
+    run(tmp_path, job, dry_run=True, overwrite=True)
+    assert contents(tmp_path / "out") == earlier
+
+
+@pytest.mark.parametrize("journal", ["", "[]", '{"../base": {}}'])
+def test_damaged_journal_moves_nothing(tmp_path, half_swapped, journal):
+    next(tmp_path.glob("out/*/journal")).write_text(journal)
+    assert "journal is damaged" in refusal(tmp_path, "io_error", *half_swapped[0], overwrite=True)
+
+
+def test_leftover_that_holds_an_input_stays(tmp_path, adapter):
+    (rescued := tmp_path / ".lorabake-00000001.partial" / "old").mkdir(parents=True)
+    base = llama_gguf(rescued / "base.gguf")
+    apply_lora(base, adapter, tmp_path / "out.gguf")
+    assert UP in read_tensors(base)
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("victim", ["base.gguf", "style/adapter_model.safetensors", "style/adapter_config.json"])
+def test_output_that_is_an_input(tmp_path, adapter, link, victim):
+    base = llama_gguf(tmp_path / "base.gguf")
+    if link:
+        link(tmp_path / victim, tmp_path / "link.gguf")
+    elif victim.endswith(".safetensors"):
+        base = hf_folder(tmp_path / "base")
+    output = "link.gguf" if link else victim
+    assert "inputs are never changed" in refusal(tmp_path, "output_exists", base, adapter, output, overwrite=True)
+
+
+def test_output_folder_that_is_or_holds_an_input(tmp_path, adapter):
+    merged = apply_lora(hf_folder(tmp_path / "base"), adapter, tmp_path / "merged").output
+    assert "is the input" in refusal(tmp_path, "output_exists", merged, adapter, "merged", overwrite=True)
+    assert "holds the input" in refusal(tmp_path, "output_exists", merged, adapter, ".", overwrite=True)
+    message = refusal(tmp_path, "output_exists", merged, adapter, "merged/model.safetensors", overwrite=True)
+    assert "is the input" in message
+
+
+def test_overwrite_replaces_a_link_and_not_what_it_points_to(tmp_path, adapter):
+    (tmp_path / "blob").write_text("someone else's")
+    (tmp_path / "out.gguf").symlink_to("blob")
+    output = apply_lora(llama_gguf(tmp_path / "base.gguf"), adapter, tmp_path / "out.gguf", overwrite=True).output
+    assert UP in read_tensors(output)
+    assert (tmp_path / "blob").read_text() == "someone else's"
+
+
+def test_overwrite_spares_a_folder_that_is_not_just_an_earlier_output(tmp_path, adapter):
+    base = hf_folder(tmp_path / "base")
+    hf_folder(tmp_path / "download")
+    assert "not an earlier output" in refusal(tmp_path, "output_exists", base, adapter, "download", overwrite=True)
+    (apply_lora(base, adapter, tmp_path / "out").output / "notes.txt").write_text("mine")
+    assert "notes.txt" in refusal(tmp_path, "output_exists", base, adapter, "out", overwrite=True)
+    (tmp_path / "file").write_text("mine")
+    assert "not a folder" in refusal(tmp_path, "output_exists", base, adapter, "file", overwrite=True)
+
+
+def test_empty_folder_is_filled_in_place(tmp_path, adapter):
+    (tmp_path / "out").mkdir()
+    inode = (tmp_path / "out").stat().st_ino
+    output = apply_lora(hf_folder(tmp_path / "base"), adapter, tmp_path / "out").output
+    assert (output.stat().st_ino, set(contents(output))) == (inode, {"config.json", "model.safetensors"})
+
+
+def test_missing_parent_folder(tmp_path, job):
+    assert "nowhere does not exist" in refusal(tmp_path, "not_found", job[0], job[1], f"nowhere/{job[2]}")
+
+
+def test_second_run_for_one_output_is_refused_and_the_first_completes(tmp_path, job):
+    codes = []
+
+    def start_another(event):
+        with pytest.raises(LorabakeError, match="Another run") as caught:
+            run(tmp_path, job, overwrite=True)
+        codes.append(caught.value.code)
+
+    assert run(tmp_path, job, progress=start_another).output.exists()
+    assert set(codes) == {"output_exists"}
+
+
+def test_file_that_appears_during_the_merge_is_not_replaced(tmp_path, job):
+    with pytest.raises(LorabakeError, match="appeared"):
+        run(tmp_path, job, progress=lambda _: (tmp_path / job[2]).write_text("mine"))
+    assert (tmp_path / job[2]).read_text() == "mine"
+
+
+def test_file_put_into_an_earlier_output_during_the_merge_is_kept(tmp_path, adapter):
+    (hf_folder(tmp_path / "base") / "extras").mkdir()
+    (tmp_path / "base" / "extras" / "voices.txt").write_text("theirs")
+    job = tmp_path / "base", adapter, "out"
+    notes = run(tmp_path, job).output / "extras" / "notes.txt"
+    with pytest.raises(LorabakeError, match=r"notes\.txt"):
+        run(tmp_path, job, overwrite=True, progress=lambda _: notes.write_text("mine"))
+    assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize("victim", ["base/model.safetensors", "base/config.json", "style/adapter_model.safetensors"])
+@pytest.mark.parametrize("kept_share", [0.5, 1])
+def test_input_that_is_written_during_the_merge(tmp_path, adapter, victim, kept_share):
+    base = hf_folder(tmp_path / "base")
+    content = (tmp_path / victim).read_bytes()
+    os.utime(tmp_path / victim, (1e9, 1e9))  # a file system's clock is coarser than this test is long
+
+    def rewrite(event):
+        if event.done == 0:
+            (tmp_path / victim).write_bytes(content[: int(len(content) * kept_share)])
+
+    with pytest.raises(LorabakeError, match=rf"{Path(victim).name} (changed|became shorter)"):
+        apply_lora(base, adapter, tmp_path / "out", progress=rewrite)
+    assert {path.name for path in tmp_path.iterdir()} == {"base", "style"}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it compiles a library to preload")
+def test_kill_at_any_point_of_replacing_a_split(tmp_path):
+    """`pytest --faults` does this for every fault and every kind of output."""
+    arguments = fault_jobs.set_up(tmp_path, fault_jobs.split, replaces=True)
+    injected = fault_sweep.sweep(fault_sweep.build_shim(tmp_path), names=["SIGKILL"], **arguments)
+    assert injected["SIGKILL"].count("rename") == 4
+
+
+def test_command_still_stops_after_python_has_dropped_a_signal(tmp_path, job, monkeypatch):
+    class Finaliser:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def interrupt_twice(_console, _event):
+        Finaliser()
+        signal.raise_signal(signal.SIGTERM)
+
+    dropped = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: dropped.append(report.exc_type))
+    monkeypatch.setattr(Console, "progress", interrupt_twice)
+    before = contents(tmp_path)
+    assert command.run("-m", job[0], "--lora", job[1], "-o", tmp_path / job[2]).status == 143
+    assert (len(dropped), contents(tmp_path)) == (1, before)
+
+
+def test_killed_run_leaves_no_output_and_the_next_run_clears_up(tmp_path, job):
+    before = set(tmp_path.iterdir())
+    script = "import os, sys, lorabake; lorabake.apply_lora(*sys.argv[1:], progress=lambda _: os._exit(9))"
+    assert subprocess.run([sys.executable, "-c", script, *job[:2], tmp_path / "killed"], check=False).returncode == 9
+    assert [path.suffix for path in set(tmp_path.iterdir()) - before] == [".partial"]
+    output = run(tmp_path, job).output
+    assert set(tmp_path.iterdir()) == before | {output}
