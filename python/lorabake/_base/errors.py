@@ -1,7 +1,10 @@
 """The one exception that lorabake raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
+from lorabake._base.remedies import FrontEnd, Message, worded
 from lorabake._base.text import displayable
 
 # The same words as csrc/base/error.h, which raises most of them.
@@ -29,11 +32,30 @@ ErrorCode = Literal[
 class LorabakeError(Exception):
     """A refusal or a failure. The message names the cause and the remedy; `code` is stable, for programs."""
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
-        message = displayable(message)  # it quotes strangers' files, and a traceback would print it as it is
-        super().__init__(code, message)
+    def __init__(self, code: ErrorCode, message: Message) -> None:
         self.code = code
-        self.message = message
+        self._unworded = message
+        self._word_for("files")
 
     def __str__(self) -> str:
         return self.message
+
+    def _word_for(self, front_end: FrontEnd) -> None:
+        # It quotes strangers' files, and a traceback would print it as it is.
+        self.message = displayable(worded(self._unworded, front_end))
+        self.args = (self.code, self.message)
+
+
+def unworded(error: LorabakeError) -> Message:
+    """An error's message with its remedies as codes, for building another message on it."""
+    return error._unworded
+
+
+@contextmanager
+def errors_worded_for(front_end: FrontEnd) -> Iterator[None]:
+    """Errors that leave the block name their remedies in this front end's words."""
+    try:
+        yield
+    except LorabakeError as error:
+        error._word_for(front_end)
+        raise

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from lorabake._base.errors import LorabakeError
+from lorabake._base.errors import LorabakeError, errors_worded_for
 from lorabake._cli.console import EXIT_BY_SIGNAL, EXIT_FAILURE, EXIT_USAGE, Console
 from lorabake._cli.parser import build_parser, split_command
 
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command, rest = split_command(sys.argv[1:] if arguments is None else arguments)
     console = Console.for_arguments(rest)
     try:
-        with _signals_interrupt():
+        with _signals_interrupt(), errors_worded_for("command"):
             return _run(command, rest, console)
     except KeyboardInterrupt as interrupt:
         console.error(LorabakeError("cancelled", "Interrupted."))

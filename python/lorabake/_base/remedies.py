@@ -1,0 +1,103 @@
+"""What a user can do about a problem, as codes, and each front end's words for them.
+
+The code that finds a problem does not know who called, so it names no flag and no argument: it returns or raises
+`advise(problem, Remedy(code))`. The C library words the core's codes itself.
+"""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+# The command; Python's functions on files; Python's functions on arrays in memory.
+FrontEnd: TypeAlias = Literal["command", "files", "arrays"]
+
+
+class Wording(NamedTuple):
+    """An imperative phrase for each front end. `{}` stands for the remedy's value, and `{flag}` for it with hyphens."""
+
+    command: str
+    files: str
+    arrays: str | None = None  # if it differs from `files`
+
+
+_TO_A_FILE = "merge into a file with apply_lora"
+
+WORDINGS = {
+    # Types and rounding
+    "merged_type": Wording("use --merged-type {}", 'use merged_type="{}"', f'{_TO_A_FILE} and merged_type="{{}}"'),
+    "wider_type": Wording(
+        "choose a wider type with --merged-type",
+        "choose a wider type with merged_type=",
+        "load the model in a wider type",
+    ),
+    "type": Wording("use --type {}", 'use type="{}"', f'{_TO_A_FILE} and type="{{}}"'),
+    "type_rules": Wording("mix types with --tensor-type-rules", "mix types with tensor_type_rules="),
+    "auto_rounding": Wording("use --rounding auto", 'use rounding="auto"'),
+    "imatrix": Wording("give an importance matrix with --imatrix", "give an importance matrix with imatrix="),
+    # Inputs
+    "swap_inputs": Wording(
+        "if model and adapter were swapped, give the model with -m and the adapter with --lora",
+        "if model and adapter were swapped, give the model first",
+        "give the model's arrays first, and the adapter's path second",
+    ),
+    "give_model": Wording("give that model with --{flag}", 'give that model too, under the role "{}"'),
+    "adapter_role": Wording("confine the adapter with --role {}", 'confine the adapter with Adapter(role="{}")'),
+    "rules": Wording("use --rules '{}'", "give the Adapter the rules {}"),
+    "list_tensors": Wording(
+        "see the model's names with `lorabake inspect MODEL -v`",
+        "see the model's names in the report of a merge without rules",
+        "compare it with the keys of the weights",
+    ),
+    "skip_unmatched": Wording("merge the rest with --skip-unmatched", "merge the rest with skip_unmatched=True"),
+    "name_map": Wording("describe the model with --name-map", "describe the model with name_map="),
+    "tokenizer_from": Wording(
+        "take the tokenizer with --tokenizer-from {}",
+        'take the tokenizer with tokenizer_from="{}"',
+        f'{_TO_A_FILE} and tokenizer_from="{{}}"',
+    ),
+    # Running and writing
+    "cpu_backend": Wording("use --backend cpu", 'use backend="cpu"'),
+    "overwrite": Wording("replace it with --force", "replace it with overwrite=True"),
+}
+
+
+class Remedy(NamedTuple):
+    code: str  # a key of WORDINGS
+    value: str = ""
+
+    def worded(self, front_end: FrontEnd) -> str:
+        wording = WORDINGS[self.code]
+        phrase: str = getattr(wording, front_end) or wording.files
+        # stable-diffusion.cpp spells its encoders' flags with underscores, and the command takes both.
+        return phrase.format(self.value, flag=self.value.replace("_", "-"))
+
+
+class Advice(NamedTuple):
+    """A problem and the alternative ways out of it. A remedy that is text reads the same in every front end."""
+
+    problem: str
+    remedies: tuple[Remedy | str, ...]
+
+    def __str__(self) -> str:
+        return worded(self, "files")
+
+
+Message: TypeAlias = str | Advice
+
+
+def advise(problem: Message, *remedies: Remedy | str) -> Advice:
+    """`problem` needs no full stop, and remedies start in lower case. They join any that `problem` has already."""
+    if isinstance(problem, Advice):
+        return Advice(problem.problem, (*problem.remedies, *remedies))
+    return Advice(problem, remedies)
+
+
+def prefixed(preface: str, message: Message) -> Message:
+    """The message behind a preface, with its remedies still as codes."""
+    return message._replace(problem=preface + message.problem) if isinstance(message, Advice) else preface + message
+
+
+def worded(message: Message, front_end: FrontEnd) -> str:
+    if isinstance(message, str):
+        return message
+    problem = message.problem.removesuffix(".")
+    ways = ", or ".join(way if isinstance(way, str) else way.worded(front_end) for way in message.remedies)
+    return f"{problem}. {ways[0].upper()}{ways[1:]}." if ways else f"{problem}."
