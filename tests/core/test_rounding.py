@@ -21,13 +21,13 @@ ROUNDINGS = ["auto", "nearest", "stochastic"]
 
 
 def repeated(type_name, rows, repeats):
-    """Each block many times over, so that it is rounded with many draws."""
+    """Each block many times over, so that it is rounded with many random numbers."""
     data = tensor("", rows, type_name).read() * repeats
     return _core.Tensor("x.weight", type_name, (len(rows) * repeats, rows.shape[1]), _core.Source.memory(data))
 
 
 def typical_step(type_name, weights):
-    """An even grid's error has the deviation step / √12."""
+    """A uniform quantizer's error has the deviation step / √12."""
     return np.sqrt(12) * np.std(values_of(tensor("", weights, type_name)) - weights)
 
 
@@ -83,7 +83,7 @@ def test_threads_change_no_byte_and_no_figure(type_name):
     assert len({(merged.data, merged.result.share.kept, merged.result.noise) for merged in results}) == 1
 
 
-def test_a_second_merge_draws_anew():
+def test_a_second_merge_gets_other_random_numbers():
     first = tensor("x.weight", normal(0, 256, 512), "Q4_0")
     pair, _ = lora_pair("x", 256, 512, deviation=0.007)
     once = merge_one(first, pair, rounding="stochastic")

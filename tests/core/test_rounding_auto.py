@@ -11,7 +11,7 @@ TYPES = [*TUNED_BLOCK_TYPES, *UNEVEN_BLOCK_TYPES]
 
 
 def quantized(type_name, repeats=1):
-    """Sixteen rows, repeated to spare ggml's slow quantizers, and the typical step of their grid."""
+    """Sixteen rows, repeated to spare ggml's slow quantizers, and their typical quantization step."""
     weights = normal(0, 16, 1024)
     stored = tensor("x.weight", weights, type_name)
     step = np.sqrt(12) * np.std(values_of(stored) - weights)
@@ -42,7 +42,7 @@ def noise(movement, change):
 @pytest.mark.parametrize("type_name", TYPES)
 def test_no_dead_zone_and_no_jump_from_strength_a_twentieth_to_four(type_name):
     stored, step = quantized(type_name, repeats=8)
-    # Any least-error fit to four levels shrinks its target by several per cent, ggml's too.
+    # Any least-error fit to four quants shrinks its target by several per cent, ggml's too.
     tolerance = 0.09 if type_name == "Q2_K" else 0.04
     for strength in np.geomspace(0.05, 4, 12):
         change = low_rank(stored.shape, strength * step / 2)
@@ -146,7 +146,7 @@ def test_a_change_of_a_hundredth_of_the_weights_survives_in_the_outputs(strength
 
 
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q4_1", "Q4_K", "Q5_K", "Q6_K"])
-def test_a_fresh_grid_does_not_hang_on_the_last_bit(type_name):
+def test_requantizing_does_not_depend_on_the_last_bit(type_name):
     """Or processors that sum in different orders would give visibly different files."""
     stored, change = tensor("x.weight", normal(0, 256, 1024), type_name), normal(1, 256, 1024)
     first, second = (merge_one(stored, {"x.diff": one}).values for one in (change, np.nextafter(change, np.inf)))
