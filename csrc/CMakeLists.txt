@@ -10,10 +10,7 @@ target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
      base/*.cpp formats/*.cpp layout/*.cpp quant/*.cpp device/*.cpp adapter/*.cpp checks/*.cpp merge/*.cpp output/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/quant/kernels/kernels\\.cpp$") # compiled below
-if(LORABAKE_TEST_HOOKS)
-  list(FILTER core_sources EXCLUDE REGEX "/base/no_hooks\\.cpp$")
-endif()
+list(FILTER core_sources EXCLUDE REGEX "/(quant/kernels/kernels|base/no_hooks)\\.cpp$") # compiled below
 add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources})
 target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
 
@@ -82,6 +79,11 @@ if(LORABAKE_LIBRARY)
   add_subdirectory(c_api)
 endif()
 
+# A target in every build, so that clang-tidy finds its compile command even where it is not linked.
+add_library(lorabake-no-hooks OBJECT EXCLUDE_FROM_ALL base/no_hooks.cpp)
+target_link_libraries(lorabake-no-hooks PRIVATE lorabake-settings)
 if(LORABAKE_TEST_HOOKS)
   add_subdirectory(../tests/hooks hooks)
+else()
+  target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-no-hooks>)
 endif()

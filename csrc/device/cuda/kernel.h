@@ -226,8 +226,10 @@ using KernelFor = std::conditional_t<HasBlocks<Format>, BlockKernel<Format>, Flo
 template <class Visit>
 void dispatch(const Launch& launch, Visit visit) {
   int type = 0;
+  // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type
 #define LORABAKE_VISIT(Format) \
   if (type++ == launch.type) visit(Geometry<KernelFor<Format>>());
+  // NOLINTEND(bugprone-macro-parentheses)
   LORABAKE_FUSED_TYPES(LORABAKE_VISIT)
 #undef LORABAKE_VISIT
 }
