@@ -8,9 +8,11 @@ GGUF_EMBEDDING = "token_embd.weight"
 GGUF_HEAD = "output.weight"
 TOKEN_TABLES = (GGUF_EMBEDDING, GGUF_HEAD)
 
-# Metadata keys. The first two are only the start of one.
+# The starts of metadata keys.
 ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
 ROTATION_KEY = "prism.hadamard."
+# Whole metadata keys.
+ARCHITECTURE_KEY = "general.architecture"
 DIFFUSERS_CONFIG_KEY = "lora_adapter_metadata"
 # Our own, in the header of an adapter that `lorabake convert` wrote. The C library checks it too.
 ADAPTER_VERSION_KEY, ADAPTER_VERSION = "lorabake.adapter_version", "1"

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from lorabake import _core
 from lorabake._base.names import PEFT_PREFIX
-from lorabake._families.diffusion.shapes import recorded_shape
 from lorabake._families.layout import Component
 from lorabake._families.placements import Parameters, add_aliases, named_targets, whole
 from lorabake._models.view import ModelView
@@ -33,8 +32,8 @@ _ATTENTION_PARAMETERS = {".in_proj_weight": ".weight", ".in_proj_bias": ".bias"}
 
 def own_parameters(view: ModelView) -> Parameters:
     parameters: Parameters = {}
-    for name, tensor in view.tensors.items():
-        shape = recorded_shape(view, name, tensor.shape)
+    for name in view.tensors:
+        shape = view.original_shape(name)
         is_stack = len(shape) == 3 and 0 not in shape and _EXPERT_STACK.search(name) is not None
         parameters[name] = whole(name, shape, is_stack)
     return parameters

@@ -12,7 +12,7 @@ from lorabake._base.names import TOKEN_TABLES
 from lorabake._base.patterns import Rule
 from lorabake._base.text import first_of
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
-from lorabake._models.view import MAIN_ROLE, ModelView
+from lorabake._models.view import ModelView
 from lorabake._output.destination import Place
 
 FLOATS = ("F32", "F16", "BF16")
@@ -27,8 +27,6 @@ _LLAMA_CPP_EXCLUDED = re.compile(
     r"(?<!weight)$|_norm\.|ffn_gate_inp|ffn_router|_gate_tid2eid|engram_gate|position_embd|pos_embd|token_types|conv"
     r"|patch_embd|altup|laurel|per_layer_model_proj|time_mix_(first|[wvag][012]|decay_w|lerp)|rel_b|rel_pos|indexer\."
 )
-_LLAMA_CPP_NAME = re.compile(r"(enc\.|dec\.|v\.|a\.[\w.]*)?blk\.\d|token_embd\.|output\.weight")
-_LANGUAGE_NAME = re.compile(r"(\w+\.){0,2}(embed_tokens|lm_head|wte|word_embeddings)\.|model\.layers\.\d|h\.\d")
 
 # llama-quantize's substitutes for a row that does not fit a block. After them comes F16.
 _SMALLER_BLOCKS = {
@@ -84,13 +82,13 @@ def check_format(view: ModelView, place: Place, request: TypeRequest) -> None:
             raise LorabakeError("invalid_argument", f"A {place.format} file cannot hold {name}. {remedy}.")
     if place.format == view.format:
         return
-    if place.format == "gguf" and _is_language_model(view):
+    if place.format == "gguf" and view.kind == "transformers":
         raise LorabakeError(
             "unsupported",
             f"{view.label} is a Hugging Face model, and making a GGUF of it is the job of llama.cpp's "
             "convert_hf_to_gguf.py. Merge into a folder and convert that, or convert first and merge into the GGUF.",
         )
-    if place.format == "safetensors" and _is_for_llama_cpp(view):
+    if place.format == "safetensors" and view.kind == "llama.cpp":
         raise LorabakeError(
             "unsupported",
             f"{view.label} has llama.cpp's tensor names and row orders, which nothing reads from safetensors. "
@@ -102,7 +100,7 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
     if not request.names and not plan.is_converted:
         return
     view = plan.model.view
-    for_llama_cpp, is_language = _is_for_llama_cpp(view), _is_language_model(view)
+    for_llama_cpp, is_language = view.kind == "llama.cpp", view.kind == "transformers"
     misfits = []
     for tensor in plan.tensors.values():
         wanted, is_final = request.wanted(tensor.name)
@@ -195,18 +193,6 @@ def _widened_for(plan: ModelPlan, tensor: PlannedTensor) -> str:
         problem = f"{tensor.name} of {plan.model.view.label} is {tensor.type}, which {plan.place.format} cannot hold"
         raise LorabakeError("unsupported", f"{problem}. Keep the output in {plan.model.view.format}.")
     return "F16"
-
-
-def _is_for_llama_cpp(view: ModelView) -> bool:
-    return view.format == "gguf" and any(map(_LLAMA_CPP_NAME.match, view.tensors))
-
-
-def _is_language_model(view: ModelView) -> bool:
-    """As opposed to a denoiser, or a text encoder that is given as one."""
-    if view.role not in (MAIN_ROLE, "mmproj") or view.format == "gguf":
-        return False
-    is_transformers = any(key in view.config for key in ("architectures", "architecture", "model_type"))
-    return ("_class_name" not in view.config and is_transformers) or any(map(_LANGUAGE_NAME.match, view.tensors))
 
 
 def _type_name(given: str, flag: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
@@ -87,13 +87,9 @@ def _view(
     metadata: dict[str, Any],
     config: dict[str, Any],
 ) -> ModelView:
-    if array_metadata.ARCHITECTURE not in metadata and array_metadata.has_gguf_names(arrays):
-        metadata = array_metadata.converted_metadata(config) | metadata
-    array_metadata.check_head_counts(arrays, metadata, config)
     if any(len(resident.sharing.aliases((role, name))) > 1 for name in arrays):
         config = {"tie_word_embeddings": True} | config  # so that the layout looks whether the head is one of them
-    kind: Literal["gguf", "memory"] = "gguf" if array_metadata.ARCHITECTURE in metadata else "memory"
-    view = ModelView(role, label, kind, resident.bases[role], metadata, config)
+    view = array_metadata.completed(ModelView(role, label, "memory", resident.bases[role], metadata, config))
     check_base(view, ())
     return view
 

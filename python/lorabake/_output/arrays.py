@@ -11,7 +11,6 @@ from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
 from lorabake._base.reports import Report, TensorReport
-from lorabake._families.language import array_metadata
 from lorabake._merge import fp8, imatrix, scales
 from lorabake._merge.bases import backend_name, check_choice, thread_count
 from lorabake._merge.bind import Bound, NameMap, Preparation, bind
@@ -63,7 +62,7 @@ def bind_resident(
         with os_errors("read the adapters"):
             return bind(resident.views, adapters, settings.name_map, settings.skip_unmatched, preparation=preparation)
     except LorabakeError as error:
-        is_blind = any(view.format != "gguf" and array_metadata.has_gguf_names(view.tensors) for view in resident.views)
+        is_blind = any(view.format != "gguf" and view.kind == "llama.cpp" for view in resident.views)
         if is_blind and error.code in ("wrong_model", "unmatched_keys"):
             raise LorabakeError(error.code, f"{error.message} {_NO_METADATA}") from None
         raise

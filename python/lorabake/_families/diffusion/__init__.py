@@ -48,7 +48,7 @@ def build_layout(views: Sequence[ModelView]) -> Layout | None:
     return Layout(
         family.name,
         [*present, *absent],
-        architecture=_language_architecture(views[0]) if len(views) == 1 else None,
+        architecture=views[0].llama_cpp_architecture if len(views) == 1 else None,
         has_denoiser=bool(denoisers),
         is_generic=family.name == UNKNOWN.name,
         mismatch_advice=_ONLY_HIGH_NOISE if [part.role for part in denoisers] == [HIGH_NOISE_ROLE] else None,
@@ -58,7 +58,7 @@ def build_layout(views: Sequence[ModelView]) -> Layout | None:
 
 def as_text_encoder(layout: Layout, views: Sequence[ModelView]) -> Layout:
     """Lets a whole T5 or CLIP model take the adapters of pipelines that use its text encoder. Others stay as is."""
-    if len(views) != 1 or _language_architecture(views[0]) not in (None, "t5"):
+    if len(views) != 1 or views[0].llama_cpp_architecture not in (None, "t5"):
         return layout
     shapes = {name: tensor.shape for name, tensor in views[0].tensors.items()}
     key = encoder_slot(shapes)
@@ -70,15 +70,8 @@ def as_text_encoder(layout: Layout, views: Sequence[ModelView]) -> Layout:
     return replace(layout, components=[*layout.components, encoder, *absent, components.absent_denoiser(list(shapes))])
 
 
-def _language_architecture(view: ModelView) -> str | None:
-    """None for a denoiser's GGUF, which may name an architecture too but has no block count."""
-    architecture = view.metadata.get("general.architecture")
-    is_from_llama_cpp = f"{architecture}.block_count" in view.metadata or architecture in ("t5", "t5encoder")
-    return str(architecture) if is_from_llama_cpp else None
-
-
 def _is_language_gguf(view: ModelView) -> bool:
-    return view.role == MAIN_ROLE and _language_architecture(view) not in (None, "t5encoder")
+    return view.role == MAIN_ROLE and view.llama_cpp_architecture not in (None, "t5encoder")
 
 
 def _encoder_components(parts: Sequence[Part], expected: Sequence[Slot]) -> list[Component]:

@@ -7,7 +7,6 @@ from lorabake._base.errors import LorabakeError
 from lorabake._families.diffusion.prefixes import CERTAIN_STORED_PREFIXES, STORED_PREFIXES
 from lorabake._families.diffusion.recognition import model_family
 from lorabake._families.diffusion.schema import Family, Shape
-from lorabake._families.diffusion.shapes import logical_shapes
 from lorabake._families.diffusion.tables.other import UNKNOWN
 from lorabake._families.diffusion.tables.text_encoders import CLIP, SLOTS, T5
 from lorabake._models.view import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
@@ -36,7 +35,7 @@ class Contents(NamedTuple):
 
 
 def find_parts(view: ModelView) -> Contents:
-    rest = logical_shapes(view)
+    rest = _trained_shapes(view)
     parts = []
     # Longest first, since `te.` begins `te.1.`.
     for prefix in sorted(_STORED_ENCODERS, key=len, reverse=True):
@@ -63,6 +62,24 @@ def encoder_slot(shapes: Mapping[str, Shape]) -> str | None:
     return "clip_g" if (_CLIP_G_WIDTH,) in widths else "clip_l"
 
 
+def _trained_shapes(view: ModelView) -> dict[str, Shape]:
+    """The shapes that the parameters had in training, which GGUF writers change while keeping the elements in order."""
+    shapes = {name: view.original_shape(name) for name in view.tensors}
+    return {name: _before_folding(name, shapes) for name in shapes}
+
+
+def _before_folding(name: str, shapes: Mapping[str, Shape]) -> Shape:
+    """`[out, in, t, y, x]` where stable-diffusion.cpp stores `[out·in, t, y, x]`. The bias tells `out`."""
+    shape = shapes[name]
+    if len(shape) != 4 or not name.endswith(".weight"):
+        return shape
+    bias = shapes.get(name.removesuffix("weight") + "bias", ())
+    # A transposed convolution is `[in, out, y, x]`, and its bias as long as its second axis.
+    if len(bias) != 1 or bias[0] in (0, shape[0], shape[1]) or shape[0] % bias[0]:
+        return shape
+    return (bias[0], shape[0] // bias[0], *shape[1:])
+
+
 def _under(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     return {name[len(prefix) :]: shape for name, shape in shapes.items() if name.startswith(prefix)}
 
@@ -72,9 +89,7 @@ def _outside(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
 
 
 def _denoiser(view: ModelView, shapes: Mapping[str, Shape]) -> Part | None:
-    is_declared = view.role in (DENOISER_ROLE, HIGH_NOISE_ROLE) or (
-        view.format == "gguf" and str(view.metadata.get("general.architecture")) in _DENOISER_ARCHITECTURES
-    )
+    is_declared = view.role in (DENOISER_ROLE, HIGH_NOISE_ROLE) or view.gguf_architecture in _DENOISER_ARCHITECTURES
     for prefix in STORED_PREFIXES:
         if inner := _under(prefix, shapes):
             is_certain = prefix in CERTAIN_STORED_PREFIXES or (is_declared and not prefix)

@@ -7,7 +7,6 @@ parameter. `gguf_model` reads them against a GGUF, and `checkpoint` against a mo
 import re
 from collections.abc import Mapping, Sequence
 
-from lorabake._base.names import GGUF_HEAD
 from lorabake._families.direct import wrapped
 from lorabake._families.hints import Hints
 from lorabake._families.language import checkpoint, gguf_model
@@ -18,8 +17,6 @@ from lorabake._families.layout import Component, Layout
 from lorabake._models.view import MAIN_ROLE, ModelView
 
 __all__ = ["adapter_family", "build_layout"]
-
-_LLAMA_CPP_TENSOR = re.compile(r"(\w+\.)*blk\.\d|token_embd\.|mm\.")
 
 # The first whose pattern some key holds.
 _ADAPTER_FAMILIES = {
@@ -54,23 +51,14 @@ def adapter_family(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     return next((name for name, pattern in _ADAPTER_FAMILIES.items() if re.search(pattern, keys, re.MULTILINE)), None)
 
 
-def _llama_cpp_architecture(view: ModelView) -> str | None:
-    """Other programs write GGUF too, with the trainer's names."""
-    name = view.metadata.get("general.architecture")
-    if not isinstance(name, str) or view.format == "safetensors":
-        return None
-    has_its_names = any(_LLAMA_CPP_TENSOR.match(tensor) for tensor in view.tensors) or GGUF_HEAD in view.tensors
-    return name if has_its_names or name == gguf_model.MMPROJ_ARCHITECTURE else None
-
-
 def _describe(view: ModelView, hints: Hints) -> Description:
-    name = _llama_cpp_architecture(view)
+    name = view.llama_cpp_architecture
     return gguf_model.describe(view, name, hints) if name else checkpoint.describe(view, hints)
 
 
 def _absent_halves(views: Sequence[ModelView], models: Sequence[Description]) -> list[Component]:
     """llama.cpp keeps a model's towers in a file of their own, and one adapter can span both files."""
-    name = _llama_cpp_architecture(views[0])
+    name = views[0].llama_cpp_architecture
     if len(models) > 1 or name is None:
         return []
     if name == gguf_model.MMPROJ_ARCHITECTURE:

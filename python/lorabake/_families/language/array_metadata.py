@@ -1,18 +1,17 @@
-"""The GGUF metadata and the config that a caller gives with a model's arrays."""
+"""Completes and checks the GGUF metadata and the config that a caller gives with a model's arrays."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from lorabake._base.errors import LorabakeError
+from lorabake._base.names import ARCHITECTURE_KEY
 from lorabake._families.language.architectures import BY_MODEL_TYPE
-from lorabake._families.language.checkpoint import text_config
-from lorabake._families.language.orders import SizeError, Sizes
-from lorabake._models.arrays import Array
+from lorabake._families.language.orders import CONFIG_FIELDS, SizeError, Sizes
+from lorabake._models.view import ModelView
 
-ARCHITECTURE = "general.architecture"
-
-_SIZES = ("attention.head_count", "attention.head_count_kv", "ssm.group_count", "ssm.time_step_rank", "ssm.state_size")
+_TOWER_PREFIXES = ("v.", "a.")
 
 
 def plain(given: Any, what: str) -> dict[str, Any]:
@@ -23,46 +22,50 @@ def plain(given: Any, what: str) -> dict[str, Any]:
     return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}
 
 
-def has_gguf_names(names: Iterable[str]) -> bool:
-    return any(name.startswith(("blk.", "token_embd.")) for name in names)
+def completed(view: ModelView) -> ModelView:
+    """The view of some arrays, with the format "gguf" if they come with an architecture or their config implies one.
+
+    Raises if a head count that row orders depend on is missing.
+    """
+    metadata = dict(view.metadata)
+    fields = {**view.config, **view.text_config}
+    is_tower = any(name.startswith(_TOWER_PREFIXES) for name in view.tensors)  # the fields are the language model's
+    if ARCHITECTURE_KEY not in metadata and view.kind == "llama.cpp" and not is_tower:
+        metadata = _converted_metadata(fields) | metadata
+    _check_head_counts(view, metadata, fields)
+    return replace(view, format="gguf", metadata=metadata) if ARCHITECTURE_KEY in metadata else view
 
 
-def converted_metadata(config: Mapping[str, Any]) -> dict[str, Any]:
+def _converted_metadata(fields: Mapping[str, Any]) -> dict[str, Any]:
     """As much of what llama.cpp's converter writes for this config as decides names and row orders."""
-    fields = _language_fields(config)
     name = _architecture(fields)
     if name is None:
         return {}
     sizes = {"block_count": fields.get("num_hidden_layers"), "attention.key_length": fields.get("head_dim")}
-    for key in _SIZES:
+    for key in CONFIG_FIELDS:
         with suppress(SizeError):  # a tensor that needs the size is then refused
             sizes[key] = Sizes(fields).find(key)
-    return {ARCHITECTURE: name} | {f"{name}.{key}": size for key, size in sizes.items() if size}
+    return {ARCHITECTURE_KEY: name} | {f"{name}.{key}": size for key, size in sizes.items() if size}
 
 
-def check_head_counts(arrays: Mapping[str, Array], metadata: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-    """A missing count of key heads means "as many as of query heads", which would put rows in the wrong order."""
-    heads = f"{metadata.get(ARCHITECTURE)}.attention.head_count"
-    if heads in metadata and _has_fewer_keys(arrays, "attn_q.weight", "attn_k.weight"):
+def _check_head_counts(view: ModelView, metadata: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+    """Requires the count of key heads where they are fewer: without it, they count as many as the query heads."""
+    heads = f"{metadata.get(ARCHITECTURE_KEY)}.attention.head_count"
+    if heads in metadata and _has_fewer_keys(view, "attn_q.weight", "attn_k.weight"):
         _require(metadata, f"{heads}_kv")
-    fields = _language_fields(config)
     is_known = "num_attention_heads" in fields and _architecture(fields)
-    if is_known and _has_fewer_keys(arrays, "q_proj.weight", "k_proj.weight"):
+    if is_known and _has_fewer_keys(view, "q_proj.weight", "k_proj.weight"):
         _require(fields, "num_key_value_heads")
-
-
-def _language_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {**config, **text_config(config)}
 
 
 def _architecture(config: Mapping[str, Any]) -> str | None:
     return BY_MODEL_TYPE.get(str(config.get("model_type")))
 
 
-def _has_fewer_keys(arrays: Mapping[str, Array], query: str, key: str) -> bool:
-    name = next((name for name in arrays if name.endswith(query)), "")
-    keys = arrays.get(name.removesuffix(query) + key)
-    return bool(name and keys and keys.shape < arrays[name].shape)
+def _has_fewer_keys(view: ModelView, query: str, key: str) -> bool:
+    name = next((name for name in view.tensors if name.endswith(query)), "")
+    keys = view.tensors.get(name.removesuffix(query) + key)
+    return bool(name and keys and keys.shape < view.tensors[name].shape)
 
 
 def _require(values: Mapping[str, Any], key: str) -> None:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lorabake._base.names import TEXT_CONFIGS
 from lorabake._families import direct
 from lorabake._families.hints import Hints
 from lorabake._families.language import experts
@@ -33,7 +32,7 @@ _NO_ARCHITECTURE = (
 
 
 def describe(view: ModelView, hints: Hints) -> Description:
-    config = text_config(view.config)
+    config = view.text_config
     model_type = str(config.get("model_type", ""))
     name = BY_MODEL_TYPE.get(model_type)
     parameters = direct.own_parameters(view)
@@ -58,14 +57,6 @@ def describe(view: ModelView, hints: Hints) -> Description:
         has_transposed_experts=is_transposed,
         mismatch_advice=_NO_ARCHITECTURE if has_gguf_adapter and name is None else None,
     )
-
-
-def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The language model's own fields, which a multimodal model nests."""
-    for key in TEXT_CONFIGS:
-        if isinstance(section := config.get(key), Mapping):
-            return {"model_type": config.get("model_type", ""), **section}
-    return config
 
 
 def _transpose_conv1d(parameters: Parameters, model_type: str) -> bool:

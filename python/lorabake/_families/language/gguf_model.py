@@ -86,7 +86,7 @@ def _is_linear_attention(parameters: Parameters, name: str) -> bool:
 
 
 def _head_config(view: ModelView) -> dict[str, object]:
-    scope = view.metadata.get("general.architecture")
+    scope = view.gguf_architecture
     keys = {
         "num_attention_heads": "attention.head_count",
         "num_key_value_heads": "attention.head_count_kv",

@@ -16,7 +16,7 @@ class SizeError(Exception):
 
 
 # A GGUF key below the architecture's name, and the fields of config.json that it is written from.
-_CONFIG_FIELDS = {
+CONFIG_FIELDS = {
     "attention.head_count": ("num_attention_heads", "n_head"),
     "attention.head_count_kv": ("num_key_value_heads",),
     "ssm.group_count": ("linear_num_key_heads",),
@@ -49,7 +49,7 @@ class Sizes:
         return value
 
     def _spellings(self, key: str) -> tuple[str, ...]:
-        return (f"{self.scope}.{key}",) if self.scope else _CONFIG_FIELDS[key]
+        return (f"{self.scope}.{key}",) if self.scope else CONFIG_FIELDS[key]
 
 
 # From the sizes, the length of the axis to reorder, and the length of the other one.

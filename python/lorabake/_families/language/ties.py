@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lorabake import _core
 from lorabake._base.names import TEXT_CONFIGS
 from lorabake._families.hints import Hints
 from lorabake._families.layout import Tie
@@ -75,7 +74,7 @@ def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints) -> lis
     is_tied = _is_tied(view.config, head in parameters, f"{found.trunk_end}.weight" in parameters)
     if is_tied and head in parameters:
         # Some tied checkpoints store a copy. Where it differs, transformers ignores the config and keeps both.
-        is_tied = hints.may_reach(_VOCABULARY_KEY) and _core.same_bytes(view.tensors[embedding], view.tensors[head])
+        is_tied = hints.may_reach(_VOCABULARY_KEY) and view.are_copies(embedding, head)
     if is_tied:
         parameters.setdefault(head, whole(head, parameters[embedding].shape))
     add_aliases(parameters, [(second, parameters[name]) for name, second in _HEAD_BIASES.items() if name in parameters])
