@@ -205,7 +205,7 @@ def test_both_copies_of_the_t5_embedding_follow(tmp_path):
 def test_file_under_the_wrong_flag_is_refused(tmp_path):
     inputs = {"diffusion_model": random_weights(FLUX_LAYER), "clip_l": random_weights(models.t5_encoder())}
 
-    with pytest.raises(LorabakeError, match=r"--clip_l.*T5"):
+    with pytest.raises(LorabakeError, match=r'CLIP-L.*those of T5.*role "t5xxl"'):
         merge_several(tmp_path, inputs, FLUX_PAIR)
 
 
@@ -229,11 +229,11 @@ def test_high_noise_model_that_nothing_reaches_is_a_warning(tmp_path):
     report, _ = merge_several(tmp_path, inputs, lora_pair("transformer.blocks.0.attn1.to_q", H, H)[0])
 
     (warning,) = report.warnings
-    assert "--role high_noise_diffusion_model" in warning
+    assert 'role="high_noise_diffusion_model"' in warning
 
 
 def test_high_noise_model_alone_says_how_to_reach_it(tmp_path):
     inputs = {"high_noise_diffusion_model": random_weights(layer("blocks.0.self_attn.q", H, H))}
 
-    with pytest.raises(LorabakeError, match=r"\|high_noise\|"):
+    with pytest.raises(LorabakeError, match='role="high_noise_diffusion_model"'):
         merge_several(tmp_path, inputs, lora_pair("diffusion_model.blocks.0.self_attn.q", H, H)[0])

@@ -99,6 +99,21 @@ def test_linear_layers_with_gpt2s_names_are_not_transposed(tmp_path):
     assert_changes(base, merge(base, adapter), {"h.0.attn.c_proj.weight": change})
 
 
+@pytest.mark.parametrize("layer", ["c_proj", "c_fc", "c_fc2"])
+def test_a_saved_conv1d_weight_stays_as_transformers_held_it(tmp_path, layer):
+    name = f"transformer.h.0.mlp.{layer}.weight"
+    base, saved = checkpoint(tmp_path, {name: (24, 40)}, model_type="jais"), normal(7, 24, 40)
+    adapter, _ = peft_adapter(tmp_path, {}, {name: saved})
+    np.testing.assert_allclose(stored(merge(base, adapter))[name], saved, rtol=0, atol=1e-7)
+
+
+def test_a_linear_layer_beside_gpt2_is_no_conv1d(tmp_path):
+    name = "visual.resblocks.0.mlp.c_proj.weight"
+    base, saved = checkpoint(tmp_path, {name: (24, 40)}, model_type="gpt2"), normal(7, 24, 40)
+    adapter, _ = peft_adapter(tmp_path, {}, {name: saved})
+    np.testing.assert_allclose(stored(merge(base, adapter))[name], saved, rtol=0, atol=1e-7)
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_one_expert_of_a_fused_checkpoint(tmp_path, is_transposed):
     shapes = {f"{EXPERTS}.gate_up_proj": (3, 24, 12), f"{EXPERTS}.down_proj": (3, 12, 12)}

@@ -88,6 +88,12 @@ def test_a_saved_gemma_norm_gets_its_offset(tmp_path):
     np.testing.assert_allclose(stored(merge(base, adapter))["blk.0.post_attention_norm.weight"], norm + 1, atol=2e-7)
 
 
+def test_a_saved_conv1d_weight_is_transposed_as_the_converter_does(tmp_path):
+    base, saved = gguf_model(tmp_path, {"blk.0.ffn_up.weight": (40, 24)}, "gpt2"), normal(7, 24, 40)
+    adapter, _ = peft_adapter(tmp_path, {}, {"transformer.h.0.mlp.c_fc.weight": saved})
+    np.testing.assert_allclose(stored(merge(base, adapter))["blk.0.ffn_up.weight"], saved.T, rtol=0, atol=1e-7)
+
+
 def test_a_transform_that_is_not_linear_is_refused(tmp_path):
     base = gguf_model(tmp_path, {"blk.0.ssm_a": (4,)}, "qwen35")
     adapter, _ = peft_adapter(tmp_path, {}, {"model.layers.0.linear_attn.A_log": normal(7, 4)})
@@ -140,7 +146,7 @@ def test_one_expert_of_a_stack(tmp_path, name, module):
 def test_an_unknown_architecture_refuses_a_trainers_names(tmp_path):
     base = gguf_model(tmp_path, {Q: (32, 24)}, "novel", block_count=1, **HEADS)
     adapter, _ = peft_adapter(tmp_path, {f"{ATTENTION}.q_proj": (32, 24)})
-    with pytest.raises(lorabake.LorabakeError, match=r"architecture 'novel'.*--name-map"):
+    with pytest.raises(lorabake.LorabakeError, match=r"architecture 'novel'.*name_map="):
         merge(base, adapter)
 
 

@@ -47,13 +47,6 @@ class ModelTargets:
         """Some GGUFs of tied models store one all the same, and nothing in them tells."""
         return any(view.format == "gguf" and GGUF_HEAD in view.tensors for view in self.views)
 
-    @cached_property
-    def kinds(self) -> set[str]:
-        """What llama.cpp and transformers call this kind of model, as far as the files say."""
-        words = [view.config.get("model_type") for view in self.views]
-        words.append(self.layout.architecture if self.layout else None)
-        return {word for word in words if isinstance(word, str)}
-
 
 def lies_in(target: Target | None, tensor: str) -> bool:
     return target is not None and any(placement.tensor == tensor for placement in target.placements)

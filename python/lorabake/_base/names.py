@@ -8,6 +8,9 @@ GGUF_EMBEDDING = "token_embd.weight"
 GGUF_HEAD = "output.weight"
 TOKEN_TABLES = (GGUF_EMBEDDING, GGUF_HEAD)
 
+# The layers that are `Conv1D`, and so `[in, out]`, in GPT-2 and its kin. Other models use the names for ordinary ones.
+CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc", "c_fc2")
+
 # The starts of metadata keys.
 ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
 ROTATION_KEY = "prism.hadamard."

@@ -40,6 +40,10 @@ WORDINGS = {
     ),
     "give_model": Wording("give that model with --{flag}", 'give that model too, under the role "{}"'),
     "adapter_role": Wording("confine the adapter with --role {}", 'confine the adapter with Adapter(role="{}")'),
+    "high_noise": Wording(
+        "send an adapter to the model for high noise with --role {} or the tag <lora:|high_noise|NAME:1>",
+        'send an adapter to the model for high noise with Adapter(role="{}")',
+    ),
     "rules": Wording("use --rules '{}'", "give the Adapter the rules {}"),
     "list_tensors": Wording(
         "see the model's names with `lorabake inspect MODEL -v`",

@@ -7,10 +7,23 @@ A parameter is a matrix. Its rows are its first axis and its columns all the oth
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from lorabake._base.remedies import Message
+
 LAYOUT_VERSION = 1
+
+# A layout file's `absent_flag` by role. The values are part of the format, whatever the command accepts.
+_ABSENT_FLAGS = {
+    "model": "-m",
+    "diffusion_model": "--diffusion-model",
+    "clip_l": "--clip_l",
+    "clip_g": "--clip_g",
+    "t5xxl": "--t5xxl",
+    "mmproj": "--mmproj",
+    "llm": "-m, in an all-in-one checkpoint",
+}
 
 
 class Span(NamedTuple):
@@ -55,9 +68,13 @@ class Component:
     role: str  # the model that holds its tensors
     prefixes: Sequence[str]
     targets: Sequence[Target] = ()
-    # Set where no input holds this component: the flag that takes it. Unmatched keys with its prefixes only warn.
-    absent_flag: str | None = None
+    is_absent: bool = False  # no input holds it, so unmatched keys with its prefixes only warn
     on_request: bool = False  # only for adapters that name its role, as with Wan's high-noise model
+
+    @property
+    def absent_flag(self) -> str | None:
+        """How a layout file marks an absent component, and how the core's bindings name its role."""
+        return _ABSENT_FLAGS[self.role] if self.is_absent else None
 
 
 @dataclass(frozen=True)
@@ -67,11 +84,13 @@ class Tie:
     role: str
     embedding: str
     head: str
-    refusal: str | None = None  # why this model cannot be untied
+    refusal: Message | None = None  # why this model cannot be untied
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The components of all the models of one run."""
+
     family: str  # for people: "Flux.1", "llama"
     components: Sequence[Component]
     architecture: str | None = None  # in llama.cpp's words; a GGUF adapter must name the same one
@@ -83,11 +102,16 @@ class Layout:
     is_generic: bool = False
     # transformers holds this model's expert stacks as `[experts, in, out]`. Targets are `[experts, out, in]` still.
     has_transposed_experts: bool = False
+    flags_experts: bool = False  # transformers sets `is_transposed` on its expert modules
+    # transformers holds its `CONV1D_LAYERS` as `[in, out]`, and conversion to GGUF has turned them round. In a
+    # checkpoint, their placements are transposed instead.
+    has_converted_conv1d: bool = False
     # What to tell a user whose adapter lands nowhere, if this model has a likely cause of its own.
-    mismatch_advice: str | None = None
-    warnings: Sequence[str] = field(default_factory=tuple)
+    mismatch_advice: Message | None = None
+    warnings: Sequence[Message] = ()
 
     def to_json(self) -> str:
+        """The content of a layout file."""
         orders: dict[tuple[int, ...], int] = {}
         components = [_component_json(component, orders) for component in self.components]
         document = {

@@ -114,7 +114,7 @@ def bind(
     warnings += mixups.model_noise_warnings(layout, views)
     warnings += mixups.idle_high_noise_warnings({role for role, _ in touched}, views)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
-    return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(warnings)))
+    return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(map(str, warnings))))
 
 
 def _adapter_warnings(
@@ -125,8 +125,8 @@ def _adapter_warnings(
         *adapter.warnings,
         *(sentence(f"{adapter.name}: {warning}") for warning in binding.warnings),
         *left_out_warnings(adapter, binding),
-        *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
-        *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
+        *map(str, mixups.lookalike_warnings(adapter.name, adapter.shapes, layout)),
+        *map(str, mixups.adapter_noise_warnings(adapter.name, roles, layout, views)),
         *_idle_rule_warnings(request, views, layout),
     ]
 

@@ -47,7 +47,7 @@ def check_fit(
     remedy = _REMEDIES[first.code]
     if first.code in _SIGNS_OF_ANOTHER_MODEL:
         remedy += f" (it names {adapter.declared_base})." if adapter.declared_base else "."
-        remedy = sentence(layout.mismatch_advice) if layout.mismatch_advice and not applied else remedy
+        remedy = sentence(str(layout.mismatch_advice)) if layout.mismatch_advice and not applied else remedy
     if first.code == "shape_mismatch":
         remedy = _vocabulary_remedy(first.key, adapter, ModelTargets(layout, views)) or remedy
     advice = f"{cause} {remedy}".rstrip() + (" --skip-unmatched merges the rest." if can_skip else "")

@@ -15,8 +15,6 @@ from lorabake._base.text import listed
 
 # Keys do not name the parameter. Wrappers nest in the order that the module declares its parameters, first innermost.
 _DECLARATION_ORDER = ("gate_up_proj", "gate_up_proj_bias", "gate_proj", "up_proj", "down_proj", "down_proj_bias")
-# The models whose expert modules transformers flags `is_transposed`.
-_FLAGGED_KINDS = {"gpt-oss", "gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"}
 
 
 def resolve_parameters(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> None:
@@ -118,9 +116,9 @@ def _is_transposed_by_release(module: PeftModule, config: PeftConfig, model: Mod
     assert model.layout
     release = config.release
     is_early = release.number < (0, 19, 0)
-    is_flagged = bool(model.kinds & _FLAGGED_KINDS)
+    is_flagged = model.layout.flags_experts
     is_between_releases = is_early and release.is_development and release.number > (0, 18, 0) and not is_flagged
-    is_unknown_model = not is_early and model.layout.is_generic and not model.kinds
+    is_unknown_model = not is_early and model.layout.is_generic and not any(view.model_type for view in model.views)
     if is_between_releases or is_unknown_model:
         doubt = "the model's kind is unknown" if is_unknown_model else "a development build of PEFT saved it"
         remedy = "Merge into its folder" if is_unknown_model else 'Set peft_version to "0.18.0" or "0.19.0"'

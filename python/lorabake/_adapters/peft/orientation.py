@@ -7,15 +7,14 @@ from lorabake._adapters.peft.keys import PeftModule
 from lorabake._adapters.targets import ModelTargets
 from lorabake._adapters.tensors import transposed
 from lorabake._base.errors import LorabakeError
+from lorabake._base.names import CONV1D_LAYERS
 from lorabake._families.layout import Target
-
-_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 def orient_saved_weights(modules: Sequence[PeftModule], model: ModelTargets) -> None:
     """A saved weight is as transformers held it, while a known family's targets are all `[out, in]`."""
     assert model.layout
-    suspects = [module for module in modules if model.layout.has_transposed_experts or module.leaf in _CONV1D_LAYERS]
+    suspects = [module for module in modules if model.layout.has_transposed_experts or module.leaf in CONV1D_LAYERS]
     for module in suspects:
         for role, tensor in module.parts.items():
             target = model.parameter(tensor.name) if len(tensor.shape) in (2, 3) else None
@@ -27,9 +26,9 @@ def is_held_transposed(module: PeftModule, target: Target, model: ModelTargets) 
     assert model.layout
     if target.stacked:
         return model.layout.has_transposed_experts
-    if module.leaf not in _CONV1D_LAYERS or model.layout.is_generic:
+    if module.leaf not in CONV1D_LAYERS or model.layout.is_generic:
         return False
-    return "gpt2" in model.kinds or all(placement.transposed for placement in target.placements)
+    return model.layout.has_converted_conv1d or all(placement.transposed for placement in target.placements)
 
 
 def orient_factors(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> None:
@@ -46,7 +45,7 @@ def orient_factors(modules: Sequence[PeftModule], config: PeftConfig, model: Mod
         )
     shapes = [(module, shape) for module in modules if (shape := _fitting_product(module, model))]
     by_shape = [(module, shape != _stored_shape(module, model)) for module, shape in shapes if shape[0] != shape[1]]
-    verdicts = [(module, swap) for module, swap in by_shape if not swap or is_flagged or module.leaf in _CONV1D_LAYERS]
+    verdicts = [(module, swap) for module, swap in by_shape if not swap or is_flagged or module.leaf in CONV1D_LAYERS]
     evidence: dict[str, set[bool]] = {}
     for module, swap in verdicts:
         evidence.setdefault(module.leaf, set()).add(swap)

@@ -8,19 +8,21 @@ adapters and models are easily taken for one another.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from lorabake._base.remedies import Remedy, advise
 from lorabake._families.diffusion import components
 from lorabake._families.diffusion.parts import Part, encoder_slot, find_parts
 from lorabake._families.diffusion.recognition import adapter_family, bare_path
 from lorabake._families.diffusion.tables.other import UNKNOWN
 from lorabake._families.diffusion.tables.text_encoders import SLOTS, Slot
 from lorabake._families.layout import Component, Layout
-from lorabake._models.view import ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
+from lorabake._models.view import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
 
 __all__ = ["adapter_family", "as_text_encoder", "bare_path", "build_layout"]
 
-_ONLY_HIGH_NOISE = (
-    "The high-noise model takes only the adapters that are meant for it: write the tag as <lora:|high_noise|NAME:1>, "
-    "or give that model with --diffusion-model."
+_ONLY_HIGH_NOISE = advise(
+    "The high-noise model takes only the adapters that are meant for it",
+    Remedy("high_noise", HIGH_NOISE_ROLE),
+    Remedy("give_model", DENOISER_ROLE),
 )
 
 

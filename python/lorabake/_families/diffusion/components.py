@@ -65,7 +65,7 @@ def absent_encoder(slot: Slot) -> Component:
     """A numbered prefix counts only with this encoder's paths, so that another's stray key stays an error."""
     prefixes = [prefix + root for prefix in slot.numbered for root in slot.roots]
     prefixes += [prefix for prefix in slot.stored if not prefix.startswith(slot.numbered)]
-    return Component(slot.name, slot.role, prefixes, absent_flag=slot.flag)
+    return Component(slot.name, slot.role, prefixes, is_absent=True)
 
 
 def absent_denoiser(stored_names: Sequence[str]) -> Component:
@@ -73,4 +73,4 @@ def absent_denoiser(stored_names: Sequence[str]) -> Component:
     prefixes = [*NAMED_DENOISER_PREFIXES, *(prefix + root for prefix in ANONYMOUS_PREFIXES for root in DENOISER_ROOTS)]
     roots = {prefix + name.partition(".")[0] + "." for name in stored_names for prefix in ANONYMOUS_PREFIXES}
     prefixes = [prefix for prefix in prefixes if prefix not in roots]
-    return Component("denoiser", DENOISER_ROLE, prefixes, absent_flag="--diffusion-model")
+    return Component("denoiser", DENOISER_ROLE, prefixes, is_absent=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._families.diffusion.recognition import adapter_family, suspected_family
 from lorabake._families.diffusion.schema import Family, Shape
 from lorabake._families.diffusion.tables import FAMILIES
@@ -12,6 +13,7 @@ from lorabake._families.layout import Layout
 from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, ModelView
 
 _LEVEL_BY_ROLE = {HIGH_NOISE_ROLE: "high", DENOISER_ROLE: "low"}
+_TO_HIGH_NOISE = Remedy("high_noise", HIGH_NOISE_ROLE)
 
 
 def is_for_another_family(shapes: Mapping[str, Shape], layout: Layout) -> bool:
@@ -19,7 +21,7 @@ def is_for_another_family(shapes: Mapping[str, Shape], layout: Layout) -> bool:
     return not layout.is_generic and adapter_family(shapes) not in (None, layout.family, *_family(layout).stands_for)
 
 
-def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout) -> list[str]:
+def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout) -> list[Message]:
     """No refusal, since an adapter for only the early blocks of the right family looks the same."""
     lookalike = _family(layout).lookalike
     if lookalike is None or suspected_family(shapes) != lookalike:
@@ -28,7 +30,7 @@ def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout
     return [f"{problem}. Check that it was trained for {layout.family}."]
 
 
-def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[str]:
+def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[Message]:
     """The two models have the same tensors, so only file names can tell that they were mixed up."""
     return [
         f"{view.label} is named as a {named}-noise model, but was given as the {given}-noise one."
@@ -37,11 +39,10 @@ def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[str
     ]
 
 
-def idle_high_noise_warnings(roles: Collection[str], views: Sequence[ModelView]) -> list[str]:
+def idle_high_noise_warnings(roles: Collection[str], views: Sequence[ModelView]) -> list[Message]:
     """`roles` are those of the models that any adapter changes. diffusers would choose the other of the two."""
     return [
-        f"No adapter changes {view.label}, which takes only those that are meant for it. To send one there, use "
-        f"--role {HIGH_NOISE_ROLE} or the tag <lora:|high_noise|NAME:1>."
+        advise(f"No adapter changes {view.label}, which takes only those that are meant for it", _TO_HIGH_NOISE)
         for view in views
         if view.role == HIGH_NOISE_ROLE and view.role not in roles and DENOISER_ROLE in roles
     ]
@@ -49,12 +50,15 @@ def idle_high_noise_warnings(roles: Collection[str], views: Sequence[ModelView])
 
 def adapter_noise_warnings(
     adapter: str, roles: Collection[str], layout: Layout, views: Sequence[ModelView]
-) -> list[str]:
+) -> list[Message]:
     """`roles` are those of the models that the adapter changes."""
     wanted = _level_in_name(adapter)
     return [
-        f"{adapter} is named as a {wanted}-noise adapter, but goes into the {named or given}-noise model "
-        f"{view.label}. The tag <lora:|high_noise|NAME:1> sends an adapter to --high-noise-diffusion-model."
+        advise(
+            f"{adapter} is named as a {wanted}-noise adapter, but goes into the {named or given}-noise model "
+            f"{view.label}",
+            _TO_HIGH_NOISE if wanted == "high" else "merge it into the low-noise model",
+        )
         for view, named, given in _noise_levels(layout, views)
         if wanted and view.role in roles and (named or given) not in (None, wanted)
     ]

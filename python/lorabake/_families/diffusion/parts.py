@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from lorabake._base.errors import LorabakeError
+from lorabake._base.remedies import Remedy, advise
 from lorabake._families.diffusion.prefixes import CERTAIN_STORED_PREFIXES, STORED_PREFIXES
 from lorabake._families.diffusion.recognition import model_family
 from lorabake._families.diffusion.schema import Family, Shape
@@ -113,9 +114,8 @@ def _encoder_in_role(view: ModelView, shapes: Mapping[str, Shape]) -> Part:
     slot = SLOTS[view.role]
     found = model_family(shapes, [T5, CLIP]) or model_family(shapes)
     if found is not None and found is not slot.family:
+        problem = f"{view.label} is given as the {slot.name} text encoder, but its tensors are those of {found.name}"
         raise LorabakeError(
-            "invalid_file",
-            f"{view.label} is given as {slot.flag}, which takes a {slot.family.name} text encoder, but its tensors "
-            f"are those of {found.name}. Give each file under its own flag.",
+            "invalid_file", advise(problem, Remedy("give_model", encoder_slot(shapes) or DENOISER_ROLE))
         )
     return Part(view.role, view.role, slot.family, "", shapes)

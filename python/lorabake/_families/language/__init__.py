@@ -6,15 +6,15 @@ parameter. `gguf_model` reads them against a GGUF, and `checkpoint` against a mo
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from lorabake._families.direct import wrapped
 from lorabake._families.hints import Hints
 from lorabake._families.language import checkpoint, gguf_model
 from lorabake._families.language.architectures import ARCHITECTURES
-from lorabake._families.language.description import Description
 from lorabake._families.language.towers import LANGUAGE_ROOTS, TOWER_ROOTS
 from lorabake._families.layout import Component, Layout
-from lorabake._models.view import MAIN_ROLE, ModelView
+from lorabake._models.view import MAIN_ROLE, MMPROJ_ROLE, ModelView
 
 __all__ = ["adapter_family", "build_layout"]
 
@@ -31,40 +31,35 @@ _ADAPTER_FAMILIES = {
 
 
 def build_layout(views: Sequence[ModelView], hints: Hints) -> Layout:
-    models = [_describe(view, hints) for view in views]
-    models.sort(key=lambda model: model.architecture == gguf_model.MMPROJ_ARCHITECTURE)
-    main = models[0]
-    advice = [model.mismatch_advice for model in models if model.mismatch_advice]
-    return Layout(
-        main.family,
-        [*(model.component for model in models), *_absent_halves(views, models)],
-        main.architecture,
-        ties=[tie for model in models for tie in model.ties],
-        is_generic=main.is_generic,
-        has_transposed_experts=main.has_transposed_experts,
-        mismatch_advice=" ".join(advice) or None,
+    """The layout of a model, its mmproj file, or both."""
+    layouts = [_layout_of(view, hints) for view in views]
+    layouts.sort(key=lambda layout: layout.architecture == gguf_model.MMPROJ_ARCHITECTURE)
+    return replace(
+        layouts[0],
+        components=[*(component for layout in layouts for component in layout.components), *_absent_halves(views)],
+        ties=[tie for layout in layouts for tie in layout.ties],
+        mismatch_advice=next((layout.mismatch_advice for layout in layouts if layout.mismatch_advice), None),
     )
 
 
 def adapter_family(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+    """The sort of model that these adapter keys are for, in words for people; None if they do not show it."""
     keys = "\n".join(shapes)
     return next((name for name, pattern in _ADAPTER_FAMILIES.items() if re.search(pattern, keys, re.MULTILINE)), None)
 
 
-def _describe(view: ModelView, hints: Hints) -> Description:
+def _layout_of(view: ModelView, hints: Hints) -> Layout:
     name = view.llama_cpp_architecture
-    return gguf_model.describe(view, name, hints) if name else checkpoint.describe(view, hints)
+    return gguf_model.build_layout(view, name, hints) if name else checkpoint.build_layout(view, hints)
 
 
-def _absent_halves(views: Sequence[ModelView], models: Sequence[Description]) -> list[Component]:
-    """llama.cpp keeps a model's towers in a file of their own, and one adapter can span both files."""
-    name = views[0].llama_cpp_architecture
-    if len(models) > 1 or name is None:
-        return []
+def _absent_halves(views: Sequence[ModelView]) -> list[Component]:
+    """The half of a multimodal GGUF that was not given. llama.cpp keeps towers apart, and an adapter can span both."""
+    name = views[0].llama_cpp_architecture if len(views) == 1 else None
     if name == gguf_model.MMPROJ_ARCHITECTURE:
-        return [_absent("language model", MAIN_ROLE, LANGUAGE_ROOTS, "-m")]
-    return [_absent("vision or audio tower", "mmproj", TOWER_ROOTS, "--mmproj")] if name in ARCHITECTURES else []
+        return [_absent("language model", MAIN_ROLE, LANGUAGE_ROOTS)]
+    return [_absent("vision or audio tower", MMPROJ_ROLE, TOWER_ROOTS)] if name in ARCHITECTURES else []
 
 
-def _absent(name: str, role: str, roots: Sequence[str], flag: str) -> Component:
-    return Component(name, role, wrapped(model + root for root in roots for model in ("", "model.")), absent_flag=flag)
+def _absent(name: str, role: str, roots: Sequence[str]) -> Component:
+    return Component(name, role, wrapped(model + root for root in roots for model in ("", "model.")), is_absent=True)

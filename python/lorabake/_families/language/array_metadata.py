@@ -7,7 +7,7 @@ from typing import Any
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ARCHITECTURE_KEY
-from lorabake._families.language.architectures import BY_MODEL_TYPE
+from lorabake._families.language.architectures import of_model_type
 from lorabake._families.language.orders import CONFIG_FIELDS, SizeError, Sizes
 from lorabake._models.view import ModelView
 
@@ -59,7 +59,7 @@ def _check_head_counts(view: ModelView, metadata: Mapping[str, Any], fields: Map
 
 
 def _architecture(config: Mapping[str, Any]) -> str | None:
-    return BY_MODEL_TYPE.get(str(config.get("model_type")))
+    return of_model_type(config.get("model_type"))[0]
 
 
 def _has_fewer_keys(view: ModelView, query: str, key: str) -> bool:

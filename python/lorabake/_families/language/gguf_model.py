@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from lorabake._base.names import GGUF_EMBEDDING, GGUF_HEAD, TOKEN_TABLES
+from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._families import direct
 from lorabake._families.hints import Hints
 from lorabake._families.language import towers
 from lorabake._families.language.architectures import ARCHITECTURES, Architecture
-from lorabake._families.language.description import Description
 from lorabake._families.language.orders import Sizes
 from lorabake._families.language.rules import Table, trained_parameters
 from lorabake._families.language.spellings import add_spellings
 from lorabake._families.language.ties import add_shared_embedding
-from lorabake._families.layout import Component, Placement, Span, Tie
+from lorabake._families.layout import Component, Layout, Placement, Span, Tie
 from lorabake._families.packed import QKV, Packing, joined_modules, split_modules
 from lorabake._families.placements import Parameters, add_aliases, whole
 from lorabake._models.view import ModelView
@@ -30,41 +30,53 @@ _OTHER_FUSIONS = (
 )
 FUSIONS = (_FUSED_QKV, *_OTHER_FUSIONS)
 
-_UNKNOWN = (
-    "lorabake does not know how the converter arranges the weights of {}, and a wrong row order would spoil the model "
-    "without an error. Use an adapter in llama.cpp's GGUF format, merge into the model's safetensors folder, or "
-    "describe the model with --name-map."
-)
 
-
-def describe(view: ModelView, name: str, hints: Hints) -> Description:
+def build_layout(view: ModelView, name: str, hints: Hints) -> Layout:
+    """The layout of one GGUF of the architecture `name`. An unknown one answers only to its own tensors' names."""
     if name == MMPROJ_ARCHITECTURE:
-        return _describe_mmproj(view, hints)
+        return _mmproj_layout(view, hints)
     architecture = ARCHITECTURES.get(name)
     parameters = _stored_parameters(view, hints, architecture)
     ties = _ties(view, name, parameters, architecture)
     if architecture is None:
-        advice = _UNKNOWN.format(f"the architecture {name!r}")
-        return Description(name, _component(view, parameters, {}, hints), name, ties, mismatch_advice=advice)
+        advice = _unknown_conversion(f"the architecture {name!r}")
+        return Layout(name, [_component(view, parameters, {}, hints)], name, ties, mismatch_advice=advice)
 
     trained = _trained(
         _reachable(_padded(parameters, architecture, hints), hints), architecture.tables, Sizes(view.metadata, name)
     )
     add_shared_embedding(trained)
-    add_spellings(trained, {}, hints, architecture.has_alternating_experts)
-    component = _component(view, parameters, trained, hints)
-    return Description(name, component, name, ties, has_transposed_experts=architecture.has_transposed_experts)
+    add_spellings(trained, {}, hints, architecture)
+    return Layout(
+        name,
+        [_component(view, parameters, trained, hints)],
+        name,
+        ties,
+        has_transposed_experts=architecture.has_transposed_experts,
+        flags_experts=architecture.flags_experts,
+        has_converted_conv1d=architecture.has_conv1d,
+    )
 
 
-def _describe_mmproj(view: ModelView, hints: Hints) -> Description:
+def _mmproj_layout(view: ModelView, hints: Hints) -> Layout:
     parameters = _stored_parameters(view, hints, None)
     tables = towers.tower_tables(view)
     trained = _trained(towers.with_feed_forward_in_order(parameters), tables, Sizes(view.metadata, "clip.vision"))
-    add_spellings(trained, {}, hints)
-    kinds = ", ".join(towers.projector_types(view)) or "unknown"
-    advice = None if tables else _UNKNOWN.format(f"an mmproj file of the type {kinds}")
+    add_spellings(trained, {}, hints, Architecture())
+    types = ", ".join(towers.projector_types(view)) or "unknown"
+    advice = None if tables else _unknown_conversion(f"an mmproj file of the type {types}")
     component = _component(view, parameters, trained, hints)
-    return Description(f"mmproj ({kinds})", component, MMPROJ_ARCHITECTURE, mismatch_advice=advice)
+    return Layout(f"mmproj ({types})", [component], MMPROJ_ARCHITECTURE, mismatch_advice=advice)
+
+
+def _unknown_conversion(subject: str) -> Message:
+    return advise(
+        f"lorabake does not know how the converter arranges the weights of {subject}, and a wrong row order would "
+        "spoil the model without an error",
+        "use an adapter in llama.cpp's GGUF format",
+        "merge into the model's safetensors folder",
+        Remedy("name_map"),
+    )
 
 
 def _stored_parameters(view: ModelView, hints: Hints, architecture: Architecture | None) -> Parameters:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lorabake._families.direct import add_attention_names, add_rootless_names
 from lorabake._families.hints import Hints
+from lorabake._families.language.architectures import Architecture
 from lorabake._families.language.experts import add_experts
 from lorabake._families.packed import PACKINGS, Packing, packed_targets
 from lorabake._families.placements import Parameters, add_aliases
@@ -44,31 +45,25 @@ _RENAMES = (
     _Rename(".mlp.c_proj.", ".mlp.fc2.", r"resblocks\."),
 )
 
-# A fused tensor of one of these names is interleaved by head in the model types beside it.
-_INTERLEAVED = {"qkv_proj": ("codegen", "moss", "minimax", "minimax_text_01", "mimo_v2")}
-# These are interleaved in Qwen3-Next, and stacked only in vLLM's Qwen3.5.
-_STACKED_ONLY_IN_QWEN35 = ("in_proj_qkvz", "in_proj_ba")
 # Without a config, names tell CodeGen and MiniMax.
 _INTERLEAVED_QKV = re.compile(r"(^|\.)h\.\d+\.attn\.qkv_proj\.weight|self_attn\.output_gate\.weight")
 
 
-def add_spellings(
-    parameters: Parameters, config: Mapping[str, Any], hints: Hints, has_alternating_experts: bool = False
-) -> None:
+def add_spellings(parameters: Parameters, config: Mapping[str, Any], hints: Hints, architecture: Architecture) -> None:
+    """Adds every other name that an adapter may have for these parameters, for their parts and for their stacks."""
     add_attention_names(parameters)
-    add_experts(parameters, hints, has_alternating_experts)
+    add_experts(parameters, hints, architecture.has_alternating_experts)
     for old, new, where in _RENAMES:
         names = [name for name in parameters if old in name and re.search(where, name)]
         add_aliases(parameters, [(name.replace(old, new, 1), parameters[name]) for name in names])
     dense = {name: target for name, target in parameters.items() if ".experts." not in name and not target.stacked}
-    parameters.update(packed_targets(dense, _packings(dense, str(config.get("model_type"))), config, hints))
+    parameters.update(packed_targets(dense, _packings(dense, architecture), config, hints))
     add_rootless_names(parameters)
 
 
-def _packings(parameters: Parameters, model_type: str) -> list[Packing]:
-    interleaved = {name for name, model_types in _INTERLEAVED.items() if model_type in model_types}
-    if not model_type.startswith("qwen3_5"):
-        interleaved.update(_STACKED_ONLY_IN_QWEN35)
+def _packings(parameters: Parameters, architecture: Architecture) -> list[Packing]:
+    """The packed modules, with a refusal to cut those that this model interleaves."""
+    interleaved = set(architecture.interleaved)
     if _INTERLEAVED_QKV.search("\n".join(parameters)):
         interleaved.add("qkv_proj")
     reason = "this model interleaves the parts of {0} head by head, so it takes adapters only for {0} as a whole"

@@ -1,4 +1,7 @@
-"""Embeddings and output heads of checkpoints: which are one tensor, and which may grow with the vocabulary."""
+"""Embeddings and output heads of checkpoints: which are one tensor, and which may grow with the vocabulary.
+
+This is the one place where a layout depends on a model's bytes: a stored head is tied only if it is a copy.
+"""
 
 import math
 import re
@@ -6,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lorabake._base.names import TEXT_CONFIGS
+from lorabake._base.remedies import Message, advise
 from lorabake._families.hints import Hints
 from lorabake._families.layout import Tie
 from lorabake._families.placements import Parameters, add_aliases, refused, whole
@@ -16,13 +20,15 @@ class _Vocabulary(NamedTuple):
     embedding: str
     head: str
     trunk_end: str  # a tensor that only a whole model of this kind has
-    refusal: str | None = None
+    refusal: Message | None = None
 
 
 _SCALED_HEAD = "T5 scales its output only while the head is tied, so a separate head would change every logit"
 _THREE_WAY = "its encoder, decoder and head share one table, and untying would separate all three"
 _TIED_BIAS = "the bias of its masked-LM head is tied as well, and transformers would lose it once untied"
-_UNKNOWN_HEAD = "lorabake does not know what this model calls a separate head. Apply the adapter at run time instead"
+_UNKNOWN_HEAD = advise(
+    "lorabake does not know what this model calls a separate head", "apply the adapter at run time instead"
+)
 
 _VOCABULARIES = (
     _Vocabulary("model.embed_tokens", "lm_head", "model.norm"),
@@ -53,23 +59,22 @@ _VOCABULARY_KEY = r"emb|head|wte|shared|proj_out|predictions|^output\."
 _HEAD_BIASES = {"cls.predictions.bias": "cls.predictions.decoder.bias", "lm_head.bias": "lm_head.decoder.bias"}
 # Models with these have a bias for each token, which would not grow with the tables.
 _FIXED_WITH_VOCABULARY = ("final_logits_bias", "cls.predictions.bias", "lm_head.dense.weight")
-_HEAD_BY_MODEL_TYPE = {"whisper": "proj_out"}
 _CLASSES_WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MaskedLM", "EncoderDecoderModel")
 
-_NO_CONFIG = "a separate head needs tie_word_embeddings switched off in config.json. Give the model's folder"
+_NO_CONFIG = advise("a separate head needs tie_word_embeddings switched off in config.json", "give the model's folder")
 _ONE_SIDE = (
     "the encoder and the decoder share one embedding table, which cannot hold a change to just one of them. "
-    "Train the adapter without the embeddings, or merge the rest with --skip-unmatched"
+    "Train the adapter without the embeddings"
 )
 
 
-def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints) -> list[Tie]:
-    """Adds the head of a tied model to its parameters, and lets the tables of a folder grow."""
+def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints, head_module: str | None) -> list[Tie]:
+    """Returns the model's tie, if it has one. Adds the tied head to the parameters, and lets a folder's tables grow."""
     add_shared_embedding(parameters)
     found = next((entry for entry in _VOCABULARIES if f"{entry.embedding}.weight" in parameters), None)
     if found is None:
         return _tie_of_unknown_kind(view, parameters)
-    module = _HEAD_BY_MODEL_TYPE.get(str(view.config.get("model_type")), found.head)
+    module = head_module or found.head
     embedding, head = f"{found.embedding}.weight", f"{module}.weight"
     is_tied = _is_tied(view.config, head in parameters, f"{found.trunk_end}.weight" in parameters)
     if is_tied and head in parameters:

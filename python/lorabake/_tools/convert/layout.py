@@ -36,7 +36,7 @@ def write_layout(model: Models, output: str | None, name_map: NameMap, overwrite
     with write_safely(path, overwrite=overwrite, inputs=inputs, size=len(content)) as file:
         file.write(content)
     parameters = sum(len(component.targets) for component in layout.components)
-    return LayoutFile(str(path), models[0].title, layout.family, parameters, len(content), list(layout.warnings))
+    return LayoutFile(str(path), models[0].title, layout.family, parameters, len(content), [*map(str, layout.warnings)])
 
 
 def _refusing_ties(layout: Layout) -> Layout:

@@ -51,7 +51,7 @@ def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
     tensors = [tensor for model in models for tensor in model.view.tensors.values()]
     try:
         layout = _families.build_layout([model.view for model in open_bases(path, ()).values()], name_map)
-        warnings = list(layout.warnings)
+        warnings = list(map(str, layout.warnings))
     except LorabakeError as refusal:
         layout, warnings = None, [refusal.message]
     try:

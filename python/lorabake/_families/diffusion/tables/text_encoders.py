@@ -72,7 +72,6 @@ class Slot(NamedTuple):
     name: str
     family: Family
     role: str  # of a file that holds it alone
-    flag: str
     # Prefixes that count a pipeline's encoders, so that another kind of encoder may have them too.
     numbered: tuple[str, ...]
     roots: tuple[str, ...]  # how the paths of this kind of encoder begin
@@ -112,10 +111,10 @@ _LLM_STORED = _named("llama", "gemma2_2b", "qwen25_7b", "qwen3_4b", "qwen3_8b", 
 
 SLOTS = {
     # SD2's larger encoder takes this place too.
-    "clip_l": Slot("CLIP-L", CLIP, "clip_l", "--clip_l", _FIRST, _CLIP_ROOTS, _CLIP_L_STORED),
-    "second_clip_l": Slot("CLIP-L", CLIP, "clip_l", "--clip_l", _FIRST + _SECOND, _CLIP_ROOTS, _CLIP_L_STORED),
-    "clip_g": Slot("CLIP-G", CLIP, "clip_g", "--clip_g", _SECOND, _CLIP_ROOTS, _CLIP_G_STORED),
+    "clip_l": Slot("CLIP-L", CLIP, "clip_l", _FIRST, _CLIP_ROOTS, _CLIP_L_STORED),
+    "second_clip_l": Slot("CLIP-L", CLIP, "clip_l", _FIRST + _SECOND, _CLIP_ROOTS, _CLIP_L_STORED),
+    "clip_g": Slot("CLIP-G", CLIP, "clip_g", _SECOND, _CLIP_ROOTS, _CLIP_G_STORED),
     # Trainers disagree on T5's number, but its paths leave no doubt.
-    "t5xxl": Slot("T5", T5, "t5xxl", "--t5xxl", _FIRST + _SECOND + _THIRD, _T5_ROOTS, _named("t5xxl", "umt5xxl")),
-    "llm": Slot("text encoder", LLM, "llm", "-m, in an all-in-one checkpoint", _FIRST, _LLM_ROOTS, _LLM_STORED),
+    "t5xxl": Slot("T5", T5, "t5xxl", _FIRST + _SECOND + _THIRD, _T5_ROOTS, _named("t5xxl", "umt5xxl")),
+    "llm": Slot("text encoder", LLM, "llm", _FIRST, _LLM_ROOTS, _LLM_STORED),
 }
