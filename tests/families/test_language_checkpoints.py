@@ -7,6 +7,7 @@ import pytest
 
 import lorabake
 from lorabake import _families
+from lorabake._families.language import architectures
 from support.files import in_rows, lora_pair, normal, write_gguf, write_peft, write_safetensors
 from support.language_models import (
     assert_changes,
@@ -295,3 +296,8 @@ def test_a_bare_file_cannot_be_untied(tmp_path):
 )
 def test_adapter_family(key, family):
     assert _families.adapter_family({key: (4, 24)}) == family
+
+
+def test_a_model_type_has_one_architecture():
+    listed = [*architectures.ARCHITECTURES.values(), *architectures._CHECKPOINTS_ONLY]
+    assert all(architectures.of_model_type(name)[1] is entry for entry in listed for name in entry.model_types)

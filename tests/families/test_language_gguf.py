@@ -6,6 +6,8 @@ import pytest
 
 import lorabake
 from lorabake._families.language.architectures import ARCHITECTURES
+from lorabake._families.language.rules import entries
+from lorabake._families.placements import as_tuple
 from support.files import in_rows, lora_pair, normal, write_gguf, write_safetensors
 from support.language_models import (
     assert_changes,
@@ -202,10 +204,10 @@ def test_linear_layers_agree_with_the_gguf_package(name):
     theirs = gguf.get_tensor_name_map({text: key for key, text in gguf.MODEL_ARCH_NAMES.items()}[name], 1)
     compared = 0
     for table in ARCHITECTURES[name].tables:
-        for key, rule in table.items():
-            for module in getattr(rule, "names", rule).replace("#", "0").split():
+        for (key, *more), rule in entries(table):
+            for module in (name.replace("#", "0") for name in as_tuple(rule.names)):
                 found = theirs.get_name(module) or theirs.get_name(module.removeprefix("transformer."))
-                if found and "norm" not in key and " + " not in key and "shared_mlp" not in module and key[:3] != "cls":
+                if found and "norm" not in key and not more and "shared_mlp" not in module and key[:3] != "cls":
                     assert found == key.replace("#", "0").removesuffix(".weight"), module
                     compared += 1
     assert compared >= 5

@@ -2,6 +2,7 @@
 
 `diffusion/` and `language/` hold the tables. `direct` gives any model its own names, `packed` reconciles fused and
 separate layers, `name_map` adds a user's description, and `placements` makes targets out of other targets.
+Only `hints` looks into an adapter's keys, and only `language/ties` has any of a model's bytes compared.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,5 +36,5 @@ def build_layout(
 
 
 def adapter_family(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-    """What kind of model an adapter's keys and shapes are for, in words for people."""
+    """The family that an adapter's keys and shapes are for, in words for people; None if they do not show it."""
     return diffusion.adapter_family(shapes) or language.adapter_family(shapes)

@@ -31,6 +31,7 @@ _ATTENTION_PARAMETERS = {".in_proj_weight": ".weight", ".in_proj_bias": ".bias"}
 
 
 def own_parameters(view: ModelView) -> Parameters:
+    """Each stored tensor as it is, under its own name."""
     parameters: Parameters = {}
     for name in view.tensors:
         shape = view.original_shape(name)
@@ -40,6 +41,7 @@ def own_parameters(view: ModelView) -> Parameters:
 
 
 def add_attention_names(parameters: Parameters) -> None:
+    """Adds PEFT's names for the packed projection of `nn.MultiheadAttention`."""
     aliases = [
         (name.removesuffix(ending) + suffix, target)
         for ending, suffix in _ATTENTION_PARAMETERS.items()
@@ -50,6 +52,7 @@ def add_attention_names(parameters: Parameters) -> None:
 
 
 def without_root(name: str) -> str:
+    """The name without the first of `ROOTS` that begins it."""
     root = _ROOT.match(name)
     return name[root.end() :] if root else name
 
@@ -59,10 +62,12 @@ def add_rootless_names(parameters: Parameters) -> None:
 
 
 def wrapped(roots: Iterable[str]) -> list[str]:
+    """Each root, without PEFT's prefix and with it."""
     return [wrapper + root for root in roots for wrapper in ("", PEFT_PREFIX)]
 
 
 def component(view: ModelView, parameters: Parameters, roots: Sequence[str] = ROOTS) -> Component:
+    """The whole model as one component, which adapters may address below any of `roots`."""
     # Shortest first, so that a tensor's own name is tried before a shortened one.
     prefixes = sorted(dict.fromkeys([*_core.DIRECT_PREFIXES, *wrapped(["", *roots])]), key=len)
     return Component(view.role, view.role, prefixes, named_targets(parameters))

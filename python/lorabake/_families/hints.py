@@ -1,10 +1,20 @@
-"""What the adapters at hand say about a model: the sizes of packed parts, and which costly targets they can reach."""
+"""What adapters' keys and shapes show of their model: its modules' sizes, and which costly targets they can reach.
 
+A module's size shows only in its factors, so this file, alone among the families, knows algorithms' suffixes. An
+algorithm that is missing here merges all the same, but gives no evidence of a family or of a packed part's size.
+"""
+
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from lorabake import _core
+
+# The factors whose first axes multiply to a module's rows, and those whose other axes multiply to its columns.
+_ROW_FACTORS = ("lora_up.weight", "hada_w1_a", "lokr_w1", "lokr_w1_a", "lokr_w2", "lokr_w2_a", "diff")
+_COLUMN_FACTORS = ("lora_down.weight", "hada_w1_b", "lokr_w1", "lokr_w1_b", "lokr_w2", "lokr_w2_b", "diff")
 _UP_FACTOR = re.compile(
     r"(?P<module>.+?)\.(?:(?:lora_B|lora_up|lora\.up)(?:\.\w+)?(?:\.weight)?|weight\.lora_b|(?P<mlx>lora_b))"
 )
@@ -12,6 +22,8 @@ _UP_FACTOR = re.compile(
 
 @dataclass(frozen=True)
 class Hints:
+    """The keys of the adapters that a layout is built for."""
+
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by adapter key
     names_are_mapped: bool = False  # a name map stands between the keys and our names
 
@@ -38,3 +50,18 @@ class Hints:
                     if rows.setdefault(ending, size) != size:
                         rows[ending] = None
         return rows
+
+
+def module_sizes(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, int]]:
+    """The rows and columns of each module that these keys adapt. A size that they do not show is 0."""
+    modules: dict[str, dict[str, tuple[int, ...]]] = {}
+    for key, shape in shapes.items():
+        module, suffix = _core.parse_key(key)
+        modules.setdefault(module, {})[suffix] = shape
+    return {module: _module_size(factors) for module, factors in modules.items()}
+
+
+def _module_size(factors: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
+    rows = [math.prod(factors[suffix][:1]) for suffix in _ROW_FACTORS if suffix in factors]
+    columns = [math.prod(factors[suffix][1:]) for suffix in _COLUMN_FACTORS if suffix in factors]
+    return math.prod(rows) if rows else 0, math.prod(columns) if columns else 0

@@ -13,7 +13,7 @@ from lorabake._families.direct import without_root
 from lorabake._families.hints import Hints
 from lorabake._families.language.orders import SizeError, rope
 from lorabake._families.layout import Component, Layout, Target
-from lorabake._families.packed import PACKINGS, QKV, Packing, packed_targets
+from lorabake._families.packed import PACKINGS, Packing, PartSizes, packed_targets
 from lorabake._families.placements import Parameters, add_aliases, inverse, named_targets, refused, take_rows
 
 NameMapSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -50,6 +50,7 @@ class NameMap:
     rope_heads: Mapping[str, int]
 
     def rename(self, name: str) -> str | None:
+        """The adapter's name for a tensor of the model, or None if a rule drops it."""
         for kind, old, new in self.renames:
             matches, apply = _RENAMES[kind]
             if matches(name, old):
@@ -62,6 +63,7 @@ class NameMap:
 
 
 def read_name_map(source: NameMapSource) -> NameMap:
+    """Reads and checks a name map, from a JSON file or from a mapping of the same form."""
     if isinstance(source, Mapping):
         label, document = "The name map", source
     elif isinstance(source, str | os.PathLike):
@@ -92,7 +94,7 @@ def read_name_map(source: NameMapSource) -> NameMap:
 
 
 def with_name_map(layout: Layout, name_map: NameMap, stored: set[str], hints: Hints) -> Layout:
-    """`stored` holds the names of the tensors in the model's files."""
+    """The layout with the map's names added. `stored` holds the names of the tensors in the model's files."""
     names = [name for component in layout.components for target in component.targets for name in target.names]
     for module in name_map.rope_heads:
         if not any(_is_in(name, module) for name in names):
@@ -147,8 +149,8 @@ def _packing(label: str, name: str, entry: object) -> Packing:
     if known:
         return known._replace(packed=name)
     if len(parts) == 3 and all(word.search(part) for word, part in zip(_QUERY_KEY_VALUE, parts, strict=True)):
-        return Packing(name, parts, QKV)
-    return Packing(name, parts, (1,) if len(parts) == 1 else "".join(map(chr, range(len(parts)))))
+        return Packing(name, parts, PartSizes.QKV)
+    return Packing(name, parts, (1,) if len(parts) == 1 else PartSizes.ANY)
 
 
 def _is_in(name: str, module: str) -> bool:

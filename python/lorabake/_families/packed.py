@@ -4,6 +4,7 @@ A name matches a module when the two are equal, or when the module's path ends w
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from lorabake._families.hints import Hints
@@ -11,11 +12,19 @@ from lorabake._families.layout import Target
 from lorabake._families.placements import Parameters, add_aliases, can_join, column_count, join, refused, split
 
 
+class PartSizes(Enum):
+    """What is known of the parts' sizes where their proportions are not."""
+
+    QKV = auto()  # keys and values have one size, of which the queries' is a multiple
+    ANY = auto()
+
+
 class Packing(NamedTuple):
+    """A packed module and the layers that it stacks."""
+
     packed: str
     parts: tuple[str, ...]  # in row order
-    # A letter for each part, the same for parts of the same size. Or the parts' proportions, as numbers.
-    sizes: str | tuple[int, ...]
+    sizes: tuple[int, ...] | PartSizes  # a tuple gives their proportions
     # Layers beside the packed one whose input is one of the parts: their width is that part's size.
     consumers: tuple[str, ...] = ()
     consumed_part: int = 0
@@ -23,18 +32,16 @@ class Packing(NamedTuple):
     refusal: str | None = None  # why this model's packed tensor cannot be cut into the parts
 
 
-QKV = "qkk"
-
 PACKINGS = (
-    Packing("qkv_proj", ("q_proj", "k_proj", "v_proj"), QKV, ("o_proj", "out_proj")),
+    Packing("qkv_proj", ("q_proj", "k_proj", "v_proj"), PartSizes.QKV, ("o_proj", "out_proj")),
     Packing("gate_up_proj", ("gate_proj", "up_proj"), (1, 1)),
     Packing("gate_up_proj", ("w1", "w3"), (1, 1)),
     Packing("w13", ("w1", "w3"), (1, 1)),
-    Packing("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa"), "ab", ("q_b_proj",)),
-    Packing("in_proj_qkvz", ("in_proj_qkv", "in_proj_z"), "ab", ("out_proj",), consumed_part=1),
+    Packing("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa"), PartSizes.ANY, ("q_b_proj",)),
+    Packing("in_proj_qkvz", ("in_proj_qkv", "in_proj_z"), PartSizes.ANY, ("out_proj",), consumed_part=1),
     Packing("in_proj_ba", ("in_proj_b", "in_proj_a"), (1, 1)),
-    Packing("to_qkv", ("to_q", "to_k", "to_v"), QKV, ("to_out.0", "to_out")),
-    Packing("add_kv_proj", ("add_q_proj", "add_k_proj", "add_v_proj"), QKV, ("to_add_out",)),
+    Packing("to_qkv", ("to_q", "to_k", "to_v"), PartSizes.QKV, ("to_out.0", "to_out")),
+    Packing("add_kv_proj", ("add_q_proj", "add_k_proj", "add_v_proj"), PartSizes.QKV, ("to_add_out",)),
     Packing("attention.self.qkv", ("attention.self.query", "attention.self.key", "attention.self.value"), (1, 1, 1)),
 )
 
@@ -60,6 +67,7 @@ def split_modules(
     config: Mapping[str, Any] | None = None,
     hints: Hints = _NO_HINTS,
 ) -> Iterator[tuple[str, Target]]:
+    """The parts of each packed module, by name. Those whose rows are not known carry a refusal."""
     for packing in packings:
         for parent in _parents(parameters, packing.packed):
             weight = parameters[f"{parent}{packing.packed}.weight"]
@@ -72,6 +80,7 @@ def split_modules(
 
 
 def joined_modules(parameters: Parameters, packings: Sequence[Packing]) -> Iterator[tuple[str, Target]]:
+    """The packed form of each full set of parts, by name."""
     for packing in packings:
         for parent in _parents(parameters, packing.parts[0]):
             for suffix in _SUFFIXES:
@@ -103,39 +112,41 @@ def _unknown_parts(packed: Target, parent: str, packing: Packing) -> list[Target
 def _part_sizes(
     parameters: Parameters, parent: str, packing: Packing, config: Mapping[str, Any], hints: Hints
 ) -> list[int] | None:
-    """The model's own evidence comes first, so that an adapter for another model fails on its shapes."""
+    """Each part's rows, or None. The model's evidence comes first, so that another model's adapter fails on shapes."""
     weight = parameters[f"{parent}{packing.packed}.weight"]
     total = _rows(weight)
-    if not isinstance(packing.sizes, str):
+    if isinstance(packing.sizes, tuple):
         unit, remainder = divmod(total, sum(packing.sizes))
         return None if remainder or not unit else [unit * share for share in packing.sizes]
 
-    is_regular = packing.sizes != QKV or not _has_irregular_heads(config)
+    is_regular = packing.sizes is not PartSizes.QKV or not _has_irregular_heads(config)
     if is_regular:
         for known in _model_evidence(parameters, parent, packing, config):
-            if sizes := _solve(packing.sizes, known, total):
+            if sizes := _solve(packing, known, total):
                 return sizes
     known = {index: rows for index, part in enumerate(packing.parts) if (rows := _adapter_rows(hints, parent + part))}
     if len(known) == len(packing.parts):
         return list(known.values()) if sum(known.values()) == total else None
-    return _solve(packing.sizes, known, total) if is_regular else None
+    return _solve(packing, known, total) if is_regular else None
 
 
 def _has_irregular_heads(config: Mapping[str, Any]) -> bool:
-    """Queries that carry a gate, or values of another size than the keys."""
+    """Whether queries carry a gate, or values have another size than keys."""
     return bool(config.get("attn_output_gate")) or config.get("v_head_dim") not in (None, config.get("head_dim"))
 
 
 def _model_evidence(
     parameters: Parameters, parent: str, packing: Packing, config: Mapping[str, Any]
 ) -> Iterator[dict[int, int]]:
+    """Some parts' rows by index, from each source in turn: the layers that take a part as input, then the config."""
     for name in packing.consumers:
         if consumer := parameters.get(f"{parent}{name}.weight"):
             yield {packing.consumed_part: column_count(consumer) * packing.rows_per_input}
     width = column_count(parameters[f"{parent}{packing.packed}.weight"])
     heads = config.get("num_attention_heads")
     # The width tells the layers that the config describes from those of another tower.
-    if packing.sizes == QKV and isinstance(heads, int) and heads > 0 and config.get("hidden_size", width) == width:
+    is_described = packing.sizes is PartSizes.QKV and config.get("hidden_size", width) == width
+    if is_described and isinstance(heads, int) and heads > 0:
         head_size, kv_heads = config.get("head_dim") or width // heads, config.get("num_key_value_heads") or heads
         if isinstance(head_size, int) and isinstance(kv_heads, int):
             yield {0: heads * head_size, 1: kv_heads * head_size}
@@ -145,16 +156,17 @@ def _adapter_rows(hints: Hints, module: str) -> int | None:
     return hints.rows(module) or hints.rows(module.removeprefix("model."))
 
 
-def _solve(letters: str, known: Mapping[int, int], total: int) -> list[int] | None:
-    """Every part's size, if the known ones and the total leave just one answer."""
-    by_letter = {letters[index]: size for index, size in known.items()}
-    unknown = [letter for letter in letters if letter not in by_letter]
+def _solve(packing: Packing, known: Mapping[int, int], total: int) -> list[int] | None:
+    """Every part's size, if the known ones, by index, and the total leave just one answer."""
+    is_qkv = packing.sizes is PartSizes.QKV
+    groups = (0, 1, 1) if is_qkv else range(len(packing.parts))  # parts of one group have one size
+    by_group = {groups[index]: size for index, size in known.items()}
+    unknown = [group for group in groups if group not in by_group]
     if not known or len(set(unknown)) > 1:
         return None
     if unknown:
-        by_letter[unknown[0]] = (total - sum(by_letter.get(letter, 0) for letter in letters)) // len(unknown)
-    sizes = [by_letter[letter] for letter in letters]
+        by_group[unknown[0]] = (total - sum(by_group.get(group, 0) for group in groups)) // len(unknown)
+    sizes = [by_group[group] for group in groups]
     if sum(sizes) != total or min(sizes) <= 0 or any(sizes[index] != size for index, size in known.items()):
         return None
-    # Each key head serves a whole number of query heads.
-    return None if letters == QKV and sizes[0] % sizes[1] else sizes
+    return None if is_qkv and sizes[0] % sizes[1] else sizes

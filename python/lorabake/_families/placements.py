@@ -10,16 +10,24 @@ from lorabake._families.layout import Placement, Span, Target
 
 # Every name that a component answers to. The targets' own `names` stay empty until `named_targets`.
 Parameters = dict[str, Target]
+# One name or several, as tables write them.
+Names = str | tuple[str, ...]
 Indices = range | tuple[int, ...]
 
 MAX_EXPERTS = 16_384  # each becomes a target, and a small file can claim any number
 
 
+def as_tuple(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names
+
+
 def whole(tensor: str, shape: Sequence[int], stacked: bool = False) -> Target:
+    """The parameter that is exactly this stored tensor."""
     return Target((), tuple(shape), (Placement(tensor),), stacked)
 
 
 def refused(like: Target, reason: str) -> Target:
+    """The same target with a refusal. One that it has already stays."""
     return like._replace(refusal=like.refusal or reason)
 
 
@@ -88,6 +96,7 @@ def concatenate(parts: Sequence[Target]) -> Target:
 
 
 def side_by_side(parts: Sequence[Target]) -> Target:
+    """The columns of all parts, one part after another."""
     return transpose(concatenate([transpose(part) for part in parts]))
 
 
@@ -125,11 +134,13 @@ def join(parts: Sequence[Target]) -> Target:
 
 
 def can_join(parts: Sequence[Target]) -> bool:
+    """Whether the parts agree in everything but their number of rows."""
     return len({(part.stacked and part.shape[0], _row_shape(part)) for part in parts}) == 1
 
 
 @lru_cache(maxsize=64)
 def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    """The permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 

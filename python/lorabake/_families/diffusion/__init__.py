@@ -1,6 +1,6 @@
 """Image and video models, and their text encoders.
 
-`tables/` describes the families in the words of `schema`. `parts` finds what the files hold, `targets` reads a table
+`tables/` describes the families in the types of `schema`. `parts` finds what the files hold, `targets` reads a table
 against the stored tensors, and `components` adds the prefixes that adapters use. `mixups` knows which
 adapters and models are easily taken for one another.
 """
@@ -12,10 +12,10 @@ from lorabake._base.remedies import Remedy, advise
 from lorabake._families.diffusion import components
 from lorabake._families.diffusion.parts import Part, encoder_slot, find_parts
 from lorabake._families.diffusion.recognition import adapter_family, bare_path
-from lorabake._families.diffusion.tables.other import UNKNOWN
-from lorabake._families.diffusion.tables.text_encoders import SLOTS, Slot
+from lorabake._families.diffusion.tables.generic import UNKNOWN
+from lorabake._families.diffusion.tables.text_encoders import LONE_T5_ENCODER, SLOT_BY_ROLE, SLOTS, WHOLE_T5, Slot
 from lorabake._families.layout import Component, Layout
-from lorabake._models.view import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
+from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
 
 __all__ = ["adapter_family", "as_text_encoder", "bare_path", "build_layout"]
 
@@ -27,7 +27,7 @@ _ONLY_HIGH_NOISE = advise(
 
 
 def build_layout(views: Sequence[ModelView]) -> Layout | None:
-    """None if the views hold neither a denoiser nor a model that is nothing but a text encoder."""
+    """The layout of a pipeline's models. None unless some view holds a denoiser, or nothing but a text encoder."""
     if all(_is_language_gguf(view) for view in views):
         return None
     # A file given for one part comes before the same part of an all-in-one file, as in stable-diffusion.cpp.
@@ -37,7 +37,7 @@ def build_layout(views: Sequence[ModelView]) -> Layout | None:
         return None
     denoisers = sorted((part for part in parts if part.slot is None), key=lambda part: part.role == HIGH_NOISE_ROLE)
     family = (denoisers or parts)[0].family
-    expected = [SLOTS[key] for key in (family.encoders if denoisers else ENCODER_ROLES)]
+    expected = [SLOTS[key] for key in (family.encoders if denoisers else SLOT_BY_ROLE.values())]
     present = [
         *map(components.denoiser_component, denoisers),
         *_encoder_components(parts, expected),
@@ -60,7 +60,7 @@ def build_layout(views: Sequence[ModelView]) -> Layout | None:
 
 def as_text_encoder(layout: Layout, views: Sequence[ModelView]) -> Layout:
     """Lets a whole T5 or CLIP model take the adapters of pipelines that use its text encoder. Others stay as is."""
-    if len(views) != 1 or views[0].llama_cpp_architecture not in (None, "t5"):
+    if len(views) != 1 or views[0].llama_cpp_architecture not in (None, WHOLE_T5):
         return layout
     shapes = {name: tensor.shape for name, tensor in views[0].tensors.items()}
     key = encoder_slot(shapes)
@@ -68,18 +68,18 @@ def as_text_encoder(layout: Layout, views: Sequence[ModelView]) -> Layout:
         return layout
     slot = SLOTS[key]
     encoder = components.encoder_component(Part(views[0].role, key, slot.family, "", shapes), slot)
-    absent = [components.absent_encoder(SLOTS[other]) for other in ENCODER_ROLES if other != key]
+    absent = [components.absent_encoder(SLOTS[other]) for other in SLOT_BY_ROLE.values() if other != key]
     return replace(layout, components=[*layout.components, encoder, *absent, components.absent_denoiser(list(shapes))])
 
 
 def _is_language_gguf(view: ModelView) -> bool:
-    return view.role == MAIN_ROLE and view.llama_cpp_architecture not in (None, "t5encoder")
+    return view.role == MAIN_ROLE and view.llama_cpp_architecture not in (None, LONE_T5_ENCODER)
 
 
 def _encoder_components(parts: Sequence[Part], expected: Sequence[Slot]) -> list[Component]:
-    # The family's own slot knows which number its trainers give to the encoder.
-    slots = SLOTS | {slot.role: slot for slot in expected}
-    return [components.encoder_component(part, slots[part.slot]) for part in parts if part.slot]
+    """The encoders' components, each in the family's own slot, which knows the number that its trainers give it."""
+    own = {slot.role: slot for slot in expected}
+    return [components.encoder_component(part, own.get(part.slot, SLOTS[part.slot])) for part in parts if part.slot]
 
 
 def _shadowing_warnings(views: Sequence[ModelView], parts: Sequence[Part]) -> list[str]:

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from lorabake._base.names import PEFT_PREFIX
 from lorabake._families.diffusion.parts import Part
-from lorabake._families.diffusion.prefixes import (
+from lorabake._families.diffusion.schema import Shape
+from lorabake._families.diffusion.tables.generic import (
     ANONYMOUS_PREFIXES,
     DENOISER_PREFIXES,
     DENOISER_ROOTS,
     NAMED_DENOISER_PREFIXES,
 )
-from lorabake._families.diffusion.schema import Shape
 from lorabake._families.diffusion.tables.text_encoders import Slot
 from lorabake._families.diffusion.targets import build_targets, own_target
 from lorabake._families.layout import Component, Target
@@ -23,7 +23,7 @@ _UNKNOWN_ORIENTATION = (
 )
 
 
-def unique(prefixes: Iterable[str]) -> list[str]:
+def _unique(prefixes: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(prefixes))
 
 
@@ -32,7 +32,7 @@ def denoiser_component(part: Part) -> Component:
     return Component(
         "high-noise denoiser" if is_high_noise else "denoiser",
         part.role,
-        unique([*DENOISER_PREFIXES, part.prefix, PEFT_PREFIX + part.prefix]),
+        _unique([*DENOISER_PREFIXES, part.prefix, PEFT_PREFIX + part.prefix]),
         build_targets(part.family, part.shapes, part.prefix),
         on_request=is_high_noise,
     )
@@ -41,13 +41,16 @@ def denoiser_component(part: Part) -> Component:
 def encoder_component(part: Part, slot: Slot) -> Component:
     # A key that names no encoder goes to the first with its path. CLIP-L and CLIP-G differ in width, so a key that
     # reaches the wrong one is refused.
-    prefixes = unique([*slot.numbered, *slot.stored, *ANONYMOUS_PREFIXES])
+    prefixes = _unique([*slot.numbered, *slot.stored, *ANONYMOUS_PREFIXES])
     targets = build_targets(part.family, part.shapes, part.prefix)
     return Component(slot.name, part.role, prefixes, _refuse_unknown_orientation(part, targets))
 
 
 def _refuse_unknown_orientation(part: Part, targets: list[Target]) -> list[Target]:
-    """open_clip's projection and transformers' get the same new name. Only fused attention betrays the former."""
+    """Refuses a text projection that stable-diffusion.cpp renamed, unless fused attention shows it is open_clip's.
+
+    open_clip's projection is transposed and transformers' is not, and both get the same new name.
+    """
     if _RENAMED_PROJECTION not in part.shapes or any(".in_proj." in name for name in part.shapes):
         return targets
     return [
@@ -57,19 +60,20 @@ def _refuse_unknown_orientation(part: Part, targets: list[Target]) -> list[Targe
 
 
 def rest_component(role: str, shapes: Mapping[str, Shape]) -> Component:
+    """The tensors of no part, such as the VAE, under their own names."""
     targets = [own_target(name, shape, name) for name, shape in shapes.items()]
     return Component("other tensors", role, ["", PEFT_PREFIX, "lora_"], targets)
 
 
 def absent_encoder(slot: Slot) -> Component:
-    """A numbered prefix counts only with this encoder's paths, so that another's stray key stays an error."""
+    """Stands in for an encoder. A numbered prefix counts only with its paths, so that a stray key stays an error."""
     prefixes = [prefix + root for prefix in slot.numbered for root in slot.roots]
     prefixes += [prefix for prefix in slot.stored if not prefix.startswith(slot.numbered)]
     return Component(slot.name, slot.role, prefixes, is_absent=True)
 
 
 def absent_denoiser(stored_names: Sequence[str]) -> Component:
-    """Without the prefixes that also begin a name of the encoders at hand, as `transformer.` does in open_clip."""
+    """Stands in for the denoiser, less the prefixes that begin a stored name, as `transformer.` does in open_clip."""
     prefixes = [*NAMED_DENOISER_PREFIXES, *(prefix + root for prefix in ANONYMOUS_PREFIXES for root in DENOISER_ROOTS)]
     roots = {prefix + name.partition(".")[0] + "." for name in stored_names for prefix in ANONYMOUS_PREFIXES}
     prefixes = [prefix for prefix in prefixes if prefix not in roots]

@@ -8,7 +8,7 @@ from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._families.diffusion.recognition import adapter_family, suspected_family
 from lorabake._families.diffusion.schema import Family, Shape
 from lorabake._families.diffusion.tables import FAMILIES
-from lorabake._families.diffusion.tables.other import UNKNOWN
+from lorabake._families.diffusion.tables.generic import UNKNOWN
 from lorabake._families.layout import Layout
 from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, ModelView
 
@@ -17,12 +17,12 @@ _TO_HIGH_NOISE = Remedy("high_noise", HIGH_NOISE_ROLE)
 
 
 def is_for_another_family(shapes: Mapping[str, Shape], layout: Layout) -> bool:
-    """Only image and video adapters show their family exactly; language models share their names."""
+    """Whether the adapter's keys show another family. Only those for image and video models can show one."""
     return not layout.is_generic and adapter_family(shapes) not in (None, layout.family, *_family(layout).stands_for)
 
 
 def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout) -> list[Message]:
-    """No refusal, since an adapter for only the early blocks of the right family looks the same."""
+    """Warns of an adapter that looks like another family's. One for only the early blocks of this one does too."""
     lookalike = _family(layout).lookalike
     if lookalike is None or suspected_family(shapes) != lookalike:
         return []
@@ -31,7 +31,7 @@ def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout
 
 
 def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[Message]:
-    """The two models have the same tensors, so only file names can tell that they were mixed up."""
+    """Warns of a model whose file name gives the other noise level. The two have the same tensors."""
     return [
         f"{view.label} is named as a {named}-noise model, but was given as the {given}-noise one."
         for view, named, given in _noise_levels(layout, views)
@@ -40,7 +40,7 @@ def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[Mes
 
 
 def idle_high_noise_warnings(roles: Collection[str], views: Sequence[ModelView]) -> list[Message]:
-    """`roles` are those of the models that any adapter changes. diffusers would choose the other of the two."""
+    """Warns if only the low-noise model is among the changed `roles`. diffusers would choose the other of the two."""
     return [
         advise(f"No adapter changes {view.label}, which takes only those that are meant for it", _TO_HIGH_NOISE)
         for view in views
@@ -51,7 +51,7 @@ def idle_high_noise_warnings(roles: Collection[str], views: Sequence[ModelView])
 def adapter_noise_warnings(
     adapter: str, roles: Collection[str], layout: Layout, views: Sequence[ModelView]
 ) -> list[Message]:
-    """`roles` are those of the models that the adapter changes."""
+    """Warns of an adapter whose name gives another noise level than a model's among the `roles` that it changes."""
     wanted = _level_in_name(adapter)
     return [
         advise(
@@ -77,6 +77,7 @@ def _noise_levels(layout: Layout, views: Sequence[ModelView]) -> list[tuple[Mode
 
 
 def _level_in_name(name: str) -> str | None:
+    """The noise level, "high" or "low", if the name gives just one."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     explicit = set(re.findall(r"(high|low)[-_. ]?noise", words))
     levels = explicit or set(re.findall(r"(?<![a-z])(high|low)(?![a-z])", words))

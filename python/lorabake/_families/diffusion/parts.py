@@ -5,26 +5,28 @@ from typing import NamedTuple
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.remedies import Remedy, advise
-from lorabake._families.diffusion.prefixes import CERTAIN_STORED_PREFIXES, STORED_PREFIXES
 from lorabake._families.diffusion.recognition import model_family
-from lorabake._families.diffusion.schema import Family, Shape
-from lorabake._families.diffusion.tables.other import UNKNOWN
-from lorabake._families.diffusion.tables.text_encoders import CLIP, SLOTS, T5
+from lorabake._families.diffusion.schema import Family, Shape, SlotName
+from lorabake._families.diffusion.tables.generic import (
+    CERTAIN_STORED_PREFIXES,
+    DENOISER_ARCHITECTURES,
+    STORED_PREFIXES,
+    UNKNOWN,
+)
+from lorabake._families.diffusion.tables.text_encoders import CLIP, SLOT_BY_ROLE, SLOTS, T5
 from lorabake._models.view import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
 
-# ComfyUI-GGUF's words for denoisers. They name no family: Chroma and Flux.2 are "flux" too.
-_DENOISER_ARCHITECTURES = frozenset(
-    ["flux", "sd1", "sdxl", "sd3", "aura", "hidream", "cosmos", "ltxv", "hyvid", "wan", "lumina2", "qwen_image"]
-)
 _CLIP_G_WIDTH = 1280
-_STORED_ENCODERS = {prefix: key for key in (*ENCODER_ROLES, "llm") for prefix in SLOTS[key].stored}
+_STORED_ENCODERS = {prefix: key for key, slot in SLOTS.items() if key == slot.role for prefix in slot.stored}
 # With one of these, T5 or CLIP is more than a text encoder.
 _BEYOND_THE_ENCODER = ("decoder.", "dec.", "lm_head.", "vision_model.", "visual.", "audio_model.")
 
 
 class Part(NamedTuple):
+    """A denoiser or a text encoder, as one file holds it."""
+
     role: str
-    slot: str | None  # a key of `SLOTS`; None for a denoiser
+    slot: SlotName | None  # None for a denoiser
     family: Family
     prefix: str
     shapes: Mapping[str, Shape]  # by name without the prefix
@@ -36,6 +38,7 @@ class Contents(NamedTuple):
 
 
 def find_parts(view: ModelView) -> Contents:
+    """The parts of one model. Raises if it is given as a text encoder of another kind than it is."""
     rest = _trained_shapes(view)
     parts = []
     # Longest first, since `te.` begins `te.1.`.
@@ -51,7 +54,7 @@ def find_parts(view: ModelView) -> Contents:
     return Contents(parts, rest) if part is None else Contents([part, *parts], _outside(part.prefix, rest))
 
 
-def encoder_slot(shapes: Mapping[str, Shape]) -> str | None:
+def encoder_slot(shapes: Mapping[str, Shape]) -> SlotName | None:
     """The place that a T5 or CLIP model, in a file of its own, would take in a pipeline."""
     family = model_family(shapes, [T5, CLIP])
     if family is None:
@@ -90,7 +93,7 @@ def _outside(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
 
 
 def _denoiser(view: ModelView, shapes: Mapping[str, Shape]) -> Part | None:
-    is_declared = view.role in (DENOISER_ROLE, HIGH_NOISE_ROLE) or view.gguf_architecture in _DENOISER_ARCHITECTURES
+    is_declared = view.role in (DENOISER_ROLE, HIGH_NOISE_ROLE) or view.gguf_architecture in DENOISER_ARCHITECTURES
     for prefix in STORED_PREFIXES:
         if inner := _under(prefix, shapes):
             is_certain = prefix in CERTAIN_STORED_PREFIXES or (is_declared and not prefix)
@@ -111,11 +114,12 @@ def _any_starts_with(names: Iterable[str], prefixes: tuple[str, ...]) -> bool:
 
 
 def _encoder_in_role(view: ModelView, shapes: Mapping[str, Shape]) -> Part:
-    slot = SLOTS[view.role]
+    key = SLOT_BY_ROLE[view.role]
+    slot = SLOTS[key]
     found = model_family(shapes, [T5, CLIP]) or model_family(shapes)
     if found is not None and found is not slot.family:
         problem = f"{view.label} is given as the {slot.name} text encoder, but its tensors are those of {found.name}"
         raise LorabakeError(
             "invalid_file", advise(problem, Remedy("give_model", encoder_slot(shapes) or DENOISER_ROLE))
         )
-    return Part(view.role, view.role, slot.family, "", shapes)
+    return Part(view.role, key, slot.family, "", shapes)

@@ -6,22 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Literal
 
-from lorabake import _core
-from lorabake._families.diffusion.prefixes import DENOISER_PREFIXES
 from lorabake._families.diffusion.schema import Family, Marker, Shape
 from lorabake._families.diffusion.tables import FAMILIES
-from lorabake._families.diffusion.tables.other import UNKNOWN
+from lorabake._families.diffusion.tables.generic import DENOISER_PREFIXES, UNKNOWN
+from lorabake._families.hints import module_sizes
 
 # Flattened module paths, each with its rows and columns.
-_Sizes = Mapping[str, tuple[int, int]]
-
-# The factors whose first axes multiply to a module's rows, and those whose other axes multiply to its columns.
-_ROW_FACTORS = ("lora_up.weight", "hada_w1_a", "lokr_w1", "lokr_w1_a", "lokr_w2", "lokr_w2_a", "diff")
-_COLUMN_FACTORS = ("lora_down.weight", "hada_w1_b", "lokr_w1", "lokr_w1_b", "lokr_w2", "lokr_w2_b", "diff")
+_ModuleSizes = Mapping[str, tuple[int, int]]
 
 
 def model_family(shapes: Mapping[str, Shape], families: Sequence[Family] = FAMILIES) -> Family | None:
-    """`shapes` is by parameter name, without the file's prefix."""
+    """The first of `families` whose markers a model has. `shapes` is by parameter name, without the file's prefix."""
     sizes = {
         _flatten(name.removesuffix(".weight")): (math.prod(shape[:1]), math.prod(shape[1:]))
         for name, shape in shapes.items()
@@ -37,7 +32,7 @@ def adapter_family(shapes: Mapping[str, Shape]) -> str | None:
 
 
 def suspected_family(shapes: Mapping[str, Shape]) -> str | None:
-    """The same, with a guess from faint markers where nothing else shows it."""
+    """As `adapter_family`, with a guess from faint markers where nothing else shows it."""
     sizes = _adapter_sizes(shapes)
     faint = (family._replace(markers=family.faint_markers) for family in FAMILIES)
     family = _first_marked([*FAMILIES, *faint], sizes, "adapter")
@@ -54,32 +49,24 @@ def _any_prefix() -> re.Pattern[str]:
     return re.compile("|".join(sorted({_flatten(prefix) for prefix in DENOISER_PREFIXES}, key=len, reverse=True)))
 
 
-def _adapter_sizes(shapes: Mapping[str, Shape]) -> _Sizes:
-    factors: dict[str, dict[str, Shape]] = {}
-    for key, shape in shapes.items():
-        module, role = _core.parse_key(key)
-        factors.setdefault(module, {})[role] = shape
-    return {bare_path(module): _module_size(roles) for module, roles in factors.items()}
-
-
-def _module_size(factors: Mapping[str, Shape]) -> tuple[int, int]:
-    rows = [math.prod(factors[role][:1]) for role in _ROW_FACTORS if role in factors]
-    columns = [math.prod(factors[role][1:]) for role in _COLUMN_FACTORS if role in factors]
-    return math.prod(rows) if rows else 0, math.prod(columns) if columns else 0
+def _adapter_sizes(shapes: Mapping[str, Shape]) -> _ModuleSizes:
+    return {bare_path(module): size for module, size in module_sizes(shapes).items()}
 
 
 def _flatten(path: str) -> str:
     return path.replace(".", "_")
 
 
-def _first_marked(families: Iterable[Family], sizes: _Sizes, kind: Literal["model", "adapter"]) -> Family | None:
+def _first_marked(
+    families: Iterable[Family], sizes: _ModuleSizes, subject: Literal["model", "adapter"]
+) -> Family | None:
     for family in families:
-        if any(_is_present(marker, sizes) for marker in family.markers if marker.only_in in (None, kind)):
+        if any(_is_present(marker, sizes) for marker in family.markers if marker.only_in in (None, subject)):
             return family
     return None
 
 
-def _is_present(marker: Marker, sizes: _Sizes) -> bool:
+def _is_present(marker: Marker, sizes: _ModuleSizes) -> bool:
     paths = filter(re.compile(marker.pattern).match, sizes)
     if not any(marker.sizes is None or marker.sizes(*sizes[path]) for path in paths):
         return False

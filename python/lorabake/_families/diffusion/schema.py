@@ -1,19 +1,22 @@
-"""The words in which a family's table is written.
+"""The types in which a family's table is written.
 
-Names are given as one string of spellings with spaces between them. By habit the original spelling comes first and
-diffusers' last, but nothing depends on that: any spelling may be the stored one, and any the adapter's.
+Several names in a tuple are spellings of one thing. By habit the original spelling comes first and diffusers' last,
+but nothing depends on that: any spelling may be the stored one, and any the adapter's.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from lorabake._families.placements import Names
+
 Shape = tuple[int, ...]
+SlotName = Literal["clip_l", "second_clip_l", "clip_g", "t5xxl", "llm"]  # the keys of `text_encoders.SLOTS`
 
 
 class Form(NamedTuple):
     """One module's spellings, and the pieces of its layer that it stacks along its rows."""
 
-    names: str
+    names: Names
     pieces: tuple[int, ...] = (0,)
 
 
@@ -37,7 +40,7 @@ class Layer(NamedTuple):
 class Scope(NamedTuple):
     """Layers under a common path. A last segment `#` is a block's number. Layers not listed keep their names."""
 
-    names: str
+    names: Names
     layers: Sequence[Layer] = ()
 
 
@@ -53,11 +56,13 @@ class Marker(NamedTuple):
 
 
 class Family(NamedTuple):
+    """Models that share their layers' names: how to tell one, its spellings, and its quirks."""
+
     name: str
     markers: Sequence[Marker]  # any one is enough
     # A function where the numbering of blocks depends on the model; it is given the parameters' shapes.
     scopes: Sequence[Scope] | Callable[[Mapping[str, Shape]], Sequence[Scope]]
-    encoders: Sequence[str] = ()  # keys of `text_encoders.SLOTS`
+    encoders: Sequence[SlotName] = ()
     has_scale_norms: bool = False  # its norms' weights may be called `.scale`
     stands_for: Sequence[str] = ()  # the families that a model may be of, if it is only known as this one
     lookalike: str | None = None  # the family whose adapters can fit this one key for key, and mean nothing to it
@@ -65,12 +70,13 @@ class Family(NamedTuple):
     has_noise_experts: bool = False  # it may come as two models with the same tensors, for high and for low noise
 
 
-def renamed(*spellings: str) -> list[Layer]:
-    """One layer for each string of spellings."""
+def renamed(*spellings: Names) -> list[Layer]:
+    """One layer for each set of spellings."""
     return [Layer([Form(names)]) for names in spellings]
 
 
-def fused(whole: str, *parts: str, square_pieces: tuple[int, ...] = ()) -> Layer:
+def fused(whole: Names, *parts: Names, square_pieces: tuple[int, ...] = ()) -> Layer:
+    """A layer that is either one module, or one for each run of its rows."""
     part_forms = [Form(names, (piece,)) for piece, names in enumerate(parts)]
     return Layer([Form(whole, tuple(range(len(parts)))), *part_forms], square_pieces)
 
@@ -81,8 +87,10 @@ def swapped(shift_first: str, scale_first: str) -> Layer:
 
 
 def columns_in(*widths: int) -> Callable[[int, int], bool]:
+    """A marker's test that a module has one of these numbers of columns."""
     return lambda _rows, columns: columns in widths
 
 
 def in_ratio(row_share: int, column_share: int) -> Callable[[int, int], bool]:
+    """A marker's test that a module's rows and columns are in this ratio."""
     return lambda rows, columns: rows > 0 and rows * column_share == columns * row_share

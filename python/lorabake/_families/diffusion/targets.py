@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lorabake._families.diffusion.schema import Family, Form, Layer, Scope, Shape
 from lorabake._families.layout import Placement, Span, Target
+from lorabake._families.placements import Names, as_tuple
 
 
 class _Parameter(NamedTuple):
@@ -34,14 +35,15 @@ class _Rows(NamedTuple):
 
 
 def build_targets(family: Family, shapes: Mapping[str, Shape], prefix: str) -> list[Target]:
-    """`shapes` is by parameter name; `prefix` before that name gives the stored tensor's."""
-    table = _Table(family.scopes(shapes) if callable(family.scopes) else family.scopes)
+    """The targets of a model of this family. `shapes` is by name; `prefix` before a name gives the stored tensor's."""
+    index = _SiteIndex(family.scopes(shapes) if callable(family.scopes) else family.scopes)
     for path, module in _modules(family, shapes, prefix).items():
-        table.add(path, module)
-    return [target for site in table.sites.values() for target in _site_targets(family, site)]
+        index.add(path, module)
+    return [target for site in index.sites.values() for target in _site_targets(family, site)]
 
 
 def own_target(name: str, shape: Shape, tensor: str) -> Target:
+    """A stored tensor as it is, under one name."""
     return Target([name], shape, [Placement(tensor)])
 
 
@@ -57,25 +59,25 @@ def _modules(family: Family, shapes: Mapping[str, Shape], prefix: str) -> dict[s
     return modules
 
 
-class _Table:
+class _SiteIndex:
     """Sorts stored modules into sites."""
 
     def __init__(self, scopes: Sequence[Scope]) -> None:
-        self.sites: dict[tuple[str, str], _Site] = {}
-        self._scopes = {"": Scope("")} | {name: scope for scope in scopes for name in _spellings(scope.names)}
+        self.sites: dict[tuple[str, Names], _Site] = {}
+        self._scopes = {"": Scope("")} | {name: scope for scope in scopes for name in as_tuple(scope.names)}
         self._forms = {
             (scope.names, name): (layer, form)
             for scope in scopes
             for layer in scope.layers
             for form in layer.forms
-            for name in form.names.split()
+            for name in as_tuple(form.names)
         }
 
     def add(self, path: str, module: _Module) -> None:
         scope, number, leaf = self._innermost_scope(path)
         listed = self._forms.get((scope.names, leaf))
         layer, form = listed or (Layer([Form(leaf)]), Form(leaf))
-        scope_names = _spellings(scope.names.replace("#", number))
+        scope_names = [name.replace("#", number) for name in as_tuple(scope.names)]
         key = (scope_names[0], layer.forms[0].names)
         self.sites.setdefault(key, _Site(scope_names, layer, listed is not None, [])).stored.append((form, module))
 
@@ -88,10 +90,6 @@ class _Table:
             if scope is not None:
                 return scope, last, path[len(head) :].removeprefix(".")
             head = parent
-
-
-def _spellings(names: str) -> list[str]:
-    return names.split() or [""]
 
 
 def _site_targets(family: Family, site: _Site) -> Iterator[Target]:
@@ -112,10 +110,11 @@ def _site_targets(family: Family, site: _Site) -> Iterator[Target]:
 
 
 def _without_inapplicable_pieces(site: _Site) -> _Site:
+    """The site with its forms as mere spellings of one another, if its weight fails the layer's `only_for`."""
     test = site.layer.only_for
     if test is None or all(test(module["weight"].shape) for _, module in site.stored if "weight" in module):
         return site
-    whole = Form(" ".join(form.names for form in site.layer.forms))
+    whole = Form(tuple(name for form in site.layer.forms for name in as_tuple(form.names)))
     return site._replace(layer=Layer([whole]), stored=[(whole, module) for _, module in site.stored])
 
 
@@ -198,7 +197,7 @@ def _endings(family: Family, site: _Site, kind: str, parameter: _Parameter) -> t
 
 
 def _names(site: _Site, form: Form, endings: Sequence[str]) -> list[str]:
-    paths = [f"{scope}.{leaf}".strip(".") for scope in site.scope_names for leaf in _spellings(form.names)]
+    paths = [f"{scope}.{leaf}".strip(".") for scope in site.scope_names for leaf in as_tuple(form.names)]
     # Old diffusers adapters say `to_out_lora` for `to_out.0`.
     paths += [path.removesuffix(".0") for path in paths if path.endswith(".to_out.0")]
     names = [path + ending for path in paths for ending in endings]

@@ -3,7 +3,6 @@
 A GGUF does not record its row orders, so `ARCHITECTURES` is an allow-list: add only what the converter's source shows.
 """
 
-from collections.abc import Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ class Architecture(NamedTuple):
     """The defaults describe a model without quirks, and stand for any that is not listed."""
 
     table: Table = MappingProxyType({})
-    model_types: Sequence[str] = ()  # the values of `model_type` in config.json
+    model_types: list[str] | tuple[()] = ()  # the values of `model_type` in config.json
     other_names: Table | None = None  # of a second kind of checkpoint that converts to the same tensors
 
     # In a GGUF
@@ -90,7 +89,7 @@ ARCHITECTURES = {
     "gemma2": Architecture(_GEMMA2, ["gemma2"], can_untie=False),
     "gemma3": Architecture(_GEMMA2, ["gemma3", "gemma3_text"], padded_vocabulary=262208),
     "gemma3n": Architecture(
-        layers.decoder(layers.PER_LAYER_GATE, layers.GEMMA3N, outer=layers.PER_LAYER_INPUTS | layers.ALTUP_STACKS),
+        layers.decoder(layers.PER_LAYER_GATE, layers.GEMMA3N, outer=layers.GEMMA3N_OUTER),
         ["gemma3n", "gemma3n_text"],
     ),
     "gemma4": Architecture(
@@ -98,10 +97,10 @@ ARCHITECTURES = {
     ),
     "phi2": Architecture(layers.decoder(layers.PHI2, outer={"output_norm": "model.final_layernorm"}), ["phi"]),
     "phi3": Architecture(
-        layers.decoder({"attn_qkv": "self_attn.qkv_proj", "ffn_gate": "", "ffn_up": "mlp.gate_up_proj"}), ["phi3"]
+        layers.decoder({"attn_qkv": "self_attn.qkv_proj", "ffn_gate": (), "ffn_up": "mlp.gate_up_proj"}), ["phi3"]
     ),
     "chatglm": Architecture(
-        layers.decoder({"ffn_gate": "", "ffn_up": "mlp.gate_up_proj"}), ["glm", "chatglm"], layers.CHATGLM_ORIGINAL
+        layers.decoder({"ffn_gate": (), "ffn_up": "mlp.gate_up_proj"}), ["glm", "chatglm"], layers.CHATGLM_ORIGINAL
     ),
     "command-r": Architecture(_PLAIN, ["cohere"], can_untie=False),
     "jais2": Architecture(_PLAIN, ["jais2"]),
@@ -130,7 +129,9 @@ ARCHITECTURES = {
     "t5": Architecture(
         {"token_embd": "shared", "output": "lm_head", **layers.T5_ENCODER, **layers.T5_DECODER}, ["t5", "mt5", "umt5"]
     ),
-    "t5encoder": Architecture({"token_embd": "shared encoder.embed_tokens", **layers.T5_ENCODER}, [], has_head=False),
+    "t5encoder": Architecture(
+        {"token_embd": ("shared", "encoder.embed_tokens"), **layers.T5_ENCODER}, [], has_head=False
+    ),
 }
 
 # Models with a quirk, whose conversion to GGUF is not known.

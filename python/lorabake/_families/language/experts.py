@@ -50,13 +50,14 @@ def are_stored_transposed(parameters: Parameters) -> bool | None:
 
 
 def transpose_stacks(parameters: Parameters) -> None:
+    """Transposes every matrix of every stack."""
     for name, target in parameters.items():
         if target.stacked:
             parameters[name] = stack([transpose(expert) for expert in unstack(target)])
 
 
 def add_experts(parameters: Parameters, hints: Hints, is_alternating: bool) -> None:
-    """There can be tens of thousands of these targets, so only the kinds that an adapter may reach are made."""
+    """Adds the experts in each way that an adapter may reach them. All ways would be tens of thousands of targets."""
     if not hints.may_reach(_ANY_EXPERT_KEY):
         return
     with_separate = hints.may_reach(_SEPARATE_EXPERT_KEY)

@@ -13,7 +13,7 @@ from lorabake._families.language.rules import Table, trained_parameters
 from lorabake._families.language.spellings import add_spellings
 from lorabake._families.language.ties import add_shared_embedding
 from lorabake._families.layout import Component, Layout, Placement, Span, Tie
-from lorabake._families.packed import QKV, Packing, joined_modules, split_modules
+from lorabake._families.packed import Packing, PartSizes, joined_modules, split_modules
 from lorabake._families.placements import Parameters, add_aliases, whole
 from lorabake._models.view import ModelView
 
@@ -22,10 +22,10 @@ MMPROJ_ARCHITECTURE = "clip"
 _ONE_ROW_LAYERS = ("ffn_gate_inp_shexp.weight", "cls.weight", "cls.output.weight")
 
 # The converter fuses these or not, by option or by version, and only the tensor list tells.
-_FUSED_QKV = Packing("attn_qkv", ("attn_q", "attn_k", "attn_v"), QKV, ("attn_output", "attn_out"))
+_FUSED_QKV = Packing("attn_qkv", ("attn_q", "attn_k", "attn_v"), PartSizes.QKV, ("attn_output", "attn_out"))
 _OTHER_FUSIONS = (
     Packing("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), (1, 1)),
-    Packing("attn_qkv_gate", ("attn_qkv", "attn_gate"), "ab", ("ssm_out",), consumed_part=1),
+    Packing("attn_qkv_gate", ("attn_qkv", "attn_gate"), PartSizes.ANY, ("ssm_out",), consumed_part=1),
     Packing("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), (1, 1)),
 )
 FUSIONS = (_FUSED_QKV, *_OTHER_FUSIONS)
@@ -121,7 +121,7 @@ def _component(view: ModelView, stored: Parameters, trained: Parameters, hints: 
 
 
 def _reachable(parameters: Parameters, hints: Hints) -> Parameters:
-    """Latent attention takes two placements for every head, so it is left out unless an adapter may need it."""
+    """The parameters without latent attention, unless an adapter may need it: it takes two placements a head."""
     if hints.may_reach("kv_b_proj"):
         return parameters
     return {name: target for name, target in parameters.items() if "attn_k_b." not in name}
@@ -141,7 +141,7 @@ def _padded(parameters: Parameters, architecture: Architecture, hints: Hints) ->
 
 
 def _ties(view: ModelView, name: str, parameters: Parameters, architecture: Architecture | None) -> list[Tie]:
-    """A file with no head uses its embedding as one. The head is added to the parameters, to be untied on demand."""
+    """The tie of a file that uses its embedding as its head. Adds that head to the parameters."""
     has_head = architecture.has_head if architecture else view.metadata.get(f"{name}.attention.causal", True)
     if not has_head or GGUF_HEAD in parameters or GGUF_EMBEDDING not in parameters:
         return []

@@ -6,7 +6,16 @@ from lorabake._families.language import orders
 from lorabake._families.language.orders import SizeError
 from lorabake._families.language.rules import Rule, Table, per_layer
 from lorabake._families.layout import Target
-from lorabake._families.placements import concatenate, inverse, side_by_side, take_columns, transpose, unstack
+from lorabake._families.placements import (
+    Names,
+    as_tuple,
+    concatenate,
+    inverse,
+    side_by_side,
+    take_columns,
+    transpose,
+    unstack,
+)
 
 
 def _kv_b(parts: Sequence[Target]) -> Target:
@@ -32,15 +41,15 @@ def _alternating_columns(parts: Sequence[Target]) -> Target:
     return take_columns(both, inverse(orders.evens_then_odds(both.shape[1])))
 
 
-def decoder(*layer_tables: Table, outer: Table | None = None) -> dict[str, Rule | str]:
+def decoder(*layer_tables: Table, outer: Table | None = None) -> Table:
     """The names that most decoders share, amended by each table in turn."""
-    layer = {key: rule for table in (LAYER, *layer_tables) for key, rule in table.items()}
+    layer: Table = {key: rule for table in (LAYER, *layer_tables) for key, rule in table.items()}
     return {**_OUTER, **(outer or {}), **per_layer("blk.#", "model.layers.#", layer)}
 
 
-def experts(parent: str, router: str, shared: str | None = None) -> dict[str, str]:
-    """MLX's names for the stacks, which are GGUF's own. `experts.py` derives the other spellings from them."""
-    table = {"ffn_gate_inp": " ".join(parent + name for name in router.split())}
+def experts(parent: str, router: Names, shared: str | None = None) -> Table:
+    """A layer's router and experts, in MLX's names, whose stacks are GGUF's. `experts.py` derives the others."""
+    table: dict[Names, Names] = {"ffn_gate_inp": tuple(parent + name for name in as_tuple(router))}
     for part in ("gate", "up", "down"):
         table[f"ffn_{part}_exps"] = f"{parent}switch_mlp.{part}_proj"
         if shared:
@@ -48,26 +57,27 @@ def experts(parent: str, router: str, shared: str | None = None) -> dict[str, st
     return table
 
 
-def gpt(layer: Table, **outer: str) -> dict[str, Rule | str]:
+def gpt(layer: Table, **outer: str) -> Table:
+    """A model in the names of GPT-2. `outer` replaces those of the tensors outside the layers."""
     names = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", **outer}
-    rooted = {key: f"transformer.{name}" for key, name in names.items()}
+    rooted: Table = {key: f"transformer.{name}" for key, name in names.items()}
     return {**rooted, "output": "lm_head", **per_layer("blk.#", "transformer.h.#", layer)}
 
 
-def _t5_stack(side: str, short: str, sublayers: Sequence[tuple[str, str]]) -> dict[str, Rule | str]:
-    layer = {"attn_rel_b": "layer.0.SelfAttention.relative_attention_bias"}
+def _t5_stack(side: str, short: str, sublayers: Sequence[tuple[str, str]]) -> Table:
+    layer: dict[Names, Names] = {"attn_rel_b": "layer.0.SelfAttention.relative_attention_bias"}
     for index, (gguf, module) in enumerate(sublayers):
         layer[f"{gguf}_norm"] = f"layer.{index}.layer_norm"
         layer |= {f"{gguf}_{part}": f"layer.{index}.{module}.{part}" for part in "qkvo"}
     last = f"layer.{len(sublayers)}"
     dense = f"{last}.DenseReluDense"
     layer |= {"ffn_norm": f"{last}.layer_norm", "ffn_gate": f"{dense}.wi_0", "ffn_down": f"{dense}.wo"}
-    layer["ffn_up"] = f"{dense}.wi {dense}.wi_1"
+    layer["ffn_up"] = (f"{dense}.wi", f"{dense}.wi_1")
     return {f"{short}.output_norm": f"{side}.final_layer_norm", **per_layer(f"{short}.blk.#", f"{side}.block.#", layer)}
 
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-LAYER = {
+_OUTER: Table = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+LAYER: Table = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -80,13 +90,13 @@ LAYER = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-ROPE = {
+ROPE: Table = {
     "attn_q": Rule("self_attn.q_proj", rows=orders.rope_queries),
     "attn_k": Rule("self_attn.k_proj", rows=orders.rope_keys),
 }
-POST_NORM = {"post_attention_norm": "post_attention_layernorm", "ffn_norm": "pre_feedforward_layernorm"}
-FOUR_NORMS = {**POST_NORM, "post_ffw_norm": "post_feedforward_layernorm"}
-_A_LOG = Rule("", refusal="conversion to GGUF stores -exp(A_log). Merge into the model's folder and convert that")
+POST_NORM: Table = {"post_attention_norm": "post_attention_layernorm", "ffn_norm": "pre_feedforward_layernorm"}
+FOUR_NORMS: Table = {**POST_NORM, "post_ffw_norm": "post_feedforward_layernorm"}
+_A_LOG = Rule((), refusal="conversion to GGUF stores -exp(A_log). Merge into the model's folder and convert that")
 
 # Meta's and Mistral's own checkpoints are in GGUF's row order already.
 LLAMA_ORIGINAL: Table = {
@@ -108,11 +118,11 @@ LLAMA_ORIGINAL: Table = {
     ),
 }
 
-QWEN_EXPERTS = {**experts("mlp.", "gate", "shared_expert"), "ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
+QWEN_EXPERTS: Table = {**experts("mlp.", "gate", "shared_expert"), "ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
 QWEN3_NEXT: Table = {
     **POST_NORM,
     **QWEN_EXPERTS,
-    "attn_qkv + attn_gate": Rule("linear_attn.in_proj_qkvz", rows=orders.grouped_qkvz, sizes=orders.qkvz_rows),
+    ("attn_qkv", "attn_gate"): Rule("linear_attn.in_proj_qkvz", rows=orders.grouped_qkvz, sizes=orders.qkvz_rows),
     "ssm_in": "linear_attn.in_proj_qkvz",  # older files keep it whole
     "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_out": "linear_attn.out_proj",
@@ -135,18 +145,18 @@ QWEN35: Table = {
     "ssm_a": _A_LOG._replace(names="linear_attn.A_log"),
 }
 
-PER_LAYER_INPUTS = {
+PER_LAYER_INPUTS: Table = {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
-PER_LAYER_GATE = {
+PER_LAYER_GATE: Table = {
     **FOUR_NORMS,
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
 }
-GEMMA3N = {
+GEMMA3N: Table = {
     "altup_correct_coef": "altup.correction_coefs",
     "altup_predict_coef": "altup.prediction_coefs",
     "altup_router": "altup.modality_router",
@@ -155,31 +165,32 @@ GEMMA3N = {
     "laurel_r": "laurel.linear_right",
     "laurel_post_norm": "laurel.post_laurel_norm",
 }
-ALTUP_STACKS = {
+GEMMA3N_OUTER: Table = {
+    **PER_LAYER_INPUTS,
     "altup_proj": "model.altup_projections.*",
     "altup_unembd_proj": "model.altup_unembed_projections.*",
 }
-GEMMA4 = {
+GEMMA4: Table = {
     **experts("", "router.proj"),
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
     "post_ffw_norm_2": "post_feedforward_layernorm_2",
 }
 
-GRANITE_EXPERTS = {
-    **experts("block_sparse_moe.", "router router.layer"),
-    "ffn_gate_shexp + ffn_up_shexp": "shared_mlp.input_linear",
+GRANITE_EXPERTS: Table = {
+    **experts("block_sparse_moe.", ("router", "router.layer")),
+    ("ffn_gate_shexp", "ffn_up_shexp"): "shared_mlp.input_linear",
     "ffn_down_shexp": "shared_mlp.output_linear",
 }
 # Without experts, the shared layer is the dense one.
-GRANITE_DENSE = {
-    "ffn_gate + ffn_up": "shared_mlp.input_linear",
+GRANITE_DENSE: Table = {
+    ("ffn_gate", "ffn_up"): "shared_mlp.input_linear",
     "ffn_gate": "feed_forward.gate_proj",
     "ffn_up": "feed_forward.up_proj",
-    "ffn_down": "shared_mlp.output_linear feed_forward.down_proj",
+    "ffn_down": ("shared_mlp.output_linear", "feed_forward.down_proj"),
 }
 MAMBA: Table = {
-    "ffn_norm": "post_attention_layernorm pre_ff_layernorm",
+    "ffn_norm": ("post_attention_layernorm", "pre_ff_layernorm"),
     "ssm_in": "mamba.in_proj",
     "ssm_out": "mamba.out_proj",
     "ssm_conv1d.weight": Rule("mamba.conv1d.weight", build=_depthwise),
@@ -190,7 +201,7 @@ MAMBA: Table = {
     "ssm_a": _A_LOG._replace(names="mamba.A_log"),
 }
 
-DEEPSEEK_EXPERTS = {
+DEEPSEEK_EXPERTS: Table = {
     **experts("mlp.", "gate", "shared_experts"),
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
 }
@@ -201,21 +212,21 @@ LATENT_ATTENTION: Table = {
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     "attn_kv_a_norm": "self_attn.kv_a_layernorm",
     "attn_kv_b": "self_attn.kv_b_proj",
-    "attn_k_b + attn_v_b": Rule("self_attn.kv_b_proj", build=_kv_b),
+    ("attn_k_b", "attn_v_b"): Rule("self_attn.kv_b_proj", build=_kv_b),
 }
 GPT_OSS: Table = {
     **POST_NORM,
     **experts("mlp.", "router"),
     "attn_sinks.weight": "self_attn.sinks",
-    "ffn_gate_exps.bias + ffn_up_exps.bias": Rule("mlp.experts.gate_up_proj_bias", build=_alternating_columns),
+    ("ffn_gate_exps.bias", "ffn_up_exps.bias"): Rule("mlp.experts.gate_up_proj_bias", build=_alternating_columns),
     "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
 }
-LLAMA4 = {
+LLAMA4: Table = {
     **experts("feed_forward.", "router", "shared_expert"),
     **{f"ffn_{part}": f"feed_forward.{part}_proj" for part in ("gate", "up", "down")},
 }
 
-GPT2 = {
+GPT2: Table = {
     "attn_norm": "ln_1",
     "attn_qkv": "attn.c_attn",
     "attn_output": "attn.c_proj",
@@ -223,7 +234,7 @@ GPT2 = {
     "ffn_up": "mlp.c_fc",
     "ffn_down": "mlp.c_proj",
 }
-_DENSE_4H = {
+_DENSE_4H: Table = {
     "attn_norm": "input_layernorm",
     "attn_output": "self_attention.dense",
     "ffn_norm": "post_attention_layernorm",
@@ -233,14 +244,14 @@ _DENSE_4H = {
 BLOOM: Table = {**_DENSE_4H, "attn_qkv": Rule("self_attention.query_key_value", rows=orders.neox_qkv)}
 FALCON: Table = {
     **_DENSE_4H,
-    "attn_norm": "input_layernorm ln_mlp",
+    "attn_norm": ("input_layernorm", "ln_mlp"),
     "attn_norm_2": "ln_attn",
     "attn_qkv": Rule("self_attention.query_key_value", rows=orders.falcon_qkv),
 }
 NEOX: Table = {
     "token_embd": "gpt_neox.embed_in",
     "output_norm": "gpt_neox.final_layer_norm",
-    "output": "embed_out lm_head",
+    "output": ("embed_out", "lm_head"),
     **per_layer(
         "blk.#",
         "gpt_neox.layers.#",
@@ -257,7 +268,7 @@ CHATGLM_ORIGINAL: Table = {
     "output": "transformer.output_layer",
     **per_layer("blk.#", "transformer.encoder.layers.#", {**_DENSE_4H, "attn_qkv": "self_attention.query_key_value"}),
 }
-PHI2 = {"attn_output": "self_attn.dense", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
+PHI2: Table = {"attn_output": "self_attn.dense", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
 
 BERT: Table = {
     "token_embd": "embeddings.word_embeddings",
@@ -265,7 +276,7 @@ BERT: Table = {
     "token_types": "embeddings.token_type_embeddings",
     "token_embd_norm": "embeddings.LayerNorm",
     "cls": "classifier.dense",
-    "cls.output": "classifier classifier.out_proj",
+    "cls.output": ("classifier", "classifier.out_proj"),
     **per_layer(
         "blk.#",
         "encoder.layer.#",

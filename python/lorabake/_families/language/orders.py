@@ -33,6 +33,7 @@ class Sizes:
     scope: str | None = None  # what the GGUF's keys start with; None for a config
 
     def find(self, key: str) -> int | None:
+        """The size, or None if the model gives none. Raises `SizeError` if it is not one positive whole number."""
         value = next((self.values[name] for name in self._spellings(key) if self.values.get(name) is not None), None)
         if value is None:
             return None
@@ -57,6 +58,7 @@ Order = Callable[[Sizes, int, int], tuple[int, ...]]
 
 
 def divide(length: int, count: int) -> int:
+    """`length / count`, or a `SizeError` unless that is a positive whole number."""
     if length <= 0 or count <= 0 or length % count:
         raise SizeError(f"the model's head counts do not fit the tensor: {length} is not a multiple of {count}")
     return length // count
@@ -109,6 +111,7 @@ def grouped_qkvz(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
 
 
 def qkvz_rows(sizes: Sizes, length: int) -> tuple[int, int]:
+    """The rows of q, k and v together, and those of z."""
     gate = divide(length - _query_and_key_rows(sizes), 2)
     return length - gate, gate
 
@@ -127,6 +130,7 @@ def time_steps_apart(channels: int, pixels: int) -> tuple[int, ...]:
 
 
 def channels_first(channels: int, pixels: int) -> tuple[int, ...]:
+    """The columns of a linear layer over patches, `[pixels, channels]`, one channel after the other."""
     return _swapped(1, pixels, channels, 1)
 
 

@@ -1,4 +1,4 @@
-"""A rule says what llama.cpp's converter makes of one parameter. It is read in either direction."""
+"""Tables of what llama.cpp's converter makes of each parameter, and their readers for both directions."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,8 +8,10 @@ from lorabake._families.direct import without_root
 from lorabake._families.language.orders import Order, SizeError, Sizes, halves
 from lorabake._families.layout import Target
 from lorabake._families.placements import (
+    Names,
     Parameters,
     add_constant,
+    as_tuple,
     can_join,
     column_count,
     concatenate,
@@ -24,69 +26,85 @@ from lorabake._families.placements import (
 
 
 class Rule(NamedTuple):
-    """Names hold `#` for the layer's number. Without a suffix they stand for a module's weight and its bias."""
+    """How one parameter is converted.
 
-    names: str  # the parameter's, with spaces between alternatives; `*` counts the matrices of a stack
+    Names hold `#` for the layer's number. Without a suffix they stand for a module's weight and its bias.
+    """
+
+    names: Names  # the parameter's alternative names; `*` counts the matrices of a stack
     rows: Order | None = None
     columns: Order | None = None
     added: float = 0.0  # to the weight, by the converter
-    # Where the key names several tensors, with " + " between them: their row counts, once `rows` is applied.
+    # Where the key names several tensors: their row counts, once `rows` is applied.
     sizes: Callable[[Sizes, int], Sequence[int]] = halves
     # Makes the parameter from the key's tensors in some other way than by rows. Such a rule has no reverse.
     build: Callable[[Sequence[Target]], Target] | None = None
     refusal: str | None = None
 
 
-# From GGUF names to rules. A string is a rule that only renames.
-Table = Mapping[str, Rule | str]
+# A key is a GGUF tensor, or the several that one parameter is cut into. Names alone are a rule that only renames.
+Table = Mapping[Names, Rule | Names]
+_Entry = tuple[tuple[str, ...], Rule]
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUFFIXES = (".weight", ".bias")
 
 
-def per_layer(gguf_layer: str, trained_layer: str, table: Table) -> dict[str, Rule]:
+def entries(table: Table) -> list[_Entry]:
+    """Each key's tensors, with its rule."""
+    return [(as_tuple(key), rule if isinstance(rule, Rule) else Rule(rule)) for key, rule in table.items()]
+
+
+def under(parents: Names, names: Names) -> tuple[str, ...]:
+    """Each name below each parent."""
+    return tuple(f"{parent}.{name}" for parent in as_tuple(parents) for name in as_tuple(names))
+
+
+def per_layer(gguf_layer: str, trained_layer: Names, table: Table) -> Table:
     """The table with each of its names placed under a layer. `trained_layer` may have alternatives too."""
-    placed = {}
-    for key, rule in _rules(table):
-        names = " ".join(f"{layer}.{name}" for layer in trained_layer.split() for name in rule.names.split())
-        placed[" + ".join(f"{gguf_layer}.{part}" for part in key.split(" + "))] = rule._replace(names=names)
-    return placed
+    return {
+        _key(under(gguf_layer, tensors)): rule._replace(names=under(trained_layer, rule.names))
+        for tensors, rule in entries(table)
+    }
 
 
-def with_norm_offset(table: Table, but: str = "") -> dict[str, Rule]:
-    """For models that scale by `1 + weight`: the converter stores the sum."""
-    is_shifted = {key: "norm" in key and key != but for key in table}
-    return {key: rule._replace(added=1.0) if is_shifted[key] else rule for key, rule in _rules(table)}
+def with_norm_offset(table: Table, but: str = "") -> Table:
+    """The table with 1 added to every norm except `but`, as the converter does where a model scales by `1 + weight`."""
+    return {
+        _key(tensors): rule._replace(added=1.0) if "norm" in tensors[0] and tensors[0] != but else rule
+        for tensors, rule in entries(table)
+    }
 
 
 def trained_parameters(gguf: Parameters, table: Table, sizes: Sizes) -> Iterator[tuple[str, Target]]:
     """The parameters as they were before conversion, placed in a GGUF's tensors."""
-    index: dict[str, list[tuple[str, Rule]]] = {}
-    for key, rule in _rules(table):
-        index.setdefault(key.split(" + ")[0], []).append((key, rule))
+    index: dict[str, list[_Entry]] = {}
+    for tensors, rule in entries(table):
+        index.setdefault(tensors[0], []).append((tensors, rule))
     for name in gguf:
-        for key, rule, layer, suffix in _matches(name, index):
-            parts = [gguf.get(part.replace("#", layer) + suffix) for part in key.split(" + ")]
+        for (tensors, rule), layer, suffix in _matches(name, index):
+            parts = [gguf.get(part.replace("#", layer) + suffix) for part in tensors]
             if None not in parts and (target := _undo(rule, [part for part in parts if part], sizes, suffix)):
-                for template in rule.names.split():
+                for template in as_tuple(rule.names):
                     yield from _named(template.replace("#", layer) + suffix, target)
 
 
 def converted_parameters(trained: Parameters, table: Table, sizes: Sizes) -> Iterator[tuple[str, Target]]:
     """The GGUF tensors that conversion would give, placed in a checkpoint's tensors, whose names have no root."""
-    index: dict[str, list[tuple[str, Rule]]] = {}
-    for key, rule in _rules(table):
+    index: dict[str, list[_Entry]] = {}
+    for tensors, rule in entries(table):
         if not rule.build:
-            for name in dict.fromkeys(map(without_root, rule.names.split())):
-                index.setdefault(name, []).append((key, rule))
+            for name in dict.fromkeys(map(without_root, as_tuple(rule.names))):
+                index.setdefault(name, []).append((tensors, rule))
     for name, target in trained.items():
-        for key, rule, layer, suffix in _matches(name, index):
-            names = [part.replace("#", layer) + suffix for part in key.split(" + ")]
+        for (tensors, rule), layer, suffix in _matches(name, index):
+            names = [part.replace("#", layer) + suffix for part in tensors]
             yield from zip(names, _convert(rule, target, len(names), sizes, suffix), strict=True)
 
 
-def _rules(table: Table) -> list[tuple[str, Rule]]:
-    return [(key, Rule(rule) if isinstance(rule, str) else rule) for key, rule in table.items()]
+def _key(tensors: tuple[str, ...]) -> Names:
+    """A lone tensor's key is its name, so that a later table can replace the entry."""
+    return tensors[0] if len(tensors) == 1 else tensors
 
 
 def _named(name: str, target: Target) -> list[tuple[str, Target]]:
@@ -96,15 +114,15 @@ def _named(name: str, target: Target) -> list[tuple[str, Target]]:
     return [(name.replace("*", str(index)), matrix) for index, matrix in enumerate(matrices)]
 
 
-def _matches(name: str, index: Mapping[str, list[tuple[str, Rule]]]) -> list[tuple[str, Rule, str, str]]:
+def _matches(name: str, index: Mapping[str, list[_Entry]]) -> list[tuple[_Entry, str, str]]:
     """The most exact entries for a name, each with the layer's number and the suffix that the entry leaves out."""
     spellings = [(name, "")]
     if number := _LAYER_NUMBER.search(name):
         spellings.append((f"{name[: number.start()]}#{name[number.end() :]}", number[0]))
     for spelling, layer in spellings:
         for suffix in ("", *_SUFFIXES):
-            if spelling.endswith(suffix) and (entries := index.get(spelling.removesuffix(suffix))):
-                return [(key, rule, layer, suffix) for key, rule in entries]
+            if spelling.endswith(suffix) and (found := index.get(spelling.removesuffix(suffix))):
+                return [(entry, layer, suffix) for entry in found]
     return []
 
 

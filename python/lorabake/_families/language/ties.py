@@ -93,7 +93,7 @@ def add_vocabulary(view: ModelView, parameters: Parameters, hints: Hints, head_m
 
 
 def add_shared_embedding(parameters: Parameters) -> None:
-    """An encoder-decoder's one table, of which a checkpoint may also store a copy for each side."""
+    """Extends an encoder-decoder's one table to the copies that its sides store, and refuses a change to one side."""
     for root in ("", "model."):
         shared = parameters.get(f"{root}shared.weight")
         if shared and any(name.startswith(f"{root}decoder.") for name in parameters):
@@ -108,7 +108,7 @@ def add_shared_embedding(parameters: Parameters) -> None:
 
 
 def _tie_of_unknown_kind(view: ModelView, parameters: Parameters) -> list[Tie]:
-    """Outside `_VOCABULARIES`, a tie shows as a token table beside which no other tensor could be the head."""
+    """The tie of a model outside `_VOCABULARIES`: a token table beside which no other tensor could be the head."""
     tables = [name for name, target in parameters.items() if len(target.shape) == 2 and _TOKEN_TABLE.search(name)]
     if not tables or not _is_tied(view.config, has_head=False, is_whole_model=False):
         return []
@@ -121,6 +121,7 @@ def _tie_of_unknown_kind(view: ModelView, parameters: Parameters) -> list[Tie]:
 
 
 def _is_tied(config: Mapping[str, Any], has_head: bool, is_whole_model: bool) -> bool:
+    """Whether transformers would tie the head to the embedding. `has_head` says that the checkpoint stores one."""
     sections = [section for section in (config, *map(config.get, TEXT_CONFIGS)) if isinstance(section, Mapping)]
     stated = [flag for section in sections if (flag := section.get("tie_word_embeddings")) is not None]
     if has_head:

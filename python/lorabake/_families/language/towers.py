@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lorabake._families.language import orders
 from lorabake._families.language.layers import LAYER
 from lorabake._families.language.orders import SizeError
-from lorabake._families.language.rules import Rule, Table, per_layer
+from lorabake._families.language.rules import Rule, Table, per_layer, under
 from lorabake._families.layout import Target
 from lorabake._families.placements import Parameters, can_join, inverse, side_by_side, take_columns
 from lorabake._models.view import ModelView
@@ -37,18 +37,14 @@ def _channels_last(parts: Sequence[Target]) -> Target:
     return take_columns(parts[0], inverse(orders.channels_first(channels, height * width)))
 
 
-def _under(roots: str, table: dict[str, str]) -> dict[str, str]:
-    return {key: " ".join(f"{root}.{name}" for root in roots.split()) for key, name in table.items()}
-
-
-_CLIP_ROOTS = "vision_tower.vision_model vision_tower vision_model"
+_CLIP_ROOTS = ("vision_tower.vision_model", "vision_tower", "vision_model")
 _CLIP_OUTER = {
     "v.patch_embd": "embeddings.patch_embedding",
     "v.position_embd": "embeddings.position_embedding",
     "v.pre_ln": "pre_layrnorm",
     "v.post_ln": "post_layernorm",
 }
-_CLIP_LAYER = {
+_CLIP_LAYER: Table = {
     "ln1": "layer_norm1",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -59,20 +55,21 @@ _CLIP_LAYER = {
     "ffn_down": "mlp.fc2",
 }
 _CLIP: Table = {
-    **_under(_CLIP_ROOTS, _CLIP_OUTER),
-    **per_layer("v.blk.#", " ".join(f"{root}.encoder.layers.#" for root in _CLIP_ROOTS.split()), _CLIP_LAYER),
+    **{key: under(_CLIP_ROOTS, name) for key, name in _CLIP_OUTER.items()},
+    **per_layer("v.blk.#", under(_CLIP_ROOTS, "encoder.layers.#"), _CLIP_LAYER),
 }
-_LLAVA = {
-    "mm.0": "multi_modal_projector.linear_1 mm_projector.0",
-    "mm.2": "multi_modal_projector.linear_2 mm_projector.2",
+_LLAVA: Table = {
+    "mm.0": ("multi_modal_projector.linear_1", "mm_projector.0"),
+    "mm.2": ("multi_modal_projector.linear_2", "mm_projector.2"),
 }
 _GEMMA3: Table = {
     "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
     "mm.soft_emb_norm": Rule("multi_modal_projector.mm_soft_emb_norm", added=1.0),
 }
 
-_GEMMA4_LAYER = {
-    **{name: f"{LAYER[name]}.linear" for name in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "ffn_down")},
+_GEMMA4_LAYER: Table = {
+    **{f"attn_{part}": f"self_attn.{part}_proj.linear" for part in "qkv"},
+    **{f"ffn_{part}": f"mlp.{part}_proj.linear" for part in ("gate", "up", "down")},
     "attn_out": "self_attn.o_proj.linear",
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
@@ -87,7 +84,7 @@ _GEMMA4: Table = {
     **per_layer("v.blk.#", "vision_tower.encoder.layers.#", _GEMMA4_LAYER),
 }
 
-_LLAMA4_LAYER = {
+_LLAMA4_LAYER: Table = {
     **_CLIP_LAYER,
     "ln1": "input_layernorm",
     "attn_out": "self_attn.o_proj",
@@ -122,27 +119,27 @@ _PIXTRAL: Table = {
     **per_layer("v.blk.#", "vision_tower.transformer.layers.#", _PIXTRAL_LAYER),
 }
 
-_QWEN_LAYER = {
+_QWEN_LAYER: Table = {
     "ln1": "norm1",
-    "attn_q + attn_k + attn_v": "attn.qkv",
+    ("attn_q", "attn_k", "attn_v"): "attn.qkv",
     "attn_qkv": "attn.qkv",
     "attn_out": "attn.proj",
     "ln2": "norm2",
     "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.fc1 mlp.up_proj mlp.linear_fc1",
-    "ffn_down": "mlp.fc2 mlp.down_proj mlp.linear_fc2",
+    "ffn_up": ("mlp.fc1", "mlp.up_proj", "mlp.linear_fc1"),
+    "ffn_down": ("mlp.fc2", "mlp.down_proj", "mlp.linear_fc2"),
 }
 _QWEN: Table = {
-    "v.patch_embd.weight + v.patch_embd.weight.1": Rule("visual.patch_embed.proj.weight", build=_two_frames),
+    ("v.patch_embd.weight", "v.patch_embd.weight.1"): Rule("visual.patch_embed.proj.weight", build=_two_frames),
     "v.patch_embd.bias": "visual.patch_embed.proj.bias",
     "v.position_embd": "visual.pos_embed",
-    "v.post_ln": "visual.merger.ln_q visual.merger.norm",
-    "mm.0": "visual.merger.mlp.0 visual.merger.linear_fc1",
-    "mm.2": "visual.merger.mlp.2 visual.merger.linear_fc2",
+    "v.post_ln": ("visual.merger.ln_q", "visual.merger.norm"),
+    "mm.0": ("visual.merger.mlp.0", "visual.merger.linear_fc1"),
+    "mm.2": ("visual.merger.mlp.2", "visual.merger.linear_fc2"),
     **per_layer("v.blk.#", "visual.blocks.#", _QWEN_LAYER),
 }
 
-_STEP_LAYER = {
+_STEP_LAYER: Table = {
     "ln1": "ln_1",
     "attn_qkv.weight": "attn.in_proj_weight",
     "attn_qkv.bias": "attn.in_proj_bias",
@@ -164,7 +161,7 @@ _STEP: Table = {
     **per_layer("v.blk.#", "vision_model.transformer.resblocks.#", _STEP_LAYER),
 }
 
-_VOXCPM_LAYER = {
+_VOXCPM_LAYER: Table = {
     **LAYER,
     "ln1": LAYER["attn_norm"],
     "attn_out": LAYER["attn_output"],
@@ -204,17 +201,21 @@ TOWERS: dict[str, Table] = {
 
 
 def projector_types(view: ModelView) -> list[str]:
-    """One for each modality in the file."""
+    """The file's projector types, one for each modality."""
     return [str(value) for key, value in view.metadata.items() if key.endswith(".projector_type")]
 
 
 def tower_tables(view: ModelView) -> list[Table]:
+    """The tables of the file's known projector types."""
     tables = [TOWERS[kind] for kind in dict.fromkeys(projector_types(view)) if kind in TOWERS]
     return [*tables, _deepstack(view)] if tables else []
 
 
 def with_feed_forward_in_order(parameters: Parameters) -> Parameters:
-    """Old files have up and down swapped. There `ffn_down` takes the tower's own width, which `attn_out` gives."""
+    """The parameters with `ffn_up` and `ffn_down` exchanged where an old file has them the wrong way round.
+
+    There `ffn_down` takes the tower's own width, which `attn_out` gives.
+    """
     ordered = dict(parameters)
     for name, down in parameters.items():
         layer = name.removesuffix("ffn_down.weight")
@@ -228,7 +229,7 @@ def with_feed_forward_in_order(parameters: Parameters) -> Parameters:
 
 
 def _deepstack(view: ModelView) -> Table:
-    """Qwen3-VL counts its extra mergers from 0, where GGUF names each after the layer that feeds it."""
+    """The table of Qwen3-VL's extra mergers, which it counts from 0 and GGUF names after the layers that feed them."""
     numbers = [name.split(".")[2] for name in view.tensors if name.startswith("v.deepstack.")]
     layers = sorted({int(number) for number in numbers if number.isdecimal()})
     return {

@@ -1,10 +1,10 @@
 """One table for each family of denoisers."""
 
-from lorabake._families.diffusion.tables import flux, hunyuan_video, lumina, other, qwen_image, sd3, unet, wan
+from lorabake._families.diffusion.tables import flux, generic, hunyuan_video, lumina, qwen_image, sd3, unet, wan
 
 # The first family with a marker wins, and the markers of later ones also occur in earlier ones.
 FAMILIES = (
-    other.LOOKALIKE,
+    generic.UNKNOWN_RELATIVE,
     sd3.SD3,
     flux.FLUX2,
     hunyuan_video.HUNYUAN_VIDEO,
@@ -18,5 +18,5 @@ FAMILIES = (
     unet.SD2,
     unet.SDXL,
     unet.ANY_UNET,
-    other.UNKNOWN,
+    generic.UNKNOWN,
 )

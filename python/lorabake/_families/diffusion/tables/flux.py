@@ -14,18 +14,21 @@ from lorabake._families.diffusion.schema import (
     renamed,
     swapped,
 )
-from lorabake._families.diffusion.tables.joint_attention import image_qkv, text_qkv
+from lorabake._families.diffusion.tables.generic import image_qkv, text_qkv
 
-DOUBLE_BLOCKS = "double_blocks.# transformer_blocks.#"
-SINGLE_BLOCKS = "single_blocks.# single_transformer_blocks.#"
+DOUBLE_BLOCKS = ("double_blocks.#", "transformer_blocks.#")
+SINGLE_BLOCKS = ("single_blocks.#", "single_transformer_blocks.#")
 
-FINAL_LAYER = [swapped("final_layer.adaLN_modulation.1", "norm_out.linear"), *renamed("final_layer.linear proj_out")]
+FINAL_LAYER = [
+    swapped("final_layer.adaLN_modulation.1", "norm_out.linear"),
+    *renamed(("final_layer.linear", "proj_out")),
+]
 
 # A single block's first layer makes q, k, v and the input of the MLP at once.
 LINEAR1 = Layer(
     [
         Form("linear1", (0, 1, 2, 3)),
-        Form("linear1_qkv qkv_lora qkv attn.to_qkv", (0, 1, 2)),
+        Form(("linear1_qkv", "qkv_lora", "qkv", "attn.to_qkv"), (0, 1, 2)),
         Form("attn.to_q", (0,)),
         Form("attn.to_k", (1,)),
         Form("attn.to_v", (2,)),
@@ -35,37 +38,41 @@ LINEAR1 = Layer(
 )
 
 _DOUBLE_ATTENTION = [
-    image_qkv("img_attn.qkv qkv_lora1"),
-    text_qkv("txt_attn.qkv qkv_lora2"),
+    image_qkv("img_attn.qkv", "qkv_lora1"),
+    text_qkv("txt_attn.qkv", "qkv_lora2"),
     *renamed(
-        "img_attn.proj proj_lora1 attn.to_out.0",
-        "txt_attn.proj proj_lora2 attn.to_add_out",
-        "img_attn.norm.query_norm attn.norm_q",
-        "img_attn.norm.key_norm attn.norm_k",
-        "txt_attn.norm.query_norm attn.norm_added_q",
-        "txt_attn.norm.key_norm attn.norm_added_k",
+        ("img_attn.proj", "proj_lora1", "attn.to_out.0"),
+        ("txt_attn.proj", "proj_lora2", "attn.to_add_out"),
+        ("img_attn.norm.query_norm", "attn.norm_q"),
+        ("img_attn.norm.key_norm", "attn.norm_k"),
+        ("txt_attn.norm.query_norm", "attn.norm_added_q"),
+        ("txt_attn.norm.key_norm", "attn.norm_added_k"),
     ),
 ]
-_SINGLE_NORMS = renamed("norm.query_norm attn.norm_q", "norm.key_norm attn.norm_k")
+_SINGLE_NORMS = renamed(("norm.query_norm", "attn.norm_q"), ("norm.key_norm", "attn.norm_k"))
 
 _FLUX1_DOUBLE = renamed(
-    "img_mod.lin norm1.linear",
-    "txt_mod.lin norm1_context.linear",
-    "img_mlp.0 ff.net.0.proj",
-    "img_mlp.2 ff.net.2",
-    "txt_mlp.0 ff_context.net.0.proj",
-    "txt_mlp.2 ff_context.net.2",
+    ("img_mod.lin", "norm1.linear"),
+    ("txt_mod.lin", "norm1_context.linear"),
+    ("img_mlp.0", "ff.net.0.proj"),
+    ("img_mlp.2", "ff.net.2"),
+    ("txt_mlp.0", "ff_context.net.0.proj"),
+    ("txt_mlp.2", "ff_context.net.2"),
 )
-_FLUX1_SINGLE = renamed("linear2 proj_lora proj proj_out", "modulation.lin norm.linear")
+_FLUX1_SINGLE = renamed(("linear2", "proj_lora", "proj", "proj_out"), ("modulation.lin", "norm.linear"))
 _FLUX1_BLOCKS = [
     Scope(DOUBLE_BLOCKS, [*_DOUBLE_ATTENTION, *_FLUX1_DOUBLE]),
     Scope(SINGLE_BLOCKS, [LINEAR1, *_SINGLE_NORMS, *_FLUX1_SINGLE]),
 ]
-_EMBEDDER = renamed("in_layer linear_1", "out_layer linear_2")
-_TOP = [*renamed("img_in x_embedder", "txt_in context_embedder"), *FINAL_LAYER]
+_EMBEDDER = renamed(("in_layer", "linear_1"), ("out_layer", "linear_2"))
+_TOP = [*renamed(("img_in", "x_embedder"), ("txt_in", "context_embedder")), *FINAL_LAYER]
 
 # Flux Control adapters bring input channels of their own.
-_FLUX1_TOP = [Layer([Form("img_in x_embedder")], grows="columns"), *renamed("txt_in context_embedder"), *FINAL_LAYER]
+_FLUX1_TOP = [
+    Layer([Form(("img_in", "x_embedder"))], grows="columns"),
+    *renamed(("txt_in", "context_embedder")),
+    *FINAL_LAYER,
+]
 
 FLUX1 = Family(
     "Flux.1",
@@ -77,9 +84,9 @@ FLUX1 = Family(
     ],
     scopes=[
         Scope("", _FLUX1_TOP),
-        Scope("time_in time_text_embed.timestep_embedder", _EMBEDDER),
-        Scope("vector_in time_text_embed.text_embedder", _EMBEDDER),
-        Scope("guidance_in time_text_embed.guidance_embedder", _EMBEDDER),
+        Scope(("time_in", "time_text_embed.timestep_embedder"), _EMBEDDER),
+        Scope(("vector_in", "time_text_embed.text_embedder"), _EMBEDDER),
+        Scope(("guidance_in", "time_text_embed.guidance_embedder"), _EMBEDDER),
         *_FLUX1_BLOCKS,
     ],
     encoders=["clip_l", "t5xxl"],
@@ -99,17 +106,17 @@ CHROMA = Family(
 )
 
 _FLUX2_MODULATION = renamed(
-    "double_stream_modulation_img.lin double_stream_modulation_img.linear",
-    "double_stream_modulation_txt.lin double_stream_modulation_txt.linear",
-    "single_stream_modulation.lin single_stream_modulation.linear",
+    ("double_stream_modulation_img.lin", "double_stream_modulation_img.linear"),
+    ("double_stream_modulation_txt.lin", "double_stream_modulation_txt.linear"),
+    ("single_stream_modulation.lin", "single_stream_modulation.linear"),
 )
 _FLUX2_DOUBLE = renamed(
-    "img_mlp.0 ff.linear_in",
-    "img_mlp.2 ff.linear_out",
-    "txt_mlp.0 ff_context.linear_in",
-    "txt_mlp.2 ff_context.linear_out",
+    ("img_mlp.0", "ff.linear_in"),
+    ("img_mlp.2", "ff.linear_out"),
+    ("txt_mlp.0", "ff_context.linear_in"),
+    ("txt_mlp.2", "ff_context.linear_out"),
 )
-_FLUX2_SINGLE = renamed("linear1 attn.to_qkv_mlp_proj", "linear2 attn.to_out")
+_FLUX2_SINGLE = renamed(("linear1", "attn.to_qkv_mlp_proj"), ("linear2", "attn.to_out"))
 
 FLUX2 = Family(
     "Flux.2",
@@ -123,8 +130,8 @@ FLUX2 = Family(
     ],
     scopes=[
         Scope("", [*_TOP, *_FLUX2_MODULATION]),
-        Scope("time_in time_guidance_embed.timestep_embedder", _EMBEDDER),
-        Scope("guidance_in time_guidance_embed.guidance_embedder", _EMBEDDER),
+        Scope(("time_in", "time_guidance_embed.timestep_embedder"), _EMBEDDER),
+        Scope(("guidance_in", "time_guidance_embed.guidance_embedder"), _EMBEDDER),
         Scope(DOUBLE_BLOCKS, [*_DOUBLE_ATTENTION, *_FLUX2_DOUBLE]),
         Scope(SINGLE_BLOCKS, [*_SINGLE_NORMS, *_FLUX2_SINGLE]),
     ],

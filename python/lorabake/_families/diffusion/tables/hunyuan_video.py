@@ -2,47 +2,47 @@
 
 from lorabake._families.diffusion.schema import Family, Marker, Scope, renamed
 from lorabake._families.diffusion.tables.flux import DOUBLE_BLOCKS, FINAL_LAYER, LINEAR1, SINGLE_BLOCKS
-from lorabake._families.diffusion.tables.joint_attention import image_qkv, text_qkv
+from lorabake._families.diffusion.tables.generic import image_qkv, text_qkv
 
-_TOP = renamed("img_in.proj x_embedder.proj", "txt_in.input_embedder context_embedder.proj_in")
-_EMBEDDER = renamed("mlp.0 in_layer linear_1", "mlp.2 out_layer linear_2")
+_TOP = renamed(("img_in.proj", "x_embedder.proj"), ("txt_in.input_embedder", "context_embedder.proj_in"))
+_EMBEDDER = renamed(("mlp.0", "in_layer", "linear_1"), ("mlp.2", "out_layer", "linear_2"))
 
 _REFINER_BLOCK = [
-    image_qkv("self_attn_qkv self_attn.qkv"),
+    image_qkv("self_attn_qkv", "self_attn.qkv"),
     *renamed(
-        "self_attn_proj self_attn.proj attn.to_out.0",
-        "mlp.fc1 mlp.0 ff.net.0.proj",
-        "mlp.fc2 mlp.2 ff.net.2",
-        "adaLN_modulation.1 norm_out.linear",
+        ("self_attn_proj", "self_attn.proj", "attn.to_out.0"),
+        ("mlp.fc1", "mlp.0", "ff.net.0.proj"),
+        ("mlp.fc2", "mlp.2", "ff.net.2"),
+        ("adaLN_modulation.1", "norm_out.linear"),
     ),
 ]
 
 _DOUBLE_BLOCK = [
-    image_qkv("img_attn_qkv img_attn.qkv"),
-    text_qkv("txt_attn_qkv txt_attn.qkv"),
+    image_qkv("img_attn_qkv", "img_attn.qkv"),
+    text_qkv("txt_attn_qkv", "txt_attn.qkv"),
     *renamed(
-        "img_mod.linear img_mod.lin norm1.linear",
-        "img_attn_proj img_attn.proj attn.to_out.0",
-        "img_attn_q_norm img_attn.norm.query_norm attn.norm_q",
-        "img_attn_k_norm img_attn.norm.key_norm attn.norm_k",
-        "img_mlp.fc1 img_mlp.0 ff.net.0.proj",
-        "img_mlp.fc2 img_mlp.2 ff.net.2",
-        "txt_mod.linear txt_mod.lin norm1_context.linear",
-        "txt_attn_proj txt_attn.proj attn.to_add_out",
-        "txt_attn_q_norm txt_attn.norm.query_norm attn.norm_added_q",
-        "txt_attn_k_norm txt_attn.norm.key_norm attn.norm_added_k",
-        "txt_mlp.fc1 txt_mlp.0 ff_context.net.0.proj",
-        "txt_mlp.fc2 txt_mlp.2 ff_context.net.2",
+        ("img_mod.linear", "img_mod.lin", "norm1.linear"),
+        ("img_attn_proj", "img_attn.proj", "attn.to_out.0"),
+        ("img_attn_q_norm", "img_attn.norm.query_norm", "attn.norm_q"),
+        ("img_attn_k_norm", "img_attn.norm.key_norm", "attn.norm_k"),
+        ("img_mlp.fc1", "img_mlp.0", "ff.net.0.proj"),
+        ("img_mlp.fc2", "img_mlp.2", "ff.net.2"),
+        ("txt_mod.linear", "txt_mod.lin", "norm1_context.linear"),
+        ("txt_attn_proj", "txt_attn.proj", "attn.to_add_out"),
+        ("txt_attn_q_norm", "txt_attn.norm.query_norm", "attn.norm_added_q"),
+        ("txt_attn_k_norm", "txt_attn.norm.key_norm", "attn.norm_added_k"),
+        ("txt_mlp.fc1", "txt_mlp.0", "ff_context.net.0.proj"),
+        ("txt_mlp.fc2", "txt_mlp.2", "ff_context.net.2"),
     ),
 ]
 
 _SINGLE_BLOCK = [
     LINEAR1,
     *renamed(
-        "linear2 proj_out",
-        "modulation.linear modulation.lin norm.linear",
-        "q_norm norm.query_norm attn.norm_q",
-        "k_norm norm.key_norm attn.norm_k",
+        ("linear2", "proj_out"),
+        ("modulation.linear", "modulation.lin", "norm.linear"),
+        ("q_norm", "norm.query_norm", "attn.norm_q"),
+        ("k_norm", "norm.key_norm", "attn.norm_k"),
     ),
 ]
 
@@ -56,13 +56,14 @@ HUNYUAN_VIDEO = Family(
     ],
     scopes=[
         Scope("", [*_TOP, *FINAL_LAYER]),
-        Scope("time_in time_text_embed.timestep_embedder", _EMBEDDER),
-        Scope("vector_in time_text_embed.text_embedder", _EMBEDDER),
-        Scope("guidance_in time_text_embed.guidance_embedder", _EMBEDDER),
-        Scope("txt_in.t_embedder context_embedder.time_text_embed.timestep_embedder", _EMBEDDER),
-        Scope("txt_in.c_embedder context_embedder.time_text_embed.text_embedder", _EMBEDDER),
+        Scope(("time_in", "time_text_embed.timestep_embedder"), _EMBEDDER),
+        Scope(("vector_in", "time_text_embed.text_embedder"), _EMBEDDER),
+        Scope(("guidance_in", "time_text_embed.guidance_embedder"), _EMBEDDER),
+        Scope(("txt_in.t_embedder", "context_embedder.time_text_embed.timestep_embedder"), _EMBEDDER),
+        Scope(("txt_in.c_embedder", "context_embedder.time_text_embed.text_embedder"), _EMBEDDER),
         Scope(
-            "txt_in.individual_token_refiner.blocks.# context_embedder.token_refiner.refiner_blocks.#", _REFINER_BLOCK
+            ("txt_in.individual_token_refiner.blocks.#", "context_embedder.token_refiner.refiner_blocks.#"),
+            _REFINER_BLOCK,
         ),
         Scope(DOUBLE_BLOCKS, _DOUBLE_BLOCK),
         Scope(SINGLE_BLOCKS, _SINGLE_BLOCK),

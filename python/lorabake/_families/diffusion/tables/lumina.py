@@ -9,9 +9,11 @@ def _attention(path: str) -> list[Layer]:
     """With grouped queries k and v are smaller than q, which is as wide as the model."""
     parts = (f"{path}.to_q", f"{path}.to_k", f"{path}.to_v")
     return [
-        fused(f"attention.qkv {path}.to_qkv", *parts, square_pieces=(0,)),
+        fused(("attention.qkv", f"{path}.to_qkv"), *parts, square_pieces=(0,)),
         *renamed(
-            f"attention.out {path}.to_out.0", f"attention.q_norm {path}.norm_q", f"attention.k_norm {path}.norm_k"
+            ("attention.out", f"{path}.to_out.0"),
+            ("attention.q_norm", f"{path}.norm_q"),
+            ("attention.k_norm", f"{path}.norm_k"),
         ),
     ]
 
@@ -28,8 +30,8 @@ Z_IMAGE = Family(
     ],
     scopes=[
         Scope("", [Layer([Form("cap_pad_token")], axes=2), Layer([Form("x_pad_token")], axes=2)]),
-        Scope("x_embedder all_x_embedder.2-1"),
-        Scope("final_layer all_final_layer.2-1"),
+        Scope(("x_embedder", "all_x_embedder.2-1")),
+        Scope(("final_layer", "all_final_layer.2-1")),
         Scope("layers.#", _Z_IMAGE_BLOCK),
         Scope("noise_refiner.#", _Z_IMAGE_BLOCK),
         Scope("context_refiner.#", _Z_IMAGE_BLOCK),
@@ -38,21 +40,24 @@ Z_IMAGE = Family(
 )
 
 _LUMINA2_TOP = renamed(
-    "t_embedder.mlp.0 time_caption_embed.timestep_embedder.linear_1",
-    "t_embedder.mlp.2 time_caption_embed.timestep_embedder.linear_2",
-    "final_layer.adaLN_modulation.1 norm_out.linear_1",
-    "final_layer.linear norm_out.linear_2",
+    ("t_embedder.mlp.0", "time_caption_embed.timestep_embedder.linear_1"),
+    ("t_embedder.mlp.2", "time_caption_embed.timestep_embedder.linear_2"),
+    ("final_layer.adaLN_modulation.1", "norm_out.linear_1"),
+    ("final_layer.linear", "norm_out.linear_2"),
 )
 _LUMINA2_BLOCK = [
     *_attention("attn"),
     *renamed(
-        "feed_forward.w1 feed_forward.linear_1",
-        "feed_forward.w2 feed_forward.linear_2",
-        "feed_forward.w3 feed_forward.linear_3",
-        "attention_norm2 norm2",
+        ("feed_forward.w1", "feed_forward.linear_1"),
+        ("feed_forward.w2", "feed_forward.linear_2"),
+        ("feed_forward.w3", "feed_forward.linear_3"),
+        ("attention_norm2", "norm2"),
     ),
 ]
-_LUMINA2_MODULATED_BLOCK = [*_LUMINA2_BLOCK, *renamed("attention_norm1 norm1.norm", "adaLN_modulation.1 norm1.linear")]
+_LUMINA2_MODULATED_BLOCK = [
+    *_LUMINA2_BLOCK,
+    *renamed(("attention_norm1", "norm1.norm"), ("adaLN_modulation.1", "norm1.linear")),
+]
 
 LUMINA2 = Family(
     "Lumina2",
@@ -64,10 +69,10 @@ LUMINA2 = Family(
     ],
     scopes=[
         Scope("", _LUMINA2_TOP),
-        Scope("cap_embedder time_caption_embed.caption_embedder"),
+        Scope(("cap_embedder", "time_caption_embed.caption_embedder")),
         Scope("layers.#", _LUMINA2_MODULATED_BLOCK),
         Scope("noise_refiner.#", _LUMINA2_MODULATED_BLOCK),
-        Scope("context_refiner.#", [*_LUMINA2_BLOCK, *renamed("attention_norm1 norm1")]),
+        Scope("context_refiner.#", [*_LUMINA2_BLOCK, *renamed(("attention_norm1", "norm1"))]),
     ],
     encoders=["llm"],
 )

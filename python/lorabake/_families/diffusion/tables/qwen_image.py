@@ -1,7 +1,7 @@
 """Qwen-Image, whose original names are diffusers' own."""
 
 from lorabake._families.diffusion.schema import Family, Marker, Scope, columns_in, fused
-from lorabake._families.diffusion.tables.joint_attention import image_qkv, text_qkv
+from lorabake._families.diffusion.tables.generic import image_qkv, text_qkv
 
 _BLOCK = [image_qkv(), text_qkv(), fused("img_mlp.gate_up", "img_mlp.gate_layer", "img_mlp.proj")]
 

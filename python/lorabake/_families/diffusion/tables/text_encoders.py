@@ -2,26 +2,26 @@
 
 from typing import NamedTuple
 
-from lorabake._families.diffusion.schema import Family, Form, Layer, Marker, Scope, fused, renamed
+from lorabake._families.diffusion.schema import Family, Form, Layer, Marker, Scope, SlotName, fused, renamed
 
 # transformers 5, like the oldest checkpoints, leaves `text_model.` out. The third spelling is open_clip's.
 _CLIP_TOP = [
-    Layer([Form("text_projection text_model.text_projection")], transposed_if_bare=True),
+    Layer([Form(("text_projection", "text_model.text_projection"))], transposed_if_bare=True),
     *renamed(
-        "text_model.embeddings.token_embedding embeddings.token_embedding token_embedding",
-        "text_model.embeddings.position_embedding embeddings.position_embedding positional_embedding",
-        "text_model.final_layer_norm final_layer_norm ln_final",
+        ("text_model.embeddings.token_embedding", "embeddings.token_embedding", "token_embedding"),
+        ("text_model.embeddings.position_embedding", "embeddings.position_embedding", "positional_embedding"),
+        ("text_model.final_layer_norm", "final_layer_norm", "ln_final"),
     ),
 ]
 _CLIP_BLOCK = [
     # PEFT calls the fused weight by the name of its `MultiheadAttention`; stable-diffusion.cpp renames it in place.
-    fused("attn.in_proj attn self_attn.in_proj", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    fused(("attn.in_proj", "attn", "self_attn.in_proj"), "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     *renamed(
-        "self_attn.out_proj attn.out_proj",
-        "mlp.fc1 mlp.c_fc",
-        "mlp.fc2 mlp.c_proj",
-        "layer_norm1 ln_1",
-        "layer_norm2 ln_2",
+        ("self_attn.out_proj", "attn.out_proj"),
+        ("mlp.fc1", "mlp.c_fc"),
+        ("mlp.fc2", "mlp.c_proj"),
+        ("layer_norm1", "ln_1"),
+        ("layer_norm2", "ln_2"),
     ),
 ]
 
@@ -34,33 +34,36 @@ CLIP = Family(
     ],
     scopes=[
         Scope("", _CLIP_TOP),
-        Scope("text_model.encoder.layers.# encoder.layers.# transformer.resblocks.#", _CLIP_BLOCK),
+        Scope(("text_model.encoder.layers.#", "encoder.layers.#", "transformer.resblocks.#"), _CLIP_BLOCK),
     ],
 )
 
 # The last spelling is llama.cpp's.
 _T5_TOP = [
-    Layer([Form("shared encoder.embed_tokens token_embd")], is_tied=True),
-    *renamed("encoder.final_layer_norm enc.output_norm"),
+    Layer([Form(("shared", "encoder.embed_tokens", "token_embd"))], is_tied=True),
+    *renamed(("encoder.final_layer_norm", "enc.output_norm")),
 ]
 _T5_BLOCK = renamed(
-    "layer.0.SelfAttention.q attn_q",
-    "layer.0.SelfAttention.k attn_k",
-    "layer.0.SelfAttention.v attn_v",
-    "layer.0.SelfAttention.o attn_o",
-    "layer.0.SelfAttention.relative_attention_bias attn_rel_b",
-    "layer.0.layer_norm attn_norm",
-    "layer.1.DenseReluDense.wi_0 ffn_gate",
-    "layer.1.DenseReluDense.wi_1 layer.1.DenseReluDense.wi ffn_up",
-    "layer.1.DenseReluDense.wo ffn_down",
-    "layer.1.layer_norm ffn_norm",
+    ("layer.0.SelfAttention.q", "attn_q"),
+    ("layer.0.SelfAttention.k", "attn_k"),
+    ("layer.0.SelfAttention.v", "attn_v"),
+    ("layer.0.SelfAttention.o", "attn_o"),
+    ("layer.0.SelfAttention.relative_attention_bias", "attn_rel_b"),
+    ("layer.0.layer_norm", "attn_norm"),
+    ("layer.1.DenseReluDense.wi_0", "ffn_gate"),
+    ("layer.1.DenseReluDense.wi_1", "layer.1.DenseReluDense.wi", "ffn_up"),
+    ("layer.1.DenseReluDense.wo", "ffn_down"),
+    ("layer.1.layer_norm", "ffn_norm"),
 )
 
 T5 = Family(
     "T5",
     markers=[Marker(r"encoder_block_\d+_layer_\d_(SelfAttention|DenseReluDense)_|enc_blk_\d+_")],
-    scopes=[Scope("", _T5_TOP), Scope("encoder.block.# enc.blk.#", _T5_BLOCK)],
+    scopes=[Scope("", _T5_TOP), Scope(("encoder.block.#", "enc.blk.#"), _T5_BLOCK)],
 )
+
+# llama.cpp's architectures for a whole T5 and for its encoder alone. Its other ones are never a pipeline's encoder.
+WHOLE_T5, LONE_T5_ENCODER = "t5", "t5encoder"
 
 # Inside an all-in-one file, where it has the names of transformers.
 LLM = Family("language model", markers=[], scopes=[])
@@ -109,7 +112,7 @@ _CLIP_G_STORED = (
 )
 _LLM_STORED = _named("llama", "gemma2_2b", "qwen25_7b", "qwen3_4b", "qwen3_8b", "mistral3_24b")
 
-SLOTS = {
+SLOTS: dict[SlotName, Slot] = {
     # SD2's larger encoder takes this place too.
     "clip_l": Slot("CLIP-L", CLIP, "clip_l", _FIRST, _CLIP_ROOTS, _CLIP_L_STORED),
     "second_clip_l": Slot("CLIP-L", CLIP, "clip_l", _FIRST + _SECOND, _CLIP_ROOTS, _CLIP_L_STORED),
@@ -118,3 +121,5 @@ SLOTS = {
     "t5xxl": Slot("T5", T5, "t5xxl", _FIRST + _SECOND + _THIRD, _T5_ROOTS, _named("t5xxl", "umt5xxl")),
     "llm": Slot("text encoder", LLM, "llm", _FIRST, _LLM_ROOTS, _LLM_STORED),
 }
+# The slots that a file of its own can fill, by the role that it is given in.
+SLOT_BY_ROLE: dict[str, SlotName] = {"clip_l": "clip_l", "clip_g": "clip_g", "t5xxl": "t5xxl"}

@@ -8,21 +8,21 @@ _LEVELS = 4
 _USUAL_RESNETS_PER_LEVEL = 2
 
 _TOP = renamed(
-    "input_blocks.0.0 conv_in",
-    "out.0 conv_norm_out",
-    "out.2 conv_out",
-    "time_embed.0 time_embedding.linear_1",
-    "time_embed.2 time_embedding.linear_2",
-    "label_emb.0.0 add_embedding.linear_1",
-    "label_emb.0.2 add_embedding.linear_2",
+    ("input_blocks.0.0", "conv_in"),
+    ("out.0", "conv_norm_out"),
+    ("out.2", "conv_out"),
+    ("time_embed.0", "time_embedding.linear_1"),
+    ("time_embed.2", "time_embedding.linear_2"),
+    ("label_emb.0.0", "add_embedding.linear_1"),
+    ("label_emb.0.2", "add_embedding.linear_2"),
 )
 _RESNET = renamed(
-    "in_layers.0 norm1",
-    "in_layers.2 conv1",
-    "out_layers.0 norm2",
-    "out_layers.3 conv2",
-    "emb_layers.1 time_emb_proj",
-    "skip_connection conv_shortcut",
+    ("in_layers.0", "norm1"),
+    ("in_layers.2", "conv1"),
+    ("out_layers.0", "norm2"),
+    ("out_layers.3", "conv2"),
+    ("emb_layers.1", "time_emb_proj"),
+    ("skip_connection", "conv_shortcut"),
 )
 
 
@@ -42,23 +42,25 @@ def _level(level: int, resnets: int) -> Iterator[Scope]:
     first = level * (resnets + 1)
     last = first + resnets
     for index in range(resnets):
-        yield Scope(f"input_blocks.{first + index + 1}.0 down_blocks.{level}.resnets.{index}", _RESNET)
-        yield Scope(f"input_blocks.{first + index + 1}.1 down_blocks.{level}.attentions.{index}")
-    yield Scope(f"input_blocks.{last + 1}.0.op down_blocks.{level}.downsamplers.0.conv")
+        yield Scope((f"input_blocks.{first + index + 1}.0", f"down_blocks.{level}.resnets.{index}"), _RESNET)
+        yield Scope((f"input_blocks.{first + index + 1}.1", f"down_blocks.{level}.attentions.{index}"))
+    yield Scope((f"input_blocks.{last + 1}.0.op", f"down_blocks.{level}.downsamplers.0.conv"))
     for index in range(resnets + 1):
-        yield Scope(f"output_blocks.{first + index}.0 up_blocks.{level}.resnets.{index}", _RESNET)
-        yield Scope(f"output_blocks.{first + index}.1 up_blocks.{level}.attentions.{index}")
+        yield Scope((f"output_blocks.{first + index}.0", f"up_blocks.{level}.resnets.{index}"), _RESNET)
+        yield Scope((f"output_blocks.{first + index}.1", f"up_blocks.{level}.attentions.{index}"))
     # The upsampler comes after the attention, where the level has any.
-    yield Scope(f"output_blocks.{last}.2.conv output_blocks.{last}.1.conv up_blocks.{level}.upsamplers.0.conv")
+    yield Scope(
+        (f"output_blocks.{last}.2.conv", f"output_blocks.{last}.1.conv", f"up_blocks.{level}.upsamplers.0.conv")
+    )
 
 
 def _scopes(shapes: Mapping[str, Shape]) -> list[Scope]:
     resnets = _resnets_per_level(shapes)
     return [
         Scope("", _TOP),
-        Scope("middle_block.0 mid_block.resnets.0", _RESNET),
-        Scope("middle_block.1 mid_block.attentions.0"),
-        Scope("middle_block.2 mid_block.resnets.1", _RESNET),
+        Scope(("middle_block.0", "mid_block.resnets.0"), _RESNET),
+        Scope(("middle_block.1", "mid_block.attentions.0")),
+        Scope(("middle_block.2", "mid_block.resnets.1"), _RESNET),
         *(scope for level in range(_LEVELS) for scope in _level(level, resnets)),
     ]
 
