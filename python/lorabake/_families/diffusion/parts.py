@@ -32,12 +32,12 @@ class Part(NamedTuple):
     shapes: Mapping[str, Shape]  # by name without the prefix
 
 
-class Contents(NamedTuple):
+class ModelParts(NamedTuple):
     parts: list[Part]
     rest: Mapping[str, Shape]  # the VAE and whatever else belongs to no part
 
 
-def find_parts(view: ModelView) -> Contents:
+def find_parts(view: ModelView) -> ModelParts:
     """The parts of one model. Raises if it is given as a text encoder of another kind than it is."""
     rest = _trained_shapes(view)
     parts = []
@@ -51,7 +51,7 @@ def find_parts(view: ModelView) -> Contents:
         part = None if parts else _encoder_in_role(view, rest)
     else:
         part = _denoiser(view, rest) or _lone_encoder(view.role, rest)
-    return Contents(parts, rest) if part is None else Contents([part, *parts], _outside(part.prefix, rest))
+    return ModelParts(parts, rest) if part is None else ModelParts([part, *parts], _outside(part.prefix, rest))
 
 
 def encoder_slot(shapes: Mapping[str, Shape]) -> SlotName | None:
