@@ -10,7 +10,7 @@ import pytest
 from lorabake import _core
 from support.core import CODEC_TYPES, exact_case, merge_one
 
-CORE_TESTS = Path(__file__).parents[1]
+CORE_TESTS = Path(__file__).parents[1] / "core"
 
 
 def rerun(tests, **environment):
