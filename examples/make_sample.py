@@ -1,7 +1,7 @@
 """Makes the sample: a two-layer Q4_0 llama with random weights, and a PEFT adapter for it.
 
 The model loads in llama.cpp and talks nonsense. What is true to life is the size of the adapter's change: a few
-hundredths of a quantization step, which rounding to the nearest code wipes out. Needs numpy, gguf and safetensors.
+hundredths of a quantization step, which rounding to the nearest code wipes out. Needs the `test` extra.
 
     python examples/make_sample.py [FOLDER]
 """
