@@ -56,7 +56,7 @@ def test_each_component_has_its_own_config(path):
     alphas = {"transformer.lora_alpha": 64, "text_encoder.lora_alpha": 2, "text_encoder_2.lora_alpha": 12}
     write_safetensors(path, Q | encoder | second, {"lora_adapter_metadata": json.dumps(alphas)})
     expected = {"transformer.attn.to_q": 4, "text_encoder.q_proj": 0.5, "text_encoder_2.q_proj": 3}
-    assert open_adapter(path).resolve().scales == expected
+    assert open_adapter(path).resolve().data.scales == expected
 
 
 def test_a_models_own_save_has_no_prefixes(base, path):

@@ -31,7 +31,7 @@ def test_types_views_and_parameters(tmp_path, protocol):
     tensors = [*views, *map(shared.to, FLOATS), torch.nn.Parameter(shared), marked, marked_parameter]
     expected = {f"layer{index}.diff": tensor for index, tensor in enumerate(tensors)}
     torch.save(expected, tmp_path / "adapter.pt", pickle_protocol=protocol)
-    assert not check_read(tmp_path / "adapter.pt", expected).warnings
+    assert not check_read(tmp_path / "adapter.pt", expected).resolve().warnings
 
 
 class Trap:
@@ -56,7 +56,7 @@ def test_a_training_checkpoint_runs_nothing(tmp_path, protocol):
         "callback": Trap(tmp_path / "ran"),
     }
     torch.save(checkpoint, tmp_path / "last.ckpt", pickle_protocol=protocol)
-    (warning,) = check_read(tmp_path / "last.ckpt", network.state_dict()).warnings
+    (warning,) = check_read(tmp_path / "last.ckpt", network.state_dict()).resolve().warnings
     assert "Nothing was run" in warning
     assert not (tmp_path / "ran").exists()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lorabake._adapters.fields import Fields
 from lorabake._adapters.modules import Module, scales_of, tensors_of
-from lorabake._adapters.opened import OpenedAdapter
+from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.targets import ModelTargets, lies_in
 from lorabake._adapters.tensors import transposed
 from lorabake._base.errors import LorabakeError
@@ -23,7 +23,7 @@ class MlxAdapter(OpenedAdapter):
     def _parsable_tensors(self) -> Sequence[Tensor]:
         return tensors_of(self._modules(ModelTargets(None, ())))
 
-    def _resolve(self, model: ModelTargets) -> AdapterData:
+    def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
         fields = Fields(str(self.files[-1]), self.config)
         kind = (fields.text("fine_tune_type") or "lora").strip().lower()
         if kind not in ("lora", "dora", "full"):
@@ -36,17 +36,19 @@ class MlxAdapter(OpenedAdapter):
                     message = f"{self.files[0]} lacks {module.name}.m, the magnitude that DoRA needs."
                     raise LorabakeError("incomplete_adapter", message)
         # MLX's tied models have no head: they apply the adapted embedding as a linear layer.
-        self.keeps_tied = any(
+        keeps_tied = any(
             _touches(modules, tie.embedding, model) and not _touches(modules, tie.head, model)
             for tie in (model.layout.ties if model.layout else ())
         )
         is_head_left = model.has_own_gguf_head and not _touches(modules, GGUF_HEAD, model)
+        warnings = []
         if is_head_left and _touches(modules, GGUF_EMBEDDING, model):
-            self.warnings.append(
+            warnings.append(
                 f"{self.path}: its change goes into the embedding alone, since this GGUF has an output head of its "
                 "own. If the original model has tie_word_embeddings, merge into its folder and convert the result."
             )
-        return AdapterData(self.name, tensors_of(modules), scales_of(modules), "adapter_config.json (MLX)")
+        data = AdapterData(self.name, tensors_of(modules), scales_of(modules), "adapter_config.json (MLX)")
+        return ResolvedAdapter(data, tuple(warnings), keeps_tied)
 
     def _modules(self, model: ModelTargets) -> list[Module]:
         modules: dict[str, Module] = {}

@@ -1,6 +1,5 @@
 """From a path to the adapter that it holds."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,17 @@ from lorabake._adapters.single_file import LlamaCppAdapter, SingleFileAdapter
 from lorabake._adapters.voxcpm import VoxCpmAdapter
 from lorabake._adapters.weights import Weights, read_weights
 from lorabake._base.errors import LorabakeError
+from lorabake._base.files import PathLike, os_errors
 from lorabake._base.json_files import read_json
 from lorabake._base.names import ADAPTER_VERSION, ADAPTER_VERSION_KEY
 from lorabake._base.text import SWAPPED_ADVICE, listed, quoted
 from lorabake._core import parse_key
+from lorabake._models.hub import locate
 
 MAX_NAME_PARTS = 32  # every ending of a key is looked up
+
+# A trainer's repository holds its checkpoints and its optimizer too.
+_NOT_OF_AN_ADAPTER = ("checkpoint-*/*", "runs/*", "optimizer.*", "*.png", "*.jpg", "*.jpeg", "*.webp", "*.mp4")
 
 # Whole models have parameters of these names too.
 _WEAK_ROLES = ("", "alpha", "scale")
@@ -37,9 +41,15 @@ _BASE_FIELDS = (
 )
 
 
-def open_adapter(source: str | os.PathLike[str]) -> OpenedAdapter:
-    """Reads the headers and the config of a weights file, or of the adapter in a folder."""
-    weights = read_weights(_weights_path(Path(source)))
+def open_adapter(source: PathLike) -> OpenedAdapter:
+    """Reads the headers and the config of the adapter that a file, a folder or a hub id names."""
+    path = locate(source, "adapter", _NOT_OF_AN_ADAPTER)
+    with os_errors(f"read {path}"):
+        return _open(path)
+
+
+def _open(path: Path) -> OpenedAdapter:
+    weights = read_weights(_weights_path(path))
     _check_weights(weights)
     config_path = _config_path(weights)
     config = _read_config(config_path) if config_path else {}
@@ -47,11 +57,10 @@ def open_adapter(source: str | os.PathLike[str]) -> OpenedAdapter:
     return convention(
         name=display_name(weights.path),
         path=weights.path.parent if config_path else weights.path,
-        files=[weights.path, config_path] if config_path else [weights.path],
+        files=(weights.path, config_path) if config_path else (weights.path,),
         weights=weights,
         config=config,
         declared_base=_declared_base(config, weights.metadata),
-        warnings=list(weights.warnings),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from lorabake._adapters.fields import MAX_CONFIG_VALUES, Fields
 from lorabake._adapters.folders import doubtful_config
 from lorabake._adapters.modules import Module, group_by_module, scales_of, tensors_of
-from lorabake._adapters.opened import OpenedAdapter
+from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.peft import ACTIVATED_LORA, PeftConfig
 from lorabake._adapters.targets import ModelTargets
 from lorabake._adapters.tensors import are_equal
@@ -17,6 +17,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.json_files import count_values, json_or_none, object_or_empty, parse_json
 from lorabake._base.names import DIFFUSERS_CONFIG_KEY, PEFT_PREFIX
 from lorabake._base.patterns import Budget
+from lorabake._base.remedies import Message
 from lorabake._base.text import first_of
 from lorabake._core import AdapterData, gguf_adapter
 from lorabake._families import diffusion
@@ -28,18 +29,19 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 class LlamaCppAdapter(OpenedAdapter):
     convention = "llama.cpp"
 
-    def _resolve(self, model: ModelTargets) -> AdapterData:
+    def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
         assert self.weights.gguf_header
         if any(key == "adapter.alora.invocation_tokens" for key, _, _ in self.weights.gguf_header.records):
             raise LorabakeError("unsupported", f"{self.path} cannot be merged: {ACTIVATED_LORA}")
-        return gguf_adapter(self.name, self.weights.gguf_header)
+        return ResolvedAdapter(gguf_adapter(self.name, self.weights.gguf_header))
 
 
 class SingleFileAdapter(OpenedAdapter):
-    def _resolve(self, model: ModelTargets) -> AdapterData:
+    def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
+        warnings: list[Message] = []
         grouped = group_by_module(self.tensors)
         if model.layout and model.layout.has_denoiser:
-            grouped = self._without_copies(grouped)
+            grouped = self._without_copies(grouped, warnings)
         modules = [module for module in grouped if module.algorithm]
         configs, scale_source = _header_configs(self.metadata, str(self.path))
         for module in modules:
@@ -47,21 +49,24 @@ class SingleFileAdapter(OpenedAdapter):
                 path = module.name[len(prefix) :].removeprefix(PEFT_PREFIX)
                 module.scale = configs[prefix].scale_of(module, path, rank_is_optional=True)
         unscaled = [module for module in modules if module.scale is None and not module.states_scale]
-        self._check_needs_no_config(unscaled, model)
+        self._check_needs_no_config(unscaled, model, warnings)
         if unscaled and configs:
-            self.warnings.append(
+            warnings.append(
                 f"{self.path}: the header's alpha is for keys that start with {' or '.join(configs)}, so "
                 f"{len(unscaled)} modules, such as {unscaled[0].name}, are merged at scale 1. If their factors "
                 "were not scaled when they were renamed, multiply the strength by alpha / rank."
             )
         elif unscaled:
-            self._warn_of_recorded_alpha(unscaled[0])
-        self._warn_of_whole_lokr([module for module in modules if module.is_whole_lokr and module.scale is None])
-        self._warn_of_split_qkv()
+            self._warn_of_recorded_alpha(unscaled[0], warnings)
+        self._warn_of_whole_lokr(
+            [module for module in modules if module.is_whole_lokr and module.scale is None], warnings
+        )
+        self._warn_of_split_qkv(warnings)
         scales = scales_of(modules)
-        return AdapterData(self.name, tensors_of(grouped), scales, scale_source if scales else "")
+        data = AdapterData(self.name, tensors_of(grouped), scales, scale_source if scales else "")
+        return ResolvedAdapter(data, tuple(warnings))
 
-    def _without_copies(self, modules: Sequence[Module]) -> list[Module]:
+    def _without_copies(self, modules: Sequence[Module], warnings: list[Message]) -> list[Module]:
         """A file that is meant for several loaders may hold each layer under the prefix of each."""
         firsts: dict[str, Module] = {}
         copies: dict[str, Module] = {}
@@ -70,18 +75,18 @@ class SingleFileAdapter(OpenedAdapter):
             if first is not module and _are_alike(first, module):
                 copies[module.name] = module
         if copies:
-            self.warnings.append(f"{self.path} repeats {first_of(copies)} under another prefix. Each is merged once.")
+            warnings.append(f"{self.path} repeats {first_of(copies)} under another prefix. Each is merged once.")
         return [module for module in modules if module.name not in copies]
 
-    def _warn_of_split_qkv(self) -> None:
+    def _warn_of_split_qkv(self, warnings: list[Message]) -> None:
         """kohya joins the parts' factors into one pair of three or four times the rank, and leaves alpha as it was."""
         if str(object_or_empty(self.metadata.get("ss_network_args")).get("split_qkv")).lower() == "true":
-            self.warnings.append(
+            warnings.append(
                 f"{self.path} was trained with split_qkv. As in other loaders, its fused layers get a third or a "
                 r"quarter of the trained scale. To restore that, use --rules 'attn\.qkv=3,linear1=4'."
             )
 
-    def _check_needs_no_config(self, unscaled: Sequence[Module], model: ModelTargets) -> None:
+    def _check_needs_no_config(self, unscaled: Sequence[Module], model: ModelTargets, warnings: list[Message]) -> None:
         nearby = doubtful_config(self.path) if unscaled else None
         from_peft = next((module for module in unscaled if module.name.startswith(PEFT_PREFIX)), None)
         if from_peft and (nearby or not self._is_published_alone(model)):
@@ -93,12 +98,12 @@ class SingleFileAdapter(OpenedAdapter):
                 "lora_config.json that was saved with it beside it, in a folder of their own.",
             )
         if from_peft:
-            self.warnings.append(
+            warnings.append(
                 f"{self.path} has PEFT's keys and no alpha, so it is merged at scale 1, as image and video programs "
                 "load it. If it was trained with an alpha other than its rank, multiply the strength by alpha / rank."
             )
         elif nearby:
-            self.warnings.append(
+            warnings.append(
                 f"{self.path} is merged at scale 1, without {nearby}, which may belong to other weights in that "
                 "folder. If it is this adapter's, put the two in a folder of their own."
             )
@@ -108,25 +113,25 @@ class SingleFileAdapter(OpenedAdapter):
         is_for_denoiser = model.layout.has_denoiser if model.layout else diffusion.adapter_family(self.shapes)
         return bool(is_for_denoiser) and not self.path.name.lower().startswith("adapter_model")
 
-    def _warn_of_recorded_alpha(self, module: Module) -> None:
+    def _warn_of_recorded_alpha(self, module: Module, warnings: list[Message]) -> None:
         """A training record outlives a conversion that folds alpha into the factors, so it is never applied."""
         for entry in ("ss_network_alpha", "lora_alpha"):
             alpha = _recorded_number(self.metadata, entry)
             if alpha and module.rank and alpha != module.rank:
-                self.warnings.append(
+                warnings.append(
                     f"{self.path} has no alpha tensors and is merged at scale 1, but its header records {entry} "
                     f"{alpha:g} for rank {module.rank}. If no conversion has folded that into the factors, "
                     f"multiply the strength by {alpha / module.rank:.4g}."
                 )
                 return
 
-    def _warn_of_whole_lokr(self, modules: Sequence[Module]) -> None:
+    def _warn_of_whole_lokr(self, modules: Sequence[Module], warnings: list[Message]) -> None:
         """With both factors whole, LyCORIS trains at scale 1, and OneTrainer at alpha / dim."""
         dimension = _recorded_number(self.metadata, "ss_network_dim")
         alphas = (_alpha_of(module) for module in modules if dimension and not module.get("scale"))
         alpha = next((alpha for alpha in alphas if alpha and not math.isclose(alpha, dimension, rel_tol=0.01)), None)
         if alpha:
-            self.warnings.append(
+            warnings.append(
                 f"{self.path} is a LoKr with both factors whole, which is merged at scale 1, as LyCORIS trains it. "
                 f"Some trainers use alpha / dim instead, here {alpha:g}/{dimension:g}, and the file does not say "
                 f"which applies. If the result is far too strong or weak, use strength {alpha / dimension:.4g}."

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lorabake._adapters.fields import Fields, is_index
-from lorabake._adapters.opened import OpenedAdapter
+from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.targets import ModelTargets
 from lorabake._base.dtypes import is_quantized
 from lorabake._base.errors import LorabakeError
@@ -40,7 +40,7 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
 class VoxCpmAdapter(OpenedAdapter):
     convention = "VoxCPM"
 
-    def _resolve(self, model: ModelTargets) -> AdapterData:
+    def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
         fields = self._fields()
         rank = fields.values.get("r")
         if not (is_index(rank) and rank):
@@ -57,7 +57,7 @@ class VoxCpmAdapter(OpenedAdapter):
                 self._check_factor(tensors[f"{module}.lora_A"], (rank, columns))
                 self._check_factor(tensors[f"{module}.lora_B"], (rows, rank))
         scales = {tensor.name.rpartition(".")[0]: scale for tensor in self.tensors}
-        return AdapterData(self.name, self.tensors, scales, "lora_config.json")
+        return ResolvedAdapter(AdapterData(self.name, self.tensors, scales, "lora_config.json"))
 
     def _fields(self) -> Fields:
         outer = Fields(str(self.files[-1]), self.config)

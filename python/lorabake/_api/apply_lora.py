@@ -102,7 +102,7 @@ def apply_lora(
         adapters=adapter_reports(bound, result),
         tensors=tensors,
         unmatched=bound.unmatched,
-        warnings=list(dict.fromkeys([*bound.warnings, *merge.warnings, *findings])),
+        warnings=list(dict.fromkeys([*map(str, bound.warnings), *merge.warnings, *findings])),
         seconds=time.perf_counter() - started,
     )
 

@@ -12,8 +12,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
 from lorabake._base.reports import Report
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import BoundAdapter, NameMap
-from lorabake._merge.bind_cache import Remembering
+from lorabake._merge.bind import BindCache, BoundAdapter, NameMap
 from lorabake._merge.plan import Rounding
 from lorabake._merge.report import ProgressCallback
 from lorabake._models.files import Models
@@ -97,7 +96,7 @@ class _State:
 
     def __init__(self, resident: Resident, pristine: Pristine, settings: Settings) -> None:
         self._resident, self.pristine, self._settings = resident, pristine, settings
-        self._preparation = Remembering()
+        self._cache = BindCache()
         self.current: Sequence[BoundAdapter] = ()
         self._report: Report | None = None
 
@@ -110,7 +109,7 @@ class _State:
             self.current = ()
             self.pristine.change_only([])
             return empty_report(self._resident, self._settings, started)
-        bound = bind_resident(self._resident, requests, self._settings, self._preparation)
+        bound = bind_resident(self._resident, requests, self._settings, self._cache)
         if self._report and self._holds(bound.adapters):
             return replace(self._report, seconds=time.perf_counter() - started)
         merge = MemoryMerge(self._resident, bound, self._settings, progress)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from lorabake._base.errors import LorabakeError
 
@@ -23,6 +24,21 @@ def status(path: Path, *, follow_links: bool = False) -> os.stat_result | None:
 
 def is_there(path: Path) -> bool:
     return status(path) is not None
+
+
+class Stamp(NamedTuple):
+    """Enough of a file's status to tell that it has changed."""
+
+    identity: tuple[int, int]
+    version: tuple[int, int]
+
+
+def stamp(path: str | os.PathLike[str]) -> Stamp | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path would cost more than the call)
+    except (OSError, ValueError):
+        return None
+    return Stamp((status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns))
 
 
 class Stamps:

@@ -1,32 +1,44 @@
-"""Adapters bound to models, and the refusal of those that do not fit. Knows nothing of outputs."""
+"""Binds adapters to models, and refuses those that do not fit. Knows nothing of outputs."""
 
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
 
 from lorabake import _core, _families
-from lorabake._adapters import OpenedAdapter, open_adapter
+from lorabake._adapters import OpenedAdapter, ResolvedAdapter, open_adapter
 from lorabake._base.adapter import Adapter, rule_factor
 from lorabake._base.errors import LorabakeError
-from lorabake._base.files import PathLike, os_errors
+from lorabake._base.files import PathLike
 from lorabake._base.patterns import Rule
+from lorabake._base.remedies import Message
 from lorabake._base.reports import UnmatchedKey
+from lorabake._base.stamps import Stamp, stamp
 from lorabake._base.text import sentence
 from lorabake._families.diffusion import mixups
 from lorabake._families.layout import Layout, Tie
 from lorabake._merge.misfit import check_fit, left_out_warnings
-from lorabake._models.hub import locate
 from lorabake._models.view import ModelView
 
 NameMap: TypeAlias = PathLike | Mapping[str, Any] | None
 
-# A trainer's repository holds its checkpoints and its optimizer too.
-_NOT_OF_AN_ADAPTER = ("checkpoint-*/*", "runs/*", "optimizer.*", "*.png", "*.jpg", "*.jpeg", "*.webp", "*.mp4")
+# An opened adapter holds its header and a file descriptor, not its tensors.
+_MAX_CACHED_ADAPTERS = 32
+_MAX_CACHED_LAYOUTS = 8
+
+_Shapes: TypeAlias = frozenset[tuple[str, tuple[int, ...]]]
+_Key = TypeVar("_Key", bound=Hashable)
+_Value = TypeVar("_Value")
 
 
-class BoundAdapter(NamedTuple):
+@dataclass(frozen=True)
+class BoundAdapter:
+    """One adapter at each step: as it was asked for, as its files give it, as it suits the model, and where it went."""
+
     request: Adapter
     opened: OpenedAdapter
+    resolved: ResolvedAdapter
     binding: _core.Binding
 
 
@@ -38,7 +50,7 @@ class Bound:
     adapters: Sequence[BoundAdapter]
     touched: Mapping[tuple[str, str], _core.Touched]  # by role and name
     unmatched: list[UnmatchedKey]
-    warnings: list[str]
+    warnings: list[Message]
 
     def adapters_of(self, role: str, name: str) -> list[BoundAdapter]:
         touched = self.touched.get((role, name))
@@ -53,32 +65,57 @@ class Bound:
 
     def _is_broken(self, tie: Tie) -> bool:
         changers = self.adapters_of_tie(tie)
-        tied = [adapter.opened.name for adapter in changers if adapter.opened.keeps_tied]
-        parting = [adapter.opened.name for adapter in changers if not adapter.opened.keeps_tied]
+        tied = [adapter.opened.name for adapter in changers if adapter.resolved.keeps_tied]
+        parting = [adapter.opened.name for adapter in changers if not adapter.resolved.keeps_tied]
         if tied and parting:
             problem = f"{tied[0]} changes the embedding and the head as one, and {parting[0]} changes them apart"
             raise LorabakeError("unsupported", f"{problem}. Merge {tied[0]} first, and {parting[0]} into the result.")
         return bool(parting)
 
 
-class Preparation:
-    """The steps of binding in which strengths have no part. A caller that binds again and again remembers them."""
+@dataclass
+class _CachedAdapter:
+    opened: OpenedAdapter
+    stamps: list[Stamp | None]
+    resolved: tuple[Layout, ResolvedAdapter] | None = None  # for the latest layout
+
+    @cached_property
+    def shapes(self) -> _Shapes:
+        return frozenset(self.opened.shapes.items())
+
+
+class BindCache:
+    """Runs and caches the steps of `bind` that strengths do not affect. One cache serves one model and name map."""
+
+    def __init__(self) -> None:
+        self._adapters: dict[str, _CachedAdapter] = {}
+        self._layouts: dict[frozenset[_Shapes], tuple[Layout, str]] = {}
 
     def open(self, source: PathLike) -> OpenedAdapter:
-        path = locate(source, "adapter", _NOT_OF_AN_ADAPTER)
-        with os_errors(f"read {path}"):
-            return open_adapter(path)
+        """The same object as last time, unless the adapter's files have changed."""
+        key = os.fspath(source)
+        cached = self._adapters.get(key)
+        if cached and cached.stamps != _stamps(source, cached.opened):
+            del self._adapters[key]
+        return _get_or_make(self._adapters, key, lambda: _open_stamped(source), _MAX_CACHED_ADAPTERS).opened
 
     def layout(
         self, views: Sequence[ModelView], name_map: NameMap, adapters: Sequence[OpenedAdapter]
     ) -> tuple[Layout, str]:
-        """The layout, and its JSON."""
-        shapes = {key: shape for adapter in adapters for key, shape in adapter.shapes.items()}
-        layout = _families.build_layout(views, name_map, shapes)
-        return layout, layout.to_json()
+        """The layout and its JSON. It depends on the adapters' keys and shapes, so adapters alike in these share it."""
+        shapes = frozenset(self._entry(adapter).shapes for adapter in adapters)
+        return _get_or_make(self._layouts, shapes, lambda: _layout(views, name_map, adapters), _MAX_CACHED_LAYOUTS)
 
-    def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> _core.AdapterData:
-        return adapter.resolve(layout, views)
+    def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> ResolvedAdapter:
+        cached = self._entry(adapter)
+        if cached.resolved is None or cached.resolved[0] is not layout:
+            cached.resolved = (layout, adapter.resolve(layout, views))
+        return cached.resolved[1]
+
+    def _entry(self, adapter: OpenedAdapter) -> _CachedAdapter:
+        """Its entry, or a passing one: a single call may bind more adapters than the cache holds."""
+        found = next((cached for cached in self._adapters.values() if cached.opened is adapter), None)
+        return found or _CachedAdapter(adapter, [])
 
 
 def bind(
@@ -88,46 +125,47 @@ def bind(
     skip_unmatched: bool = False,
     *,
     strict: bool = True,
-    preparation: Preparation | None = None,
+    cache: BindCache | None = None,
 ) -> Bound:
     """Binds from names and shapes alone. Without `strict`, an adapter that does not fit is reported, not refused."""
     _check_request(views, adapters)
-    preparation = preparation or Preparation()
-    opened = [preparation.open(adapter.source) for adapter in adapters]
-    layout, layout_json = preparation.layout(views, name_map, opened)
+    cache = cache or BindCache()
+    opened = [cache.open(adapter.source) for adapter in adapters]
+    layout, layout_json = cache.layout(views, name_map, opened)
     tensors = _with_heads(views, layout.ties)
     model = _core.LoraModel({role: list(named.values()) for role, named in tensors.items()}, layout_json)
     bound = []
     for request, adapter in zip(adapters, opened, strict=True):
-        data = preparation.resolve(adapter, layout, views)
-        binding = model.add(data, request.strength, request.role, rule_factor(request))
+        resolved = cache.resolve(adapter, layout, views)
+        binding = model.add(resolved.data, request.strength, request.role, rule_factor(request))
         if strict:
-            check_fit(request, adapter, binding, layout, views, skip_unmatched)
-        bound.append(BoundAdapter(request, adapter, binding))
+            check_fit(request, adapter, resolved, binding, layout, views, skip_unmatched)
+        bound.append(BoundAdapter(request, adapter, resolved, binding))
     touched = {(tensor.role, tensor.name): tensor for tensor in model.touched()}
-    warnings = list(layout.warnings)
-    for index, (request, adapter, _) in enumerate(bound):
+    warnings: list[Message] = list(layout.warnings)
+    for index, each in enumerate(bound):
         roles = {tensor.role for tensor in touched.values() if index in tensor.adapters}
-        if strict and request.strength and request.rules and not roles and not adapter.new_tensors:
-            raise LorabakeError("unmatched_keys", f"The rules for {adapter.name} leave out every tensor it changes.")
-        warnings += _adapter_warnings(bound[index], roles, layout, views)
+        if strict and each.request.strength and each.request.rules and not roles and not each.resolved.new_tensors:
+            message = f"The rules for {each.opened.name} leave out every tensor it changes."
+            raise LorabakeError("unmatched_keys", message)
+        warnings += _adapter_warnings(each, roles, layout, views)
     warnings += mixups.model_noise_warnings(layout, views)
     warnings += mixups.idle_high_noise_warnings({role for role, _ in touched}, views)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
-    return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(map(str, warnings))))
+    return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(warnings)))
 
 
 def _adapter_warnings(
     bound: BoundAdapter, roles: Collection[str], layout: Layout, views: Sequence[ModelView]
-) -> list[str]:
-    request, adapter, binding = bound
+) -> list[Message]:
+    adapter, binding = bound.opened, bound.binding
     return [
-        *adapter.warnings,
+        *bound.resolved.warnings,
         *(sentence(f"{adapter.name}: {warning}") for warning in binding.warnings),
         *left_out_warnings(adapter, binding),
-        *map(str, mixups.lookalike_warnings(adapter.name, adapter.shapes, layout)),
-        *map(str, mixups.adapter_noise_warnings(adapter.name, roles, layout, views)),
-        *_idle_rule_warnings(request, views, layout),
+        *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
+        *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
+        *_idle_rule_warnings(bound.request, views, layout),
     ]
 
 
@@ -156,3 +194,26 @@ def _with_heads(views: Sequence[ModelView], ties: Sequence[Tie]) -> dict[str, di
         head = _core.Tensor(tie.head, table.type, table.shape, table.source, table.offset)
         tensors[tie.role].setdefault(tie.head, head)  # some checkpoints store a copy
     return tensors
+
+
+def _layout(views: Sequence[ModelView], name_map: NameMap, adapters: Sequence[OpenedAdapter]) -> tuple[Layout, str]:
+    shapes = {key: shape for adapter in adapters for key, shape in adapter.shapes.items()}
+    layout = _families.build_layout(views, name_map, shapes)
+    return layout, layout.to_json()
+
+
+def _open_stamped(source: PathLike) -> _CachedAdapter:
+    opened = open_adapter(source)
+    return _CachedAdapter(opened, _stamps(source, opened))
+
+
+def _stamps(source: PathLike, opened: OpenedAdapter) -> list[Stamp | None]:
+    return [stamp(path) for path in (source, *opened.files)]
+
+
+def _get_or_make(cache: dict[_Key, _Value], key: _Key, make: Callable[[], _Value], capacity: int) -> _Value:
+    """Looks `key` up, or makes its value. Past `capacity`, the least recently used entry goes."""
+    cache[key] = cache.pop(key) if key in cache else make()
+    if len(cache) > capacity:
+        del cache[next(iter(cache))]
+    return cache[key]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lorabake import _core, _families
-from lorabake._adapters import ModelTargets, OpenedAdapter
+from lorabake._adapters import ModelTargets, OpenedAdapter, ResolvedAdapter
 from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.text import counted, sentence
@@ -24,13 +24,14 @@ _REMEDIES = {
 def check_fit(
     request: Adapter,
     adapter: OpenedAdapter,
+    resolved: ResolvedAdapter,
     binding: _core.Binding,
     layout: Layout,
     views: Sequence[ModelView],
     skip_unmatched: bool,
 ) -> None:
     unmatched = binding.unmatched
-    applied = binding.applied_keys + len(adapter.new_tensors)
+    applied = binding.applied_keys + len(resolved.new_tensors)
     if applied and not unmatched:
         return
     model = " and ".join(view.label for view in views)

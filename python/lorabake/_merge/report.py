@@ -40,7 +40,8 @@ def affected_tensors(names: Sequence[str], shares: Sequence[_core.Share], findin
 
 def adapter_reports(bound: Bound, result: _core.RunResult | None) -> list[AdapterReport]:
     reports = []
-    for index, (request, opened, binding) in enumerate(bound.adapters):
+    for index, adapter in enumerate(bound.adapters):
+        request, opened, binding = adapter.request, adapter.opened, adapter.binding
         share = result.adapters[index] if result else None
         reports.append(
             AdapterReport(

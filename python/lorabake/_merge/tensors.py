@@ -147,8 +147,9 @@ def _record_growth(plan: ModelPlan, tensor: PlannedTensor) -> None:
 
 def _add_new_modules(plan: ModelPlan, bound: Bound) -> None:
     added: dict[str, str] = {}
-    for request, opened, _ in bound.adapters:
-        for tensor in opened.new_tensors if request.strength else ():
+    for adapter in bound.adapters:
+        request, opened = adapter.request, adapter.opened
+        for tensor in adapter.resolved.new_tensors if request.strength else ():
             problem = f"{opened.name} brings {tensor.name}, a module that {plan.model.view.label} lacks"
             if plan.place.format == "gguf":
                 remedy = "Merge into the safetensors model, and convert the result"

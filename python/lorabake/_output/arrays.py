@@ -13,7 +13,7 @@ from lorabake._base.files import PathLike, os_errors
 from lorabake._base.reports import Report, TensorReport
 from lorabake._merge import fp8, imatrix, scales
 from lorabake._merge.bases import backend_name, check_choice, thread_count
-from lorabake._merge.bind import Bound, NameMap, Preparation, bind
+from lorabake._merge.bind import BindCache, Bound, NameMap, bind
 from lorabake._merge.bind_cache import read_importance
 from lorabake._merge.coarse_types import check_coarse_types
 from lorabake._merge.in_place import Key
@@ -56,11 +56,11 @@ class Settings:
 
 
 def bind_resident(
-    resident: Resident, adapters: Sequence[Adapter], settings: Settings, preparation: Preparation | None = None
+    resident: Resident, adapters: Sequence[Adapter], settings: Settings, cache: BindCache | None = None
 ) -> Bound:
     try:
         with os_errors("read the adapters"):
-            return bind(resident.views, adapters, settings.name_map, settings.skip_unmatched, preparation=preparation)
+            return bind(resident.views, adapters, settings.name_map, settings.skip_unmatched, cache=cache)
     except LorabakeError as error:
         is_blind = any(view.format != "gguf" and view.kind == "llama.cpp" for view in resident.views)
         if is_blind and error.code in ("wrong_model", "unmatched_keys"):
@@ -122,13 +122,13 @@ class MemoryMerge:
             adapters=adapter_reports(bound, result),
             tensors=tensors,
             unmatched=bound.unmatched,
-            warnings=list(dict.fromkeys([*bound.warnings, *planning, *result.warnings, *losses])),
+            warnings=list(dict.fromkeys([*map(str, bound.warnings), *planning, *result.warnings, *losses])),
         )
 
     def _check_fits_in_place(self) -> None:
-        for request, opened, _ in self._bound.adapters:
-            if request.strength and opened.new_tensors:
-                problem = f"{opened.name} brings {opened.new_tensors[0].name}, a module that the model lacks"
+        for adapter in self._bound.adapters:
+            if adapter.request.strength and (new_tensors := adapter.resolved.new_tensors):
+                problem = f"{adapter.opened.name} brings {new_tensors[0].name}, a module that the model lacks"
                 raise LorabakeError("unsupported", f"{problem}. {_INTO_A_FILE}.")
         for key, touched in self._bound.touched.items():
             array = self._resident.arrays.get(key)  # a tied head may not be there

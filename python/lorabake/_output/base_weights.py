@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
-from lorabake._merge.bind_cache import stamp
+from lorabake._base.stamps import stamp
 from lorabake._merge.in_place import Key
 from lorabake._models.files import OpenedModel
 from lorabake._models.resident import Resident

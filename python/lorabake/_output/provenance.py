@@ -63,7 +63,7 @@ class Provenance:
         """A warning for each adapter that the model already holds."""
         return [
             f"{view.label} already holds {opened.name}, at strength {earlier['strength']}. This merge adds it again."
-            for request, opened, _ in self._adapters_for(view)
+            for request, opened in ((each.request, each.opened) for each in self._adapters_for(view))
             for earlier in recorded(view)
             if request.strength and earlier.get("strength") and earlier.get("sha256") == self._hash(opened.files[0])
         ]
@@ -89,7 +89,7 @@ class Provenance:
                 yield adapter
 
     def _entry(self, adapter: BoundAdapter) -> dict[str, Any]:
-        request, opened, _ = adapter
+        request, opened = adapter.request, adapter.opened
         hashes = [self._hashes.get(path, _NO_HASH) for path in opened.files]
         return {
             "name": opened.name,

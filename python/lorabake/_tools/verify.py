@@ -122,7 +122,7 @@ def verify(
         altered=found.altered,
         missing=found.missing,
         unmatched=bound.unmatched,
-        warnings=[*bound.warnings, *doubts],
+        warnings=[*map(str, bound.warnings), *doubts],
         seconds=time.perf_counter() - started,
     )
 
@@ -151,7 +151,7 @@ def _compare(
 
 
 def _find_new_modules(found: Comparison, bound: Bound, merged: OpenedModel) -> None:
-    modules = (tensor for request, opened, _ in bound.adapters if request.strength for tensor in opened.new_tensors)
+    modules = (tensor for each in bound.adapters if each.request.strength for tensor in each.resolved.new_tensors)
     for module in modules:
         stored = merged.view.tensors.get(module.name)
         if stored is None:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lorabake._adapters.fields import Fields
 from lorabake._adapters.modules import scales_of, tensors_of
-from lorabake._adapters.opened import OpenedAdapter
+from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.peft.config import PeftConfig
 from lorabake._adapters.peft.experts import resolve_parameters
 from lorabake._adapters.peft.keys import PeftModule, read_modules
@@ -40,7 +40,7 @@ class PeftAdapter(OpenedAdapter):
     def _parsable_tensors(self) -> Sequence[Tensor]:
         return tensors_of(self._modules)
 
-    def _resolve(self, model: ModelTargets) -> AdapterData:
+    def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
         config = self._read_config()
         self._check_gathered()
         modules = [replace(module, parts=dict(module.parts)) for module in self._modules]  # the steps change them
@@ -53,26 +53,26 @@ class PeftAdapter(OpenedAdapter):
         resolve_ia3(modules, config)
         if config.method == "OFT":
             resolve_oft(modules, config, model)
+        warnings = _default_alpha_warnings(config)
+        keeps_tied, new_tensors = False, []
         if model.layout:
             if model.layout.is_generic:
                 orient_factors(layers, config, model)
             orient_saved_weights(modules, model)
             saved_modules = config.fields.names("modules_to_save")
             for tie in model.layout.ties:
-                self.keeps_tied |= resolve_tie(modules, tie, saved_modules, model)
-            self.warnings += lost_tie_warnings(modules, model, str(self.path))
-            self.new_tensors = _take_new_heads(modules, config, model)
+                keeps_tied |= resolve_tie(modules, tie, saved_modules, model)
+            warnings += lost_tie_warnings(modules, model, str(self.path))
+            new_tensors = _take_new_heads(modules, config, model)
         scale_source = self.files[-1].name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")
-        return AdapterData(self.name, tensors_of(modules), scales_of(modules), scale_source)
+        data = AdapterData(self.name, tensors_of(modules), scales_of(modules), scale_source)
+        return ResolvedAdapter(data, tuple(warnings), keeps_tied, tuple(new_tensors))
 
     def _read_config(self) -> PeftConfig:
         fields = Fields(str(self.files[-1]), self.config)
         if not self.config.keys() & {"peft_type", "lora_alpha"}:
             raise fields.invalid("peft_type", 'PEFT\'s name for the method, such as "LORA"')
-        config = PeftConfig(fields, Budget())
-        if config.method in ("LORA", "LOHA", "LOKR") and config.alpha_field not in self.config:
-            self.warnings.append(f"{fields.label} has no {config.alpha_field}, so PEFT's default of 8 is used.")
-        return config
+        return PeftConfig(fields, Budget())
 
     def _check_gathered(self) -> None:
         if empty := next((tensor for tensor in self.tensors if tensor.shape == (0,)), None):
@@ -81,6 +81,12 @@ class PeftAdapter(OpenedAdapter):
                 f"{self.files[0]}: {empty.name} is empty, as when a sharded training run saves without gathering the "
                 "weights. Save the adapter again from the gathered model.",
             )
+
+
+def _default_alpha_warnings(config: PeftConfig) -> list[str]:
+    if config.method in ("LORA", "LOHA", "LOKR") and config.alpha_field not in config.fields.values:
+        return [f"{config.fields.label} has no {config.alpha_field}, so PEFT's default of 8 is used."]
+    return []
 
 
 def _layer_scale(module: PeftModule, config: PeftConfig) -> float:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorabake import _core
-from lorabake._adapters import OpenedAdapter
+from lorabake._adapters import OpenedAdapter, open_adapter
 from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
+from lorabake._base.remedies import Message, worded
 from lorabake._base.reports import UnmatchedKey
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import NameMap, Preparation, bind
+from lorabake._merge.bind import NameMap, bind
 from lorabake._models.files import Models, OpenedModel
 from lorabake._output.headers import Framing, frame_gguf, frame_safetensors
 from lorabake._output.writing import write_safely
@@ -37,7 +38,7 @@ class _Contents:
     tensors: Sequence[_core.Tensor]
     framing: Framing
     unmatched: list[UnmatchedKey]
-    warnings: list[str]
+    warnings: Sequence[Message]
 
 
 def convert_adapter(
@@ -66,9 +67,8 @@ def convert_adapter(
     size = contents.framing.size
     with write_safely(path, overwrite=overwrite, inputs=inputs, size=size) as file:
         write_tensors(file, contents.framing, contents.tensors)
-    return Conversion(
-        str(path), contents.format, names, len(contents.tensors), size, contents.unmatched, contents.warnings
-    )
+    warnings = [worded(warning, "command") for warning in contents.warnings]
+    return Conversion(str(path), contents.format, names, len(contents.tensors), size, contents.unmatched, warnings)
 
 
 def _for_llama_cpp(
@@ -81,7 +81,7 @@ def _for_llama_cpp(
             "Or write a file that needs no model, with -o NAME.safetensors.",
         )
     view = models[0].view
-    bound = bind([view], adapters, name_map, skip_unmatched, preparation=WithoutFrozenTables())
+    bound = bind([view], adapters, name_map, skip_unmatched, cache=WithoutFrozenTables())
     sources = [adapter.opened for adapter in bound.adapters]
     metadata = llama_cpp.metadata(bound, view, models[0].title)
     tensors = llama_cpp.tensors(bound, view, type)
@@ -105,12 +105,11 @@ def _self_contained(
     if models:
         views = [model.view for model in models]
         bound = bind(views, [adapter], name_map, skip_unmatched)
-        opened = bound.adapters[0].opened
-        data = opened.resolve(bound.layout, views)
+        opened, resolved = bound.adapters[0].opened, bound.adapters[0].resolved
     else:
-        opened = Preparation().open(adapter.source)
-        data = opened.resolve()
-        self_contained.check_needs_no_model(opened, data)
-    tensors = self_contained.tensors(opened, data)
+        opened = open_adapter(adapter.source)
+        resolved = opened.resolve()
+        self_contained.check_needs_no_model(opened, resolved.data)
+    tensors = self_contained.tensors(opened, resolved)
     framing = frame_safetensors(tensors, self_contained.metadata(opened))
-    return _Contents("safetensors", [opened], tensors, framing, [], opened.warnings)
+    return _Contents("safetensors", [opened], tensors, framing, [], resolved.warnings)

@@ -5,16 +5,17 @@ by row: a few tokens that were initialised anew before training must not be lost
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorabake import _core
-from lorabake._adapters import ModelTargets, OpenedAdapter, lies_in
+from lorabake._adapters import ModelTargets, OpenedAdapter, ResolvedAdapter, lies_in
 from lorabake._base.dtypes import byte_count, is_decodable, most_noise
 from lorabake._base.names import TOKEN_TABLES
 from lorabake._families.layout import Layout
-from lorabake._merge.bind import Preparation
+from lorabake._merge.bind import BindCache
 from lorabake._models.view import ModelView
 
 _BAND_ROWS = 1024
@@ -22,11 +23,12 @@ _BAND_ROWS = 1024
 _LEAST_NORM = 0.01
 
 
-class WithoutFrozenTables(Preparation):
-    def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> _core.AdapterData:
-        data = super().resolve(adapter, layout, views)
+class WithoutFrozenTables(BindCache):
+    def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> ResolvedAdapter:
+        resolved = super().resolve(adapter, layout, views)
+        data = resolved.data
         if adapter.convention != "PEFT":
-            return data
+            return resolved
         model, trained = ModelTargets(layout, views), tuple(adapter.config.get("modules_to_save") or ())
         tables = [view.tensors[name] for view in views for name in TOKEN_TABLES if name in view.tensors]
 
@@ -37,7 +39,9 @@ class WithoutFrozenTables(Preparation):
             return any(lies_in(target, table.name) and _agree(saved, table) for table in tables)
 
         needed = [tensor for tensor in data.tensors if not is_frozen_copy(tensor)]
-        return _core.AdapterData(data.name, needed, data.scales, data.scale_source, data.architecture)
+        return replace(
+            resolved, data=_core.AdapterData(data.name, needed, data.scales, data.scale_source, data.architecture)
+        )
 
 
 def _agree(saved: _core.Tensor, stored: _core.Tensor) -> bool:

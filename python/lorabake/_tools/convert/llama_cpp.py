@@ -48,9 +48,9 @@ def metadata(bound: Bound, view: ModelView, model_name: str) -> dict[str, str]:
 
 def tensors(bound: Bound, view: ModelView, type: str) -> list[_core.Tensor]:
     """Refuses what llama.cpp would reject, abort on or, worst of all, ignore."""
-    for _, opened, _ in bound.adapters:
-        if opened.new_tensors:
-            problem = f"{opened.name} adds {opened.new_tensors[0].name}, and llama.cpp's format holds only changes"
+    for adapter in bound.adapters:
+        if new_tensors := adapter.resolved.new_tensors:
+            problem = f"{adapter.opened.name} adds {new_tensors[0].name}, and llama.cpp's format holds only changes"
             raise LorabakeError("unsupported", f"{problem}. Merge the adapter instead.")
     if not bound.touched:
         raise LorabakeError(

@@ -4,7 +4,7 @@ import re
 import struct
 
 from lorabake import _core
-from lorabake._adapters import OpenedAdapter, renamed
+from lorabake._adapters import OpenedAdapter, ResolvedAdapter, renamed
 from lorabake._base.dtypes import type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ADAPTER_VERSION, ADAPTER_VERSION_KEY, DIFFUSERS_CONFIG_KEY
@@ -46,8 +46,9 @@ def metadata(adapter: OpenedAdapter) -> dict[str, str]:
     return {"format": "pt", **base, **entries, ADAPTER_VERSION_KEY: ADAPTER_VERSION}
 
 
-def tensors(adapter: OpenedAdapter, data: _core.AdapterData) -> list[_core.Tensor]:
-    _check_expressible(adapter)
+def tensors(adapter: OpenedAdapter, resolved: ResolvedAdapter) -> list[_core.Tensor]:
+    _check_expressible(adapter, resolved)
+    data = resolved.data
     restated = {(module, role) for module in data.scales for role in _SCALE_ROLES}
     written = [_storable(tensor) for tensor in data.tensors if _core.parse_key(tensor.name) not in restated]
     if not any(_core.parse_key(tensor.name)[1] for tensor in written):  # bare names alone would pass for a model
@@ -61,11 +62,11 @@ def tensors(adapter: OpenedAdapter, data: _core.AdapterData) -> list[_core.Tenso
     return written
 
 
-def _check_expressible(adapter: OpenedAdapter) -> None:
-    if adapter.keeps_tied:
+def _check_expressible(adapter: OpenedAdapter, resolved: ResolvedAdapter) -> None:
+    if resolved.keeps_tied:
         reason = "it changes a tied embedding and head as one"
-    elif adapter.new_tensors:
-        reason = f"it adds {adapter.new_tensors[0].name} to the model"
+    elif resolved.new_tensors:
+        reason = f"it adds {resolved.new_tensors[0].name} to the model"
     else:
         return
     raise LorabakeError("unsupported", f"{adapter.path} cannot do without its config: {reason}. Merge it as it is.")

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from lorabake import _core
-from lorabake._adapters import OpenedAdapter
+from lorabake._adapters import OpenedAdapter, open_adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
 from lorabake._base.names import MODEL_CONFIGS
-from lorabake._merge.bind import NameMap, Preparation
+from lorabake._merge.bind import NameMap
 from lorabake._models.files import Models
 from lorabake._models.hub import locate
 from lorabake._tools.inspect.adapter import AdapterFacts, adapter_facts
@@ -21,7 +21,7 @@ def inspect(source: str, model: Models | None = None, name_map: NameMap = None) 
     path = locate(source, "input")
     with os_errors(f"read {path}"):
         try:
-            adapter = Preparation().open(path)
+            adapter = open_adapter(path)
         except LorabakeError as refusal:
             if model is not None or refusal.code not in ("invalid_file", "not_found"):
                 raise

@@ -1,12 +1,14 @@
 """The facts of an adapter, alone or beside a model."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from lorabake import _core, _families
 from lorabake._adapters import OpenedAdapter
 from lorabake._base.errors import LorabakeError
+from lorabake._base.remedies import worded
 from lorabake._base.text import first_of
 from lorabake._merge.bind import NameMap
 from lorabake._models.files import Models
@@ -47,10 +49,12 @@ class AdapterFacts:
 
 
 def adapter_facts(adapter: OpenedAdapter, model: Models | None, name_map: NameMap) -> AdapterFacts:
-    fit, data, warnings = (None, None, []) if model is None else try_on(adapter, model, name_map)
+    fit, resolved, warnings = (None, None, []) if model is None else try_on(adapter, model, name_map)
+    data = resolved.data if resolved else None
     try:
-        infos, has_scales = _core.describe(data or adapter.resolve(), measure=True), True
-        warnings += adapter.warnings
+        resolved = resolved or adapter.resolve()
+        infos, has_scales = _core.describe(resolved.data, measure=True), True
+        warnings += [worded(warning, "command") for warning in resolved.warnings]
     except LorabakeError as refusal:
         # It cannot be merged as it is, but its keys still say much. Its scales may lie in the config that was refused.
         infos, has_scales = _core.describe(_core.AdapterData(adapter.name, adapter.tensors)), False
@@ -83,7 +87,7 @@ def adapter_facts(adapter: OpenedAdapter, model: Models | None, name_map: NameMa
     )
 
 
-def _shapes(adapter: OpenedAdapter) -> dict[str, tuple[int, ...]]:
+def _shapes(adapter: OpenedAdapter) -> Mapping[str, tuple[int, ...]]:
     try:
         return adapter.shapes
     except LorabakeError:  # reported with the refusal of the whole adapter

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lorabake import _core
-from lorabake._adapters import OpenedAdapter
+from lorabake._adapters import OpenedAdapter, ResolvedAdapter
 from lorabake._base.adapter import Adapter
 from lorabake._base.dtypes import is_decodable
 from lorabake._base.errors import LorabakeError
+from lorabake._base.remedies import worded
 from lorabake._base.reports import UnmatchedKey
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import Bound, NameMap, bind
@@ -37,7 +38,7 @@ class Fit:
     unmatched: list[UnmatchedKey] = field(default_factory=list)
 
 
-def try_on(adapter: OpenedAdapter, model: Models, name_map: NameMap) -> tuple[Fit, _core.AdapterData | None, list[str]]:
+def try_on(adapter: OpenedAdapter, model: Models, name_map: NameMap) -> tuple[Fit, ResolvedAdapter | None, list[str]]:
     """Also gives the adapter as it is resolved for this model, and the warnings that a merge would have."""
     request = Adapter(adapter.files[0])
     models = list(open_bases(model, [request]).values())
@@ -48,18 +49,19 @@ def try_on(adapter: OpenedAdapter, model: Models, name_map: NameMap) -> tuple[Fi
         bound = bind(views, [request], name_map, strict=False)
     except LorabakeError as refusal:
         return Fit(name, False, refusal.message), None, []
-    problem, tensors = None, []
+    problem, tensors, (tried,) = None, [], bound.adapters
     try:
         tensors = _landings(bound, views)
-        check_fit(*bound.adapters[0], bound.layout, views, skip_unmatched=False)
+        check_fit(request, tried.opened, tried.resolved, tried.binding, bound.layout, views, skip_unmatched=False)
     except LorabakeError as refusal:
         problem = refusal.message
     prefix = "{}: " if len(views) > 1 else ""
     blocks = by_block((prefix.format(one.role) + one.name, one.change) for one in tensors if one.change is not None)
     fit = Fit(name, problem is None, problem, bound.layout.family, tensors, blocks, bound.unmatched)
     # What a merge with --skip-unmatched would say of the skipped keys is `problem` already.
-    warnings = [text for text in bound.warnings if not any(key.key in text for key in bound.unmatched[:1])]
-    return fit, adapter.resolve(bound.layout, views), warnings
+    texts = (worded(warning, "command") for warning in bound.warnings)
+    warnings = [text for text in texts if not any(key.key in text for key in bound.unmatched[:1])]
+    return fit, tried.resolved, warnings
 
 
 def _landings(bound: Bound, views: Sequence[ModelView]) -> list[Landing]:
