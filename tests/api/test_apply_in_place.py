@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from lorabake import Adapter, Blocks, Switcher, apply_in_place, apply_lora
-from lorabake._output.shield import uninterrupted
+from lorabake._output.arrays import uninterrupted
 from support.algorithms import ALGORITHMS, make_case
 from support.files import normal, quantize, write_gguf, write_safetensors
 from support.language_models import peft_adapter, rope

@@ -122,19 +122,19 @@ def test_every_keyword_of_the_api_is_reached_by_its_flag(monkeypatch):
     keywords = set(list(inspect.signature(lorabake.apply_lora).parameters)[3:])
     calls = []
 
-    def record(*arguments, **options):
-        calls.append((arguments, options))
+    def record(*arguments):
+        calls.append(arguments)
         raise lorabake.LorabakeError("cancelled", "recorded")
 
-    monkeypatch.setattr(lorabake, "apply_lora", record)
+    monkeypatch.setattr("lorabake._cli.merge.merge_files", record)
     texts = {"type": "q4_K", "merged_type": "f16", "tensor_type_rules": "a=q8_0", "imatrix": "i", "rounding": "nearest"}
     texts |= {"backend": "cpu", "name_map": "n", "tokenizer_from": "t", "threads": 3}
     flags = [word for name, value in texts.items() for word in (f"--{name.replace('_', '-')}", value)]
     others = "-m m --mmproj p --clip_l c --lora a --strength 2 -o out --skip-unmatched --dry-run --force"
     run(*others.split(), *flags)
-    ((arguments, options),) = calls
-    assert arguments == ({"model": "m", "clip_l": "c", "mmproj": "p"}, [lorabake.Adapter("a", 2)], "out")
-    assert set(options) == keywords - {"strength"}
+    ((*arguments, given),) = calls
+    assert arguments == [{"model": "m", "clip_l": "c", "mmproj": "p"}, [lorabake.Adapter("a", 2)], "out"]
+    options = {name: getattr(given, name) for name in keywords - {"strength"}}
     assert callable(options.pop("progress"))
     assert options == texts | {"skip_unmatched": True, "dry_run": True, "overwrite": True}
 

@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorabake._base.adapter import Adapters, adapter_list
-from lorabake._base.errors import LorabakeError
+from lorabake._base.errors import LorabakeError, errors_worded_for, unworded
 from lorabake._base.files import PathLike
-from lorabake._base.reports import Report
+from lorabake._base.remedies import prefixed
+from lorabake._base.reports import ProgressCallback, Report
+from lorabake._merge.bases import open_arrays
 from lorabake._merge.bind import NameMap
-from lorabake._merge.plan import Rounding
-from lorabake._merge.report import ProgressCallback
-from lorabake._models.resident import Weights, open_resident
-from lorabake._output.arrays import MemoryMerge, Settings, bind_resident
-from lorabake._output.shield import uninterrupted
+from lorabake._merge.imatrix import read_imatrix
+from lorabake._merge.in_place import bind_arrays, plans_in_place
+from lorabake._merge.options import Options, Rounding
+from lorabake._merge.plan import Plan
+from lorabake._models.resident import Weights
+from lorabake._output.arrays import ArrayOutput, uninterrupted
 
 
 def apply_in_place(
@@ -47,16 +50,28 @@ def apply_in_place(
         LorabakeError: For every refusal and failure. No weight has changed then, unless the message says so.
     """
     started = time.perf_counter()
-    settings = Settings.parse(rounding, imatrix, backend, threads, name_map, skip_unmatched)
-    adapters = adapter_list(adapter, strength)
-    resident = open_resident(weights, metadata, config)
-    merge = MemoryMerge(resident, bind_resident(resident, adapters, settings), settings, progress)
-    result = merge.rehearse()
-    resident.check_unmoved()
-    if not dry_run:
-        try:
-            result = uninterrupted(lambda: merge.write(None))
-        except LorabakeError as error:  # memory ran out, or an adapter's file changed between the passes
-            message = f"The weights are partly merged, so load them again. The cause: {error.message}"
-            raise LorabakeError(error.code, message) from None
-    return merge.report(result, started, dry_run)
+    with errors_worded_for("arrays"):
+        options = Options(
+            front_end="arrays",
+            imatrix=imatrix,
+            rounding=rounding,
+            backend=backend,
+            threads=threads,
+            name_map=name_map,
+            skip_unmatched=skip_unmatched,
+            dry_run=dry_run,
+            progress=progress,
+        )
+        matrix, adapters = read_imatrix(imatrix), adapter_list(adapter, strength)
+        resident = open_arrays(weights, metadata, config, {})
+        bound = bind_arrays(resident, adapters, options)
+        arrays = ArrayOutput(resident, Plan(plans_in_place(resident, bound), bound, options, matrix))
+        measured = arrays.dry_run()
+        resident.check_unmoved()
+        if not dry_run:
+            try:
+                measured = uninterrupted(lambda: arrays.write(reports_progress=False))
+            except LorabakeError as error:  # memory ran out, or an adapter's file changed between the passes
+                preface = "The weights are partly merged, so load them again. The cause: "
+                raise LorabakeError(error.code, prefixed(preface, unworded(error))) from None
+    return arrays.report(measured, started)

@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import get_args
+from dataclasses import replace
 
-from lorabake import _core
-from lorabake._base.adapter import Adapters, adapter_list
+from lorabake._base.adapter import Adapter, Adapters, adapter_list
 from lorabake._base.files import PathLike, os_errors, shielded, user_path
-from lorabake._base.reports import Report, TensorReport
+from lorabake._base.reports import ProgressCallback, Report
 from lorabake._base.stamps import Stamps
-from lorabake._merge.bases import backend_name, check_choice, open_bases, thread_count
+from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap, bind
-from lorabake._merge.plan import Merge, Rounding, Settings
-from lorabake._merge.report import ProgressCallback, adapter_reports, loss_warnings
-from lorabake._merge.tensor_types import TypeRequest, check_format
+from lorabake._merge.imatrix import read_imatrix
+from lorabake._merge.options import Options, Rounding
+from lorabake._merge.plan import Plan
+from lorabake._merge.tensors import ModelPlan
 from lorabake._models.files import Models
 from lorabake._models.view import MAIN_ROLE
 from lorabake._output.destination import choose_destination
-from lorabake._output.files import Outputs
+from lorabake._output.files import FileOutput
 
 
 def apply_lora(
@@ -64,55 +64,42 @@ def apply_lora(
     Raises:
         LorabakeError: For every refusal and failure. Nothing has been written then.
     """
+    options = Options(
+        front_end="files",
+        type=type,
+        merged_type=merged_type,
+        tensor_type_rules=tensor_type_rules,
+        imatrix=imatrix,
+        rounding=rounding,
+        backend=backend,
+        threads=threads,
+        name_map=name_map,
+        tokenizer_from=tokenizer_from,
+        skip_unmatched=skip_unmatched,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        progress=progress,
+    )
+    return merge_files(model, adapter_list(adapter, strength), output, options)
+
+
+def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | None, options: Options) -> Report:
+    """`apply_lora` behind its arguments, which the command calls too."""
     started = time.perf_counter()
-    check_choice(rounding, get_args(Rounding), "rounding")
-    backend = backend_name(backend)
-    types = TypeRequest.parse(type, merged_type, tensor_type_rules)
-    progress = shielded(progress) if progress else None
-    workers = thread_count(threads)
-    settings = Settings(types, imatrix, name_map, tokenizer_from, rounding, workers, backend, overwrite, progress)
-    adapters = adapter_list(adapter, strength)
-    models = open_bases(model, adapters)
+    options = replace(options, progress=options.progress and shielded(options.progress))
+    models = open_bases(model)
     stamps = Stamps()
-    for each in adapters:
-        stamps.take_ahead(user_path(each.source))
+    for adapter in adapters:
+        stamps.take_ahead(user_path(adapter.source))
     with os_errors("plan the merge"):
-        bound = bind([opened.view for opened in models.values()], adapters, name_map, skip_unmatched)
-        chosen = _core.choose_backend(backend, bound.model, workers)
+        bound = bind([opened.view for opened in models.values()], adapters, options.name_map, options.skip_unmatched)
         label = "-".join(adapter.opened.name for adapter in bound.adapters)
         by_role = isinstance(model, Mapping) and set(model) != {MAIN_ROLE}
-        destination = choose_destination(models, output, label, needs_gguf=types.needs_gguf, by_role=by_role)
-        for role, opened in models.items():
-            check_format(opened.view, destination.places[role], types)
-        merge = Merge(models, bound, destination, settings, stamps)
-        size = merge.outputs.size
+        destination = choose_destination(models, output, label, needs_gguf=options.types.needs_gguf, by_role=by_role)
+        places = destination.places.items()
+        results = [ModelPlan.of_files(models[role], place.format, place.folder is not None) for role, place in places]
+        plan = Plan(results, bound, options, read_imatrix(options.imatrix))
+        files = FileOutput(plan, models, destination, stamps)
     with os_errors(f"write {destination.path}"):
-        measured, result = ({}, None) if dry_run else merge.run(chosen)
-    tensors = _tensor_reports(merge.outputs, measured)
-    findings = [*result.warnings, *loss_warnings(bound, measured, result, tensors, rounding)] if result else []
-    return Report(
-        output=destination.path,
-        model_name=next(iter(models.values())).title,
-        family=bound.layout.family,
-        rounding=rounding,
-        backend=result.backend if result else chosen.name,
-        dry_run=dry_run,
-        bytes_in=sum(opened.size for opened in models.values()),
-        bytes_out=size,
-        adapters=adapter_reports(bound, result),
-        tensors=tensors,
-        unmatched=bound.unmatched,
-        warnings=list(dict.fromkeys([*map(str, bound.warnings), *merge.warnings, *findings])),
-        seconds=time.perf_counter() - started,
-    )
-
-
-def _tensor_reports(outputs: Outputs, measured: Mapping[tuple[str, str], _core.TensorResult]) -> list[TensorReport]:
-    reports = []
-    for file in outputs.weights:
-        for tensor in (tensor for tensor in file.tensors if tensor.is_touched or tensor.is_retyped or tensor.is_new):
-            result = measured.get((tensor.role, tensor.name)) if tensor.is_touched else None
-            kept, noise = (result.share.kept, result.noise) if result else (None, None)
-            type_in = None if tensor.is_new else tensor.source.type
-            reports.append(TensorReport(file.name, tensor.name, type_in, tensor.type, kept, noise))
-    return reports
+        measured = None if options.dry_run else files.write()
+    return files.report(measured, started)

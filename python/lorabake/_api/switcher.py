@@ -8,17 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
-from lorabake._base.errors import LorabakeError
+from lorabake._base.errors import LorabakeError, errors_worded_for
 from lorabake._base.files import PathLike
-from lorabake._base.reports import Report
-from lorabake._merge.bases import open_bases
+from lorabake._base.reports import ProgressCallback, Report
+from lorabake._merge.bases import open_arrays, open_bases
 from lorabake._merge.bind import BindCache, BoundAdapter, NameMap
-from lorabake._merge.plan import Rounding
-from lorabake._merge.report import ProgressCallback
+from lorabake._merge.imatrix import ImportanceMatrix, read_imatrix
+from lorabake._merge.in_place import bind_arrays, plans_in_place
+from lorabake._merge.options import Options, Rounding
+from lorabake._merge.plan import Plan
+from lorabake._merge.report import empty_report
 from lorabake._models.files import Models
-from lorabake._models.resident import Resident, Weights, open_resident
-from lorabake._output.arrays import MemoryMerge, Settings, bind_resident, empty_report
-from lorabake._output.base_weights import Pristine
+from lorabake._models.resident import Resident, Weights
+from lorabake._output.arrays import ArrayOutput, summary_of
+from lorabake._output.base_weights import BaseWeights
 
 
 class Switcher:
@@ -45,10 +48,21 @@ class Switcher:
         name_map: NameMap = None,
         skip_unmatched: bool = False,
     ) -> None:
-        settings = Settings.parse(rounding, imatrix, backend, threads, name_map, skip_unmatched)
-        stored = {} if base is None else open_bases(base, ())
-        resident = open_resident(weights, metadata, config, stored)
-        self._state: _State | None = _State(resident, Pristine(resident, stored, settings.threads), settings)
+        with errors_worded_for("arrays"):
+            options = Options(
+                front_end="arrays",
+                imatrix=imatrix,
+                rounding=rounding,
+                backend=backend,
+                threads=threads,
+                name_map=name_map,
+                skip_unmatched=skip_unmatched,
+            )
+            matrix = read_imatrix(imatrix)
+            stored = {} if base is None else open_bases(base)
+            resident = open_arrays(weights, metadata, config, stored)
+            bases = BaseWeights(resident, stored, options.thread_count)
+        self._state: _State | None = _State(resident, bases, options, matrix)
         self._lock = threading.Lock()
 
     @property
@@ -71,7 +85,7 @@ class Switcher:
     def close(self) -> None:
         """Restores the base, and frees the copies and the files. Leaving a `with` block does this."""
         with self._alone():
-            if self._state and self._state.pristine.has_changes:
+            if self._state and self._state.bases.has_changes:
                 self._state.switch([], None)
             self._state = None
 
@@ -86,7 +100,8 @@ class Switcher:
         if not self._lock.acquire(blocking=False):
             raise LorabakeError("invalid_argument", "This Switcher is in the middle of a switch. Wait for its end.")
         try:
-            yield
+            with errors_worded_for("arrays"):
+                yield
         finally:
             self._lock.release()
 
@@ -94,8 +109,10 @@ class Switcher:
 class _State:
     """All that an open handle holds."""
 
-    def __init__(self, resident: Resident, pristine: Pristine, settings: Settings) -> None:
-        self._resident, self.pristine, self._settings = resident, pristine, settings
+    def __init__(
+        self, resident: Resident, bases: BaseWeights, options: Options, matrix: ImportanceMatrix | None
+    ) -> None:
+        self._resident, self.bases, self._options, self._matrix = resident, bases, options, matrix
         self._cache = BindCache()
         self.current: Sequence[BoundAdapter] = ()
         self._report: Report | None = None
@@ -104,27 +121,28 @@ class _State:
         started = time.perf_counter()
         self._resident.check_unmoved()
         self._resident.follow_current_streams()
-        self.pristine.check_files()
+        self.bases.check_files()
         if not requests:
             self.current = ()
-            self.pristine.change_only([])
-            return empty_report(self._resident, self._settings, started)
-        bound = bind_resident(self._resident, requests, self._settings, self._cache)
+            self.bases.change_only([])
+            return empty_report(self._options, summary_of(self._resident), started)
+        bound = bind_arrays(self._resident, requests, self._options, self._cache)
         if self._report and self._holds(bound.adapters):
             return replace(self._report, seconds=time.perf_counter() - started)
-        merge = MemoryMerge(self._resident, bound, self._settings, progress)
-        self.pristine.keep(merge.written)
+        options = replace(self._options, progress=progress)
+        arrays = ArrayOutput(self._resident, Plan(plans_in_place(self._resident, bound), bound, options, self._matrix))
+        self.bases.keep(arrays.written)
         try:
             self.current = ()
-            self.pristine.change_only(merge.written)
-            self._report = merge.report(merge.write(progress), started)
+            self.bases.change_only(arrays.written)
+            self._report = arrays.report(arrays.write(reports_progress=True), started)
             self.current = bound.adapters
         except BaseException:
-            self.pristine.change_only([])
+            self.bases.change_only([])
             raise
         return self._report
 
     def _holds(self, adapters: Sequence[BoundAdapter]) -> bool:
-        """An adapter whose file has changed is another object."""
+        """Whether the weights hold just these. An adapter whose file has changed is another object."""
         held = [(adapter.request, id(adapter.opened)) for adapter in self.current]
         return held == [(adapter.request, id(adapter.opened)) for adapter in adapters]

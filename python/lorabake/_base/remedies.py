@@ -57,6 +57,11 @@ WORDINGS = {
         'take the tokenizer with tokenizer_from="{}"',
         f'{_TO_A_FILE} and tokenizer_from="{{}}"',
     ),
+    "grow_folder": Wording(
+        "merge into the safetensors folder with --tokenizer-from, and convert the result if you need a GGUF",
+        "merge into the safetensors folder with tokenizer_from=, and convert the result if you need a GGUF",
+        "merge into the safetensors folder with apply_lora and tokenizer_from=, and load the result",
+    ),
     # Running and writing
     "cpu_backend": Wording("use --backend cpu", 'use backend="cpu"'),
     "overwrite": Wording("replace it with --force", "replace it with overwrite=True"),
@@ -70,8 +75,9 @@ class Remedy(NamedTuple):
     def worded(self, front_end: FrontEnd) -> str:
         wording = WORDINGS[self.code]
         phrase: str = getattr(wording, front_end) or wording.files
-        # stable-diffusion.cpp spells its encoders' flags with underscores, and the command takes both.
-        return phrase.format(self.value, flag=self.value.replace("_", "-"))
+        # stable-diffusion.cpp, whose flags the command takes, keeps the underscore in its CLIP encoders' alone.
+        flag = self.value if self.value.startswith("clip_") else self.value.replace("_", "-")
+        return phrase.format(self.value, flag=flag)
 
 
 class Advice(NamedTuple):

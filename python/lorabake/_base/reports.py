@@ -1,5 +1,6 @@
 """What a merge or a verification tells its caller. Fields may be added; none is removed or renamed."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -17,6 +18,9 @@ class Progress:
     tensor: str  # or the name of the file that is being copied
     done: int
     total: int
+
+
+ProgressCallback: TypeAlias = Callable[[Progress], object]
 
 
 @dataclass(frozen=True)

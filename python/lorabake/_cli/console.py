@@ -15,7 +15,7 @@ from lorabake._cli.progress_bar import ProgressBar
 from lorabake._cli.terminal import Styled, Terminal
 
 if TYPE_CHECKING:
-    from lorabake import Progress
+    from lorabake._base.reports import Progress
 
 Mode = Literal["text", "json", "events"]
 

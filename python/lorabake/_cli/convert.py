@@ -11,15 +11,15 @@ from lorabake._cli.terminal import size
 from lorabake._tools.convert.adapter import convert_adapter
 
 
-def run(options: Namespace, console: Console) -> int:
+def run(flags: Namespace, console: Console) -> int:
     result = convert_adapter(
-        inputs.adapters(options),
-        inputs.optional_models(options),
-        options.output,
-        type=options.type,
-        name_map=options.name_map,
-        skip_unmatched=options.skip_unmatched,
-        overwrite=options.force,
+        inputs.adapters(flags),
+        inputs.optional_models(flags),
+        flags.output,
+        type=flags.type,
+        name_map=flags.name_map,
+        skip_unmatched=flags.skip_unmatched,
+        overwrite=flags.overwrite,
     )
     console.result(asdict(result))
     if console.wants_summary:

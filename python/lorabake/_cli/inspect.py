@@ -23,12 +23,12 @@ _LONGEST_FACT = 200
 _MOST_VALUES = 4
 
 
-def run(options: Namespace, console: Console) -> int:
-    if options.plot and Path(options.plot).suffix.lower() != ".png":
-        raise LorabakeError("invalid_argument", f"--plot writes a PNG, so its name must end in .png: {options.plot}")
-    facts = inspect(options.path, inputs.optional_models(options), options.name_map)
-    if options.plot:
-        _write_plot(facts, Path(options.plot), options.force)
+def run(flags: Namespace, console: Console) -> int:
+    if flags.plot and Path(flags.plot).suffix.lower() != ".png":
+        raise LorabakeError("invalid_argument", f"--plot writes a PNG, so its name must end in .png: {flags.plot}")
+    facts = inspect(flags.path, inputs.optional_models(flags), flags.name_map)
+    if flags.plot:
+        _write_plot(facts, Path(flags.plot), flags.overwrite)
     console.result(asdict(facts))
     if console.wants_summary:
         if isinstance(facts, ModelFacts):

@@ -11,8 +11,8 @@ from lorabake._cli.terminal import size
 from lorabake._tools.convert.layout import write_layout
 
 
-def run(options: Namespace, console: Console) -> int:
-    result = write_layout(inputs.models(options), options.output, options.name_map, options.force)
+def run(flags: Namespace, console: Console) -> int:
+    result = write_layout(inputs.models(flags), flags.output, flags.name_map, flags.overwrite)
     console.result(asdict(result))
     if console.wants_summary:
         details = f"({size(result.bytes_out)}): {counted(result.parameters, 'parameter')} of {result.family}"

@@ -52,11 +52,11 @@ def _spare_collections() -> None:
 
 def _run(command: str, arguments: Sequence[str], console: Console) -> int:
     try:
-        options = build_parser(command).parse_args(arguments)
+        flags = build_parser(command).parse_args(arguments)
     except SystemExit:  # --help or --version; the parser raises its errors as LorabakeError
         return 0
-    console.quiet, console.verbose = options.quiet, options.verbose
-    status: int = importlib.import_module(f"lorabake._cli.{command}").run(options, console)
+    console.quiet, console.verbose = flags.quiet, flags.verbose
+    status: int = importlib.import_module(f"lorabake._cli.{command}").run(flags, console)
     return status
 
 

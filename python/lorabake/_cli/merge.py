@@ -3,7 +3,8 @@
 from argparse import Namespace
 from collections import Counter
 
-import lorabake
+from lorabake._api.apply_lora import merge_files
+from lorabake._base.reports import Report
 from lorabake._base.text import counted
 from lorabake._cli import inputs
 from lorabake._cli.console import Console
@@ -11,32 +12,16 @@ from lorabake._cli.report_tables import adapter_rows, show_tensors, show_unmatch
 from lorabake._cli.terminal import Styled, Terminal, Text, duration, size
 
 
-def run(options: Namespace, console: Console) -> int:
-    report = lorabake.apply_lora(
-        inputs.models(options),
-        inputs.adapters(options),
-        options.output,
-        type=options.type,
-        merged_type=options.merged_type,
-        tensor_type_rules=options.tensor_type_rules,
-        imatrix=options.imatrix,
-        rounding=options.rounding,
-        backend=options.backend,
-        threads=inputs.threads(options),
-        name_map=options.name_map,
-        tokenizer_from=options.tokenizer_from,
-        skip_unmatched=options.skip_unmatched,
-        dry_run=options.dry_run,
-        overwrite=options.force,
-        progress=console.progress,
-    )
+def run(flags: Namespace, console: Console) -> int:
+    models, adapters = inputs.models(flags), inputs.adapters(flags)
+    report = merge_files(models, adapters, flags.output, inputs.options(flags, console.progress))
     console.result(report.to_dict())
     if console.wants_summary:
         _show(report, console.out, console.verbose)
     return 0
 
 
-def _show(report: lorabake.Report, out: Terminal, verbose: bool) -> None:
+def _show(report: Report, out: Terminal, verbose: bool) -> None:
     if verbose:
         show_tensors(report.tensors, out)
     rows: list[list[Text]] = [[Styled("model", "dim"), f"{report.model_name} ({report.family})"]]
@@ -56,7 +41,7 @@ def _show(report: lorabake.Report, out: Terminal, verbose: bool) -> None:
         show_written(report.output, f"({sizes}) in {duration(report.seconds)}", out)
 
 
-def _changes(report: lorabake.Report) -> str:
+def _changes(report: Report) -> str:
     kinds = Counter((tensor.type_in, tensor.type_out) for tensor in report.tensors)
     words = [(f"{count:,} " if len(kinds) > 1 else "") + type_change(*kind) for kind, count in kinds.most_common()]
     if not words:

@@ -94,7 +94,7 @@ def _add_adapters(parser: argparse.ArgumentParser) -> None:
 def _add_output(parser: argparse.ArgumentParser, description: str) -> Callable[..., object]:
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", action=_Once, metavar="PATH", help=description)
-    add("--force", action="store_true", help="replace an existing output")
+    add("--force", dest="overwrite", action="store_true", help="replace an existing output")
     return add
 
 
@@ -138,7 +138,7 @@ def _add_verify(parser: argparse.ArgumentParser) -> None:
 def _add_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="an adapter or a model: a file, folder or hub id")
     parser.add_argument("--plot", metavar="PNG", help="also draw the chart into this file; needs lorabake[plot]")
-    parser.add_argument("--force", action="store_true", help="replace an existing picture")
+    parser.add_argument("--force", dest="overwrite", action="store_true", help="replace an existing picture")
     _add_models(parser)
 
 

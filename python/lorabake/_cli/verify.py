@@ -2,33 +2,27 @@
 
 from argparse import Namespace
 
-import lorabake
+from lorabake._base.reports import Verification
 from lorabake._base.text import counted
 from lorabake._cli import inputs
 from lorabake._cli.console import EXIT_FAILURE, Console
 from lorabake._cli.report_tables import adapter_rows, show_list, show_tensors, show_unmatched
 from lorabake._cli.terminal import Styled, Terminal, percentage
+from lorabake._tools.verify import verify_files
 
 
-def run(options: Namespace, console: Console) -> int:
-    result = lorabake.verify(
-        inputs.models(options),
-        inputs.adapters(options),
-        options.merged,
-        threads=inputs.threads(options),
-        name_map=options.name_map,
-        skip_unmatched=options.skip_unmatched,
-        progress=console.progress,
-    )
+def run(flags: Namespace, console: Console) -> int:
+    models, adapters = inputs.models(flags), inputs.adapters(flags)
+    result = verify_files(models, adapters, flags.merged, inputs.options(flags, console.progress))
     console.result(result.to_dict())
     if console.wants_summary:
-        _show(result, options.merged, console.out, console.verbose)
+        _show(result, flags.merged, console.out, console.verbose)
     for problem in result.problems:
         console.complain(problem)
     return 0 if result.ok else EXIT_FAILURE
 
 
-def _show(result: lorabake.Verification, merged: str, out: Terminal, verbose: bool) -> None:
+def _show(result: Verification, merged: str, out: Terminal, verbose: bool) -> None:
     if verbose:
         show_tensors(result.tensors, out)
     rows = [row for adapter in result.adapters for row in adapter_rows(adapter)]

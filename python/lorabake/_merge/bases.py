@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lorabake import _core
 from lorabake._adapters import pytorch_keys
-from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors, user_path
 from lorabake._base.names import ADAPTER_CONFIGS, ROTATION_KEY
+from lorabake._base.remedies import Remedy, advise
+from lorabake._families.language import array_metadata
 from lorabake._models.files import Models, OpenedModel, open_models
+from lorabake._models.resident import Resident, Weights, open_resident
 from lorabake._models.view import ModelView
 
-_MOST_THREADS = 4096
 _FACTOR_MARKS = ("lora_down", "lora_up", "hada_", "lokr_", "oft_")
 
 # The endings of tensor names that give a quantizer away, the more specific first.
@@ -32,47 +35,48 @@ _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "hqq": "HQQ", "aqlm": "AQLM", "ex
 _PLAIN_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4")
 
 
-def open_bases(model: Models, adapters: Sequence[Adapter]) -> dict[str, OpenedModel]:
+def open_bases(model: Models) -> dict[str, OpenedModel]:
+    """Files as bases, by role."""
     sources = model.values() if isinstance(model, Mapping) else [model]
     paths = [user_path(source) for source in sources if isinstance(source, str | os.PathLike)]
     with os_errors("read the model"):
         if folder := next(filter(_is_adapter_folder, paths), None):
-            raise _swapped(str(folder), adapters)
+            raise _swapped(str(folder))
         try:
             models = open_models(model)
         except LorabakeError:
             if file := next(filter(_is_pytorch_adapter, paths), None):
-                raise _swapped(str(file), adapters) from None
+                raise _swapped(str(file)) from None
             raise
     for opened in models.values():
-        check_base(opened.view, adapters)
+        check_base(opened.view)
     return models
 
 
-def check_base(view: ModelView, adapters: Sequence[Adapter]) -> None:
+def open_arrays(weights: Weights, metadata: Any, config: Any, stored: Mapping[str, OpenedModel]) -> Resident:
+    """Arrays as bases. The files that they were loaded from, if `stored`, supply the metadata and the config."""
+    resident = open_resident(weights, metadata, config, stored)
+    resident.views = [_with_ties(array_metadata.completed(view), resident) for view in resident.views]
+    for view in resident.views:
+        check_base(view)
+    return resident
+
+
+def _with_ties(view: ModelView, resident: Resident) -> ModelView:
+    """If some arrays have several names, the config lets the layout look whether the head is one of them."""
+    has_aliases = any(len(resident.overlaps.aliases((view.role, name))) > 1 for name in view.tensors)
+    return replace(view, config={"tie_word_embeddings": True, **view.config}) if has_aliases else view
+
+
+def check_base(view: ModelView) -> None:
     if _is_adapter(view):
-        raise _swapped(view.label, adapters)
+        raise _swapped(view.label)
     if scheme := _foreign_scheme(view):
         raise LorabakeError(
             "unsupported",
             f"{view.label} holds {scheme}, to which a change cannot be added. Merge into the BF16 or F16 "
             "model that it was made from and quantize the result again, or into an ordinary GGUF of that model.",
         )
-
-
-def backend_name(backend: object) -> str:
-    """The core knows which there are."""
-    if not isinstance(backend, str):
-        raise LorabakeError("invalid_argument", f'The backend must be a name, such as "auto", not {backend!r:.60}.')
-    return backend.lower()
-
-
-def thread_count(threads: int | None) -> int:
-    """For the core, to which 0 means all cores."""
-    if threads is not None and not (isinstance(threads, int) and 0 <= threads <= _MOST_THREADS):
-        message = f"The number of threads must be from 1 to {_MOST_THREADS}, or 0 for all cores, not {threads!r}."
-        raise LorabakeError("invalid_argument", message)
-    return threads or 0
 
 
 def _is_adapter_folder(path: Path) -> bool:
@@ -95,10 +99,8 @@ def _are_factors(names: Sequence[str]) -> bool:
     return 3 * factors > len(sample)
 
 
-def _swapped(label: str, adapters: Sequence[Adapter]) -> LorabakeError:
-    example = f": -m {os.fspath(adapters[0].source)} --lora {label}" if adapters else ""
-    message = f"{label} is an adapter, not a model. Model and adapter may be swapped; the model comes first{example}"
-    return LorabakeError("invalid_file", message)
+def _swapped(label: str) -> LorabakeError:
+    return LorabakeError("invalid_file", advise(f"{label} is an adapter, not a model", Remedy("swap_inputs")))
 
 
 def _foreign_scheme(view: ModelView) -> str | None:
@@ -115,8 +117,3 @@ def _foreign_scheme(view: ModelView) -> str | None:
     if ".scales" in endings and ".qweight" not in endings and any(t.type == "U32" for t in view.tensors.values()):
         return "weights quantized with MLX"
     return next((f"weights quantized with {name}" for ending, name in _PACKED_FORMATS if ending in endings), None)
-
-
-def check_choice(value: str, choices: Sequence[str], what: str) -> None:
-    if value not in choices:
-        raise LorabakeError("invalid_argument", f"There is no {what} {value!r}. The choices are {', '.join(choices)}.")

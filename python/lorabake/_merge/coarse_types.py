@@ -9,11 +9,12 @@ from typing import TypeAlias
 from lorabake import _core
 from lorabake._base.dtypes import is_quantized, type_table
 from lorabake._base.errors import LorabakeError
+from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import first_of
 from lorabake._merge.bind import Bound
-from lorabake._merge.report import verdict
 from lorabake._merge.tensor_types import widened
 from lorabake._merge.tensors import PlannedTensor
+from lorabake._merge.verdict import verdict
 
 Sampler: TypeAlias = Callable[[Sequence[PlannedTensor]], _core.RunResult]
 
@@ -24,10 +25,11 @@ _MOST_NOISE = 0.15
 
 
 def check_coarse_types(tensors: Sequence[PlannedTensor], bound: Bound, rounding: str, sample: Sampler) -> None:
+    """Refuses a merge in which such a type would lose an adapter, and names the smallest type that keeps it."""
     coarse = [tensor for tensor in tensors if tensor.is_touched and _is_coarse(tensor.type)]
     if coarse and rounding == "stochastic":
         problem = f"{first_of([tensor.name for tensor in coarse])}: {coarse[0].type} has no stochastic rounding"
-        raise LorabakeError("unsupported", f"{problem}. Use --rounding auto, or widen it with --merged-type.")
+        raise LorabakeError("unsupported", advise(problem, Remedy("auto_rounding"), Remedy("wider_type")))
     # A float weight lies anywhere between the points of the grid, so nothing pulls it back.
     coarse = [tensor for tensor in coarse if is_quantized(tensor.source.type)]
     if not coarse or rounding != "auto":
@@ -39,12 +41,11 @@ def check_coarse_types(tensors: Sequence[PlannedTensor], bound: Bound, rounding:
             wider = next((name for name in _WIDER_TYPES if _keeps(coarse, name, sample)), "F32")
             cost = sum(_as(tensor, wider).nbytes - tensor.nbytes for tensor in tensors if tensor.is_touched)
             total = sum(tensor.nbytes for tensor in tensors)
-            raise LorabakeError(
-                "adapter_lost",
-                f"{adapter.opened.name} would be lost: the steps of {types} are too coarse for its change. "
-                f"The smallest type that keeps it is --merged-type {wider.lower()}, which adds {cost / 1e6:,.2f} MB "
-                f"({cost / total:.0%}) to the file.",
+            problem = (
+                f"{adapter.opened.name} would be lost: the steps of {types} are too coarse for its change. The "
+                f"smallest type that keeps it is {wider}, which adds {cost / 1e6:,.2f} MB ({cost / total:.0%})"
             )
+            raise LorabakeError("adapter_lost", advise(problem, Remedy("merged_type", wider.lower())))
 
 
 def _is_coarse(type_name: str) -> bool:

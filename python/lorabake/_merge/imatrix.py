@@ -11,12 +11,14 @@ from lorabake import _core
 from lorabake._base.downloads import check_finished, impostor
 from lorabake._base.dtypes import is_quantized, type_table
 from lorabake._base.errors import LorabakeError
-from lorabake._base.files import PathLike
+from lorabake._base.files import PathLike, os_errors
 from lorabake._base.names import DENOISER_PREFIX, TOKEN_TABLES
+from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import first_of
 from lorabake._merge.tensor_types import fitting_type
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
 from lorabake._models.hub import locate
+from lorabake._models.view import TensorKey
 
 MAX_ENTRIES = 50_000  # of the old format; the core has a limit for GGUF
 
@@ -40,13 +42,19 @@ class ImportanceMatrix:
         self.entries = _gguf_entries(_core.read_header(content)) if start[:4] == b"GGUF" else _dat_entries(content)
         if not self.entries:
             raise _not_a_matrix(self.path)
+        self._columns: dict[TensorKey, bytes | None] = {}  # a Switcher asks again at each switch
 
     def entry(self, name: str) -> Entry | None:
-        """stable-diffusion.cpp records a denoiser's tensors under the prefix that it adds on loading."""
+        """By the tensor's name, or under the prefix with which stable-diffusion.cpp records a denoiser's."""
         return self.entries.get(name) or self.entries.get(DENOISER_PREFIX + name)
 
     def columns(self, tensor: PlannedTensor) -> bytes | None:
-        """f32, one for each column, expert after expert."""
+        """f32, one for each column, expert after expert. None if the matrix does not cover the tensor."""
+        if tensor.key not in self._columns:
+            self._columns[tensor.key] = self._read_columns(tensor)
+        return self._columns[tensor.key]
+
+    def _read_columns(self, tensor: PlannedTensor) -> bytes | None:
         entry = self.entry(tensor.name)
         if entry is None:
             return None
@@ -69,7 +77,13 @@ class ImportanceMatrix:
         return means.tobytes() * (width * math.prod(tensor.shape[:-2]) // len(sums))
 
 
+def read_imatrix(source: PathLike | None) -> ImportanceMatrix | None:
+    with os_errors("read the importance matrix"):
+        return None if source is None else ImportanceMatrix(source)
+
+
 def attach_importance(plans: Sequence[ModelPlan], matrix: ImportanceMatrix | None) -> None:
+    """Gives each quantized tensor that is written anew its columns' importance."""
     if matrix is None:
         return
     wanting = [tensor for plan in plans for tensor in _encoded(plan)]
@@ -77,7 +91,7 @@ def attach_importance(plans: Sequence[ModelPlan], matrix: ImportanceMatrix | Non
         tensor.importance = matrix.columns(tensor)
     # llama-imatrix leaves the token tables out by default.
     lacking = [tensor.name for tensor in wanting if tensor.importance is None and tensor.name not in TOKEN_TABLES]
-    if lacking and not any(matrix.entry(name) for plan in plans for name in plan.tensors):
+    if lacking and not any(matrix.entry(name) for plan in plans for name in plan.view.tensors):
         problem = f"{matrix.path} has no entry for {first_of(lacking)}: it was made for another model"
         raise LorabakeError("wrong_model", f"{problem}. {_MAKE_ONE}.")
     if lacking:
@@ -87,15 +101,14 @@ def attach_importance(plans: Sequence[ModelPlan], matrix: ImportanceMatrix | Non
 
 
 def require_importance(plan: ModelPlan) -> None:
-    """ggml cannot write some types without one."""
+    """Refuses a tensor that has no importance, if ggml cannot write its type without."""
     for tensor in _encoded(plan):
         if tensor.importance is None and type_table()[tensor.type].needs_importance:
             if not (tensor.is_retyped and tensor.name in TOKEN_TABLES):
                 problem = (
                     f"{tensor.name} cannot be written as {tensor.type} without an importance matrix that covers it"
                 )
-                remedy = "Give one with --imatrix, or choose another type with --type or --merged-type"
-                raise LorabakeError("unsupported", f"{problem}. {remedy}.")
+                raise LorabakeError("unsupported", advise(problem, Remedy("imatrix"), Remedy("wider_type")))
             tensor.type = fitting_type(tensor, "Q2_K")  # as llama-quantize does
 
 

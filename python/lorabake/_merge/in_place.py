@@ -1,76 +1,118 @@
-"""Arrays that share memory. Each byte may be written once, and only with a change that all its names are to get."""
+"""What a merge may do to a caller's arrays: change their values alone, and write each byte once."""
 
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
-from lorabake._base.adapter import rule_factor
-from lorabake._base.errors import LorabakeError
+from lorabake._base.adapter import Adapter, rule_factor
+from lorabake._base.errors import LorabakeError, unworded
+from lorabake._base.files import os_errors
+from lorabake._base.remedies import advise
 from lorabake._families.layout import Tie
-from lorabake._merge.bind import Bound
-from lorabake._models.arrays import Array
-
-Key: TypeAlias = tuple[str, str]  # role and name
+from lorabake._merge.bind import BindCache, Bound, bind
+from lorabake._merge.fp8 import check_is_unscaled
+from lorabake._merge.options import Options
+from lorabake._merge.scales import Scales
+from lorabake._merge.tensors import ModelPlan
+from lorabake._models.resident import Resident
+from lorabake._models.view import TensorKey
 
 _UNTIE = "give the head memory of its own, and set tie_word_embeddings to false in the config"
+_INTO_A_FILE = "Arrays in memory cannot be resized or added. Merge into a file with apply_lora, and load that"
+_GIVE_METADATA = "give the GGUF's `metadata`, without which llama.cpp's names cannot be reached by Hugging Face's"
 
 
-class Sharing:
-    def __init__(self, arrays: Mapping[Key, Array]) -> None:
-        self._arrays = arrays
-        self._overlapping: dict[Key, list[Key]] = {}
-        reaching: list[Key] = []
-        for key in sorted((key for key in arrays if arrays[key].size), key=lambda key: arrays[key].address):
-            start = arrays[key].address
-            reaching = [other for other in reaching if arrays[other].address + arrays[other].size > start]
-            for other in reaching:
-                self._overlapping.setdefault(key, []).append(other)
-                self._overlapping.setdefault(other, []).append(key)
-            reaching.append(key)
-
-    def aliases(self, key: Key) -> list[Key]:
-        """All the names of one array, this one first."""
-        return [key, *(other for other in self._overlapping.get(key, ()) if self._is_alias(key, other))]
-
-    def written_once(self, bound: Bound) -> list[Key]:
-        """The touched tensors, each under one of its names. Refuses a change that would reach further than meant."""
-        self._check_ties(bound)
-        written: dict[Key, None] = {}
-        for key in bound.touched:
-            others = self._overlapping.get(key, ())
-            if not any(other in written for other in others):
-                self.check_confined(key, _meant_alike(key, bound) if others else ())
-                written[key] = None
-        return list(written)
-
-    def check_confined(self, key: Key, meant: Sequence[Key] = ()) -> None:
-        """Writing this tensor must change no other, unless that is `meant` to change alike."""
-        for other in self._overlapping.get(key, ()):
-            if not self._is_alias(key, other):
-                problem = f"{key[1]} overlaps {other[1]} in memory, which would change with it"
-                raise LorabakeError("unsupported", f"{problem}. Give only one of the two views, or separate them.")
-            if other not in meant:
-                raise LorabakeError(
-                    "unsupported",
-                    f"{key[1]} and {other[1]} share their memory, and the adapters change them apart. Give each its "
-                    "own memory; or, if the change of one is meant for both, leave the other out.",
-                )
-
-    def _is_alias(self, key: Key, other: Key) -> bool:
-        first, second = self._arrays[key], self._arrays[other]
-        return first.is_same(second) and first.problem == second.problem
-
-    def _check_ties(self, bound: Bound) -> None:
-        broken = bound.broken_ties()
-        for tie in bound.layout.ties:
-            embedding, head = (tie.role, tie.embedding), (tie.role, tie.head)
-            if tie in broken:
-                raise _cannot_untie(tie, bound)
-            if embedding in bound.touched and head in self._arrays and head not in self.aliases(embedding):
-                problem = f"{tie.head} is tied to {tie.embedding}, but is a copy of it that would go stale"
-                raise LorabakeError("unsupported", f"{problem}. Give one array under both names.")
+def bind_arrays(
+    resident: Resident, adapters: Sequence[Adapter], options: Options, cache: BindCache | None = None
+) -> Bound:
+    """`bind`, whose refusal also says where the arrays' metadata may be what is missing."""
+    try:
+        with os_errors("read the adapters"):
+            return bind(resident.views, adapters, options.name_map, options.skip_unmatched, cache=cache)
+    except LorabakeError as error:
+        lacks_metadata = any(view.format != "gguf" and view.kind == "llama.cpp" for view in resident.views)
+        if lacks_metadata and error.code in ("wrong_model", "unmatched_keys"):
+            raise LorabakeError(error.code, advise(unworded(error), _GIVE_METADATA)) from None
+        raise
 
 
-def _meant_alike(key: Key, bound: Bound) -> list[Key]:
+def plans_in_place(resident: Resident, bound: Bound) -> list[ModelPlan]:
+    """For `Plan`: each model with its touched arrays, each under one name. Refuses what the arrays cannot take."""
+    _check_sizes(resident, bound)
+    _check_ties(resident, bound)
+    written: dict[TensorKey, None] = {}
+    for key in bound.touched:
+        others = resident.overlaps.of(key)
+        if not any(other in written for other in others):
+            check_writable(resident, key, _meant_alike(key, bound) if others else ())
+            written[key] = None
+    plans = [
+        ModelPlan.of_arrays(view, (name for role, name in written if role == view.role)) for view in resident.views
+    ]
+    for plan in plans:
+        _check_scales(resident, plan)
+    return plans
+
+
+def check_writable(resident: Resident, key: TensorKey, meant: Sequence[TensorKey] = ()) -> None:
+    """Refuses an array that cannot be written, or whose writing would change another that is not `meant` to."""
+    _check_usable(resident, key, is_written=True)
+    for other in resident.overlaps.of(key):
+        if not resident.overlaps.is_alias(key, other):
+            problem = f"{key[1]} overlaps {other[1]} in memory, which would change with it"
+            raise LorabakeError("unsupported", f"{problem}. Give only one of the two views, or separate them.")
+        if other not in meant:
+            raise LorabakeError(
+                "unsupported",
+                f"{key[1]} and {other[1]} share their memory, and the adapters change them apart. Give each its "
+                "own memory; or, if the change of one is meant for both, leave the other out.",
+            )
+
+
+def _check_usable(resident: Resident, key: TensorKey, is_written: bool) -> None:
+    array = resident.arrays[key]
+    is_locked = is_written and array.is_read_only
+    if problem := array.problem or ("is read-only. Give the model a writable copy of it" if is_locked else None):
+        raise LorabakeError("invalid_argument", f"An adapter needs {key[1]}, which {problem}.")
+
+
+def _check_sizes(resident: Resident, bound: Bound) -> None:
+    for adapter in bound.adapters:
+        if adapter.request.strength and (added := adapter.resolved.new_tensors):
+            problem = f"{adapter.opened.name} brings {added[0].name}, a module that the model lacks"
+            raise LorabakeError("unsupported", f"{problem}. {_INTO_A_FILE}.")
+    for key, touched in bound.touched.items():
+        array = resident.arrays.get(key)  # a tied head may not be there
+        if array and touched.shape != array.shape:
+            problem = f"{touched.name} would grow from {list(array.shape)} to {list(touched.shape)}"
+            raise LorabakeError("unsupported", f"{problem}. {_INTO_A_FILE}.")
+        if array:
+            _check_usable(resident, key, is_written=True)
+
+
+def _check_ties(resident: Resident, bound: Bound) -> None:
+    broken = bound.broken_ties()
+    for tie in bound.layout.ties:
+        embedding, head = (tie.role, tie.embedding), (tie.role, tie.head)
+        if tie in broken:
+            raise _cannot_untie(tie, bound)
+        if embedding in bound.touched and head in resident.arrays and head not in resident.overlaps.aliases(embedding):
+            problem = f"{tie.head} is tied to {tie.embedding}, but is a copy of it that would go stale"
+            raise LorabakeError("unsupported", f"{problem}. Give one array under both names.")
+
+
+def _check_scales(resident: Resident, plan: ModelPlan) -> None:
+    """Refuses a weight whose scale cannot be read, or seems to have been left out. Each is looked at once."""
+    unchecked = [name for name in plan.shard_of if (plan.role, name) not in resident.scales_checked]
+    scales = Scales(plan.view)
+    for name in unchecked:
+        weight = plan.view.tensors[name]
+        if scale := scales.tensor_for(weight):
+            _check_usable(resident, (plan.role, scale.name), is_written=False)
+        else:
+            check_is_unscaled(weight)
+        resident.scales_checked.add((plan.role, name))
+
+
+def _meant_alike(key: TensorKey, bound: Bound) -> list[TensorKey]:
     """The head that is tied to this tensor, and the other copies of a parameter that a model stores several times."""
     role, name = key
     alike = {name}
@@ -84,8 +126,8 @@ def _meant_alike(key: Key, bound: Bound) -> list[Key]:
     return [(role, other) for other in (*alike, *heads)]
 
 
-def _changes_alike(first: Key, second: Key, bound: Bound) -> bool:
-    """Rules go by the name, so they can still set two copies apart."""
+def _changes_alike(first: TensorKey, second: TensorKey, bound: Bound) -> bool:
+    """Whether the same adapters change both, at the same strength. Rules go by name, so they can set them apart."""
     if second not in bound.touched or bound.touched[first].adapters != bound.touched[second].adapters:
         return False
     factors = filter(None, (rule_factor(adapter.request) for adapter in bound.adapters_of(*first)))

@@ -6,6 +6,7 @@ from lorabake import _core, _families
 from lorabake._adapters import ModelTargets, OpenedAdapter, ResolvedAdapter
 from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
+from lorabake._base.remedies import Message, Remedy, advise, prefixed
 from lorabake._base.text import counted, sentence
 from lorabake._families.diffusion import mixups
 from lorabake._families.language.ties import VOCABULARY_SIZED
@@ -14,10 +15,9 @@ from lorabake._models.view import ModelView
 
 _SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
 _REMEDIES = {
-    "unmatched_keys": "Check that this is the model it was trained on",
-    "shape_mismatch": "Check that this is the model, and the size of it, that it was trained on",
-    "incomplete_adapter": "Save or download the adapter again.",
-    "unsupported": "",
+    "unmatched_keys": "check that this is the model it was trained on",
+    "shape_mismatch": "check that this is the model, and the size of it, that it was trained on",
+    "incomplete_adapter": "save or download the adapter again",
 }
 
 
@@ -30,6 +30,7 @@ def check_fit(
     views: Sequence[ModelView],
     skip_unmatched: bool,
 ) -> None:
+    """Refuses an adapter with keys that land nowhere, unless the user skips those and enough others land."""
     unmatched = binding.unmatched
     applied = binding.applied_keys + len(resolved.new_tensors)
     if applied and not unmatched:
@@ -45,27 +46,31 @@ def check_fit(
         return
     count = f"{len(unmatched):,} of its {counted(applied + len(unmatched), 'key')} cannot be merged"
     cause = sentence(f"{count}, first {first.key}: {first.reason}")
-    remedy = _REMEDIES[first.code]
-    if first.code in _SIGNS_OF_ANOTHER_MODEL:
-        remedy += f" (it names {adapter.declared_base})." if adapter.declared_base else "."
-        remedy = sentence(str(layout.mismatch_advice)) if layout.mismatch_advice and not applied else remedy
-    if first.code == "shape_mismatch":
-        remedy = _vocabulary_remedy(first.key, adapter, ModelTargets(layout, views)) or remedy
-    advice = f"{cause} {remedy}".rstrip() + (" --skip-unmatched merges the rest." if can_skip else "")
+    advice = advise(cause)
+    model_targets = ModelTargets(layout, views)
+    if first.code == "shape_mismatch" and (vocabulary := _vocabulary_advice(first.key, adapter, model_targets)):
+        advice = advise(prefixed(f"{cause} ", vocabulary))
+    elif first.code in _SIGNS_OF_ANOTHER_MODEL and layout.mismatch_advice and not applied:
+        advice = advise(prefixed(f"{cause} ", layout.mismatch_advice))
+    elif first.code in _REMEDIES:
+        names_base = first.code in _SIGNS_OF_ANOTHER_MODEL and adapter.declared_base
+        advice = advise(cause, _REMEDIES[first.code] + (f" (it names {adapter.declared_base})" if names_base else ""))
+    if can_skip:
+        advice = advise(advice, Remedy("skip_unmatched"))
     if not is_foreign and (applied or first.code != "unmatched_keys"):
-        raise LorabakeError(first.code, f"{adapter.path}: {advice}")
+        raise LorabakeError(first.code, prefixed(f"{adapter.path}: ", advice))
     family = _families.adapter_family(adapter.shapes)
     kind = f" ({family} adapter)" if family else ""
-    raise LorabakeError("wrong_model", f"{adapter.path}{kind} does not fit {model} ({layout.family}): {advice}")
+    problem = f"{adapter.path}{kind} does not fit {model} ({layout.family}): "
+    raise LorabakeError("wrong_model", prefixed(problem, advice))
 
 
-def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[str]:
-    """Of keys for a component that no model holds, and of those that --skip-unmatched skips."""
-    warnings = [
-        f"{adapter.name}: left out {counted(count, 'key')} for {component}, which no given file holds. "
-        f"To merge that part too, give its model with {flag}."
-        for component, flag, count in binding.absent
-    ]
+def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[Message]:
+    """Of keys for a component that no model holds, and of unmatched keys that were skipped."""
+    warnings: list[Message] = []
+    for component, flag, count in binding.absent:
+        problem = f"{adapter.name}: left out {counted(count, 'key')} for {component}, which no given file holds"
+        warnings.append(advise(problem, _give_model(flag)))
     if binding.unmatched:
         first = binding.unmatched[0]
         skipped = counted(len(binding.unmatched), "key")
@@ -73,7 +78,7 @@ def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[st
     return warnings
 
 
-def _vocabulary_remedy(key: str, adapter: OpenedAdapter, model: ModelTargets) -> str | None:
+def _vocabulary_advice(key: str, adapter: OpenedAdapter, model: ModelTargets) -> Message | None:
     """For a token table or head of the model's width, and of another length."""
     module = _core.parse_key(key)[0].removesuffix(".weight")
     target = model.weight(module)
@@ -84,13 +89,12 @@ def _vocabulary_remedy(key: str, adapter: OpenedAdapter, model: ModelTargets) ->
     if width not in sizes or tokens in sizes:
         return None
     if max(sizes - {width}, default=0) > tokens and not any(view.is_folder for view in model.views):
-        return (
-            "It was trained with a larger vocabulary, and only a model's folder can grow. Merge into the safetensors "
-            "folder with --tokenizer-from, and convert the result if you need a GGUF."
+        return advise(
+            "It was trained with a larger vocabulary, and only a model's folder can grow", Remedy("grow_folder")
         )
-    return (
-        "It was trained with a vocabulary of another size. Merge into a copy of the model that was saved after the "
-        "same resize_token_embeddings()."
+    return advise(
+        "It was trained with a vocabulary of another size",
+        "merge into a copy of the model that was saved after the same resize_token_embeddings()",
     )
 
 
@@ -98,8 +102,13 @@ def _nothing_applies(request: Adapter, adapter: OpenedAdapter, binding: _core.Bi
     if binding.absent:
         component, flag, _ = binding.absent[0]
         problem = f"{adapter.path} changes only {component}, which {model} does not hold"
-        return LorabakeError("wrong_model", f"{problem}. Give that model with {flag}.")
+        return LorabakeError("wrong_model", advise(problem, _give_model(flag)))
     if binding.excluded_keys:
         problem = f"{adapter.path} has nothing for the role {request.role!r}, to which it is confined"
         return LorabakeError("wrong_model", f"{problem}. Name another role, or none.")
     return LorabakeError("invalid_file", f"{adapter.path} holds nothing that changes a model's weights.")
+
+
+def _give_model(absent_flag: str) -> Remedy:
+    """A layout names an absent component by the flag of its role."""
+    return Remedy("give_model", absent_flag.removeprefix("--").replace("-", "_"))

@@ -1,41 +1,75 @@
-"""Reading the core's measurements: is an adapter in the result, lost, or there twice?"""
+"""The report of a merge, with the warnings that its measurements call for."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from lorabake import _core
 from lorabake._base.dtypes import bits, is_quantized
-from lorabake._base.reports import AdapterReport, Progress, Stage, TensorReport, Verdict
+from lorabake._base.remedies import Message, Remedy, advise
+from lorabake._base.reports import AdapterReport, Report, TensorReport
 from lorabake._base.text import first_of
 from lorabake._merge.bind import Bound
+from lorabake._merge.options import Options
+from lorabake._merge.plan import Measured, Plan
+from lorabake._merge.tensors import PlannedTensor
+from lorabake._merge.verdict import affected_tensors, verdict
 
-LOST_BELOW = 0.6
-DOUBLED_ABOVE = 1.5
-# Rounding noise moves `kept`, much so in a small tensor. A verdict must stand this many standard errors clear of it.
-_STANDARD_ERRORS = 3
 # Each language model that was measured above this lost a third or more of the adapter's effect: see docs/rounding.md.
 _DROWNING_NOISE = 0.055
 
-ProgressCallback = Callable[[Progress], object]
+
+class Summary(NamedTuple):
+    """What a report says of the model and its output as a whole."""
+
+    output: Path | None
+    model_name: str
+    bytes_in: int
+    bytes_out: int
+    warnings: Sequence[Message] = ()
 
 
-def verdict(share: _core.Share | None) -> Verdict | None:
-    if share is None or share.kept is None:
-        return None
-    doubt = _STANDARD_ERRORS * (share.standard_error or 0)
-    if share.kept + doubt < LOST_BELOW:
-        return "lost"
-    if share.kept - doubt > DOUBLED_ABOVE:
-        return "doubled"
-    # Present means that it can be told from both nothing and twice.
-    is_clear = share.kept - doubt > 0 and share.kept + doubt < 2 and LOST_BELOW <= share.kept <= DOUBLED_ABOVE
-    return "present" if is_clear else "inconclusive"
+def build_report(
+    plan: Plan,
+    measured: Measured | None,
+    summary: Summary,
+    tensors: Iterable[tuple[str, PlannedTensor]],
+    started: float,
+) -> Report:
+    """`tensors` pairs each planned tensor with its file. `measured` is None where nothing was computed."""
+    changed = ((file, tensor) for file, tensor in tensors if tensor.is_touched or tensor.is_retyped or tensor.is_new)
+    reports = [_tensor_report(file, tensor, measured) for file, tensor in changed]
+    findings = [*measured.total.warnings, *_loss_warnings(plan, measured, reports)] if measured else []
+    return replace(
+        empty_report(plan.options, summary, started),
+        family=plan.bound.layout.family,
+        backend=measured.total.backend if measured else plan.backend.name,
+        adapters=adapter_reports(plan.bound, measured.total if measured else None),
+        tensors=reports,
+        unmatched=plan.bound.unmatched,
+        warnings=plan.options.worded([*plan.warnings, *summary.warnings, *findings]),
+    )
 
 
-def affected_tensors(names: Sequence[str], shares: Sequence[_core.Share], finding: Verdict) -> list[str]:
-    """The tensors with this verdict, if they are too many to be chance: one in twenty of those measured."""
-    measured = [(name, found) for name, share in zip(names, shares, strict=True) if (found := verdict(share))]
-    affected = [name for name, found in measured if found == finding]
-    return affected if 20 * len(affected) >= len(measured) else []
+def empty_report(options: Options, summary: Summary, started: float) -> Report:
+    """The report of a model without adapters. `started` is a time of `time.perf_counter`."""
+    return Report(
+        output=summary.output,
+        model_name=summary.model_name,
+        family="",
+        rounding=options.rounding,
+        backend="cpu",
+        dry_run=options.dry_run,
+        bytes_in=summary.bytes_in,
+        bytes_out=summary.bytes_out,
+        adapters=[],
+        tensors=[],
+        unmatched=[],
+        warnings=[],
+        seconds=time.perf_counter() - started,
+    )
 
 
 def adapter_reports(bound: Bound, result: _core.RunResult | None) -> list[AdapterReport]:
@@ -59,52 +93,52 @@ def adapter_reports(bound: Bound, result: _core.RunResult | None) -> list[Adapte
     return reports
 
 
-def stage_callback(progress: ProgressCallback | None, stage: Stage) -> Callable[[str, int, int], object] | None:
-    """The caller's callback, in the form that the core calls."""
-    return None if progress is None else lambda tensor, done, total: progress(Progress(stage, tensor, done, total))
+def _tensor_report(file: str, tensor: PlannedTensor, measured: Measured | None) -> TensorReport:
+    result = measured.tensors.get(tensor.key) if measured and tensor.is_touched else None
+    kept, noise = (result.share.kept, result.noise) if result else (None, None)
+    return TensorReport(file, tensor.name, None if tensor.is_new else tensor.source.type, tensor.type, kept, noise)
 
 
-def loss_warnings(
-    bound: Bound,
-    measured: Mapping[tuple[str, str], _core.TensorResult],
-    result: _core.RunResult,
-    tensors: Sequence[TensorReport],
-    rounding: str,
-) -> list[str]:
+def _loss_warnings(plan: Plan, measured: Measured, tensors: Sequence[TensorReport]) -> list[Message]:
+    bound = plan.bound
     narrowest = min((bits(tensor.type_out) for tensor in tensors if tensor.kept is not None), default=0)
-    wider = "f32" if narrowest >= 16 else "f16"
-    remedy = f"Use {'--rounding auto, or ' if rounding != 'auto' else ''}a wider type: --merged-type {wider}."
-    names, warnings = [name for _, name in measured], []
-    for index, (adapter, share) in enumerate(zip(bound.adapters, result.adapters, strict=True)):
+    remedies = [] if plan.options.rounding == "auto" else [Remedy("auto_rounding")]
+    remedies.append(Remedy("merged_type", "f32" if narrowest >= 16 else "f16"))
+    names = [name for _, name in measured.tensors]
+    warnings: list[Message] = []
+    for index, (adapter, share) in enumerate(zip(bound.adapters, measured.total.adapters, strict=True)):
         name = adapter.opened.name
         if verdict(share) == "lost":
-            warnings.append(f"{name} was largely lost in rounding: {share.kept:.0%} of its change is there. {remedy}")
+            problem = f"{name} was largely lost in rounding: {share.kept:.0%} of its change is there"
+            warnings.append(advise(problem, *remedies))
         elif share.kept is None and _has_only_products(bound, index):
             warnings.append(f"{name} changes none of the measured rows. It may be untrained, with zero factors.")
-        elif lost := affected_tensors(names, [tensor.adapters[index] for tensor in measured.values()], "lost"):
-            warnings.append(f"{name} was largely lost in rounding in {first_of(lost)}. {remedy}")
+        elif lost := affected_tensors(names, [own.adapters[index] for own in measured.tensors.values()], "lost"):
+            warnings.append(advise(f"{name} was largely lost in rounding in {first_of(lost)}", *remedies))
     return warnings or ([] if bound.layout.has_denoiser else _noise_warnings(tensors))
 
 
-def _noise_warnings(tensors: Sequence[TensorReport]) -> list[str]:
-    """A large change all but quantizes the weights a second time, which `kept` does not show."""
+def _noise_warnings(tensors: Sequence[TensorReport]) -> list[Message]:
+    """A warning if the median tensor got much noise: a large change all but quantizes the weights a second time,
+    which `kept` does not show."""
     noises = sorted(tensor.noise if _stays_coarse(tensor) else 0 for tensor in tensors if tensor.kept and tensor.noise)
     if not noises or (median := noises[len(noises) // 2]) <= _DROWNING_NOISE:
         return []
-    return [
+    problem = (
         f"The change is large for so coarse a type, and rounding it in added noise of {median:.1%} of the weights. "
-        "That much can drown an adapter's effect, even where all of its change is kept. Use --merged-type q8_0, or a "
-        "finer base."
-    ]
+        "That much can drown an adapter's effect, even where all of its change is kept"
+    )
+    return [advise(problem, Remedy("merged_type", "q8_0"), "start from a finer base")]
 
 
 def _stays_coarse(tensor: TensorReport) -> bool:
-    """Whoever narrows a type has asked for its noise."""
+    """Whether it was quantized, and stays below 8 bits without being narrowed. Narrowing asks for its noise."""
     before = tensor.type_in or tensor.type_out
     return is_quantized(before) and bits(before) <= bits(tensor.type_out) < bits("Q8_0")
 
 
 def _has_only_products(bound: Bound, index: int) -> bool:
-    """Other patches, such as a few trained tokens, may well change none of the rows that are measured."""
+    """Whether the adapter is applied, and made of products alone, which change every row. Other patches, such as a
+    few trained tokens, may well change none of the rows that are measured."""
     is_applied = any(index in touched.adapters for touched in bound.touched.values())
     return is_applied and set(bound.adapters[index].binding.algorithms) <= {"LoRA", "LoHa", "LoKr"}

@@ -10,6 +10,7 @@ from lorabake._base.dtypes import is_decodable
 from lorabake._base.errors import LorabakeError
 from lorabake._base.json_files import object_or_empty
 from lorabake._base.names import DENOISER_PREFIX
+from lorabake._base.remedies import Remedy, advise
 from lorabake._merge.tensor_types import FLOATS, TypeRequest
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
 from lorabake._models.view import ModelView
@@ -118,27 +119,35 @@ class Scales:
         raise LorabakeError("unsupported", f"{self._view.label}: {shapes}: no known scaling. {_USE_ORIGINAL}.")
 
 
+class ScaledWeight(NamedTuple):
+    model: ModelPlan
+    weight: PlannedTensor
+    scale: Scale
+
+
 def set_companions_aside(plan: ModelPlan, scales: Scales, request: TypeRequest) -> bool:
     """Scales keep their bytes, or go away with all the scaling. True if the output holds real values throughout."""
+    if not request.names and not plan.is_converted:
+        return False
     companions = scales.companions()
-    is_widened = plan.place.format == "safetensors" and request.type in FLOATS
-    unscales = bool(companions) and (is_widened or plan.is_converted)
+    is_widened = plan.format == "safetensors" and request.type in FLOATS
+    drops_scales = bool(companions) and (is_widened or plan.is_converted)
     for name in companions & plan.tensors.keys():
-        if unscales:
+        if drops_scales:
             del plan.tensors[name]
         elif request.names and not plan.tensors[name].is_touched:
             plan.tensors[name].content = plan.tensors[name].source.read()
-    if unscales:
+    if drops_scales:
         plan.metadata[_COMFY_METADATA] = None
         plan.config.pop("quantization_config", None)
-    return unscales
+    return drops_scales
 
 
-def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, unscales: bool) -> dict[str, Scale]:
+def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, drops_scales: bool) -> list[ScaledWeight]:
     """Gives the core the scale of each tensor that it computes. Returns those that a merge could outgrow."""
-    at_risk = {}
+    at_risk = []
     for tensor in (tensor for tensor in plan.tensors.values() if tensor.content is None):
-        if unscales and not tensor.is_retyped and scales.tensor_for(tensor.source):
+        if drops_scales and not tensor.is_retyped and scales.tensor_for(tensor.source):
             tensor.type = request.type if request.type in FLOATS else "F16"  # stored values are no longer enough
         elif not tensor.is_touched and not tensor.is_retyped:
             continue
@@ -148,23 +157,33 @@ def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, unscale
             raise LorabakeError("unsupported", f"{tensor.name} cannot grow, since it has scales. {_USE_ORIGINAL}.")
         if tensor.shape != tensor.source.shape:
             scale = scale._replace(block_rows=math.prod(tensor.shape[:-1]), block_columns=tensor.shape[-1])
-        if tensor.is_retyped and not unscales and plan.place.format == "safetensors":
+        if tensor.is_retyped and not drops_scales and plan.format == "safetensors":
             problem = f"{tensor.name} is scaled fp8, and loaders expect all such weights to share one type"
-            raise LorabakeError("unsupported", f"{problem}. Use --type bf16, which widens them all.")
+            raise LorabakeError("unsupported", advise(f"{problem}, so widen them all", Remedy("type", "bf16")))
         tensor.scale_in = scale.for_core()
-        tensor.scale_out = None if unscales else tensor.scale_in
-        if not unscales and tensor.type in LARGEST:
-            at_risk[tensor.name] = scale
+        tensor.scale_out = None if drops_scales else tensor.scale_in
+        if not drops_scales and tensor.type in LARGEST:
+            at_risk.append(ScaledWeight(plan, tensor, scale))
     return at_risk
 
 
-def make_room(plan: ModelPlan, tensor: PlannedTensor, scale: Scale, peaks: Sequence[float]) -> None:
-    """Raises each scale that the result would overflow. By a power of two, so that the grid keeps its points."""
-    values = [_raised(value, peak / LARGEST[tensor.type]) for value, peak in zip(scale.values, peaks, strict=True)]
-    if values != scale.values:
-        tensor.scale_out = scale._replace(values=values).for_core()
-        content = _core.quantize(array("f", values), scale.tensor.type, len(values))
-        plan.tensors[scale.tensor.name].content = content
+def raise_scale(scaled: ScaledWeight, peaks: Sequence[float]) -> PlannedTensor | None:
+    """Raises each value of the scale that the result's peaks overflow, and returns the scale's tensor if any did.
+
+    It does so by a power of two, so that the stored values stay on their grid.
+    """
+    model, weight, scale = scaled
+    if not math.isfinite(sum(peaks)):  # no scale helps, and the encoder refuses it
+        return None
+    values = [_raised(value, peak / LARGEST[weight.type]) for value, peak in zip(scale.values, peaks, strict=True)]
+    if values == scale.values:
+        return None
+    weight.scale_out = scale._replace(values=values).for_core()
+    stored = scale.tensor
+    unplanned = PlannedTensor(model.role, stored.name, stored.type, stored.shape, stored, weight.shard)
+    planned = model.tensors.setdefault(stored.name, unplanned)
+    planned.content = _core.quantize(array("f", values), stored.type, len(values))
+    return planned
 
 
 def _raised(scale: float, needed: float) -> float:

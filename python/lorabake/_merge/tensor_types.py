@@ -10,10 +10,9 @@ from lorabake._base.dtypes import bits, fits_rows, is_decodable, is_quantized, t
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import TOKEN_TABLES
 from lorabake._base.patterns import Rule
+from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import first_of
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
-from lorabake._models.view import ModelView
-from lorabake._output.destination import Place
 
 FLOATS = ("F32", "F16", "BF16")
 
@@ -42,10 +41,13 @@ _FILE_TYPES = {
     **{"Q1_0": 40, "Q2_0": 41, "F8_E4M3": 42},
 }
 _QUANTIZATION_VERSION = 2
+_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
 class TypeRequest:
+    """The types that the user asked for, in upper case."""
+
     type: str | None
     merged_type: str | None
     rules: Sequence[tuple[Rule, str]]
@@ -57,8 +59,8 @@ class TypeRequest:
         rules = list(rules.items()) if isinstance(rules, Mapping) else rules
         pairs = [rule.strip().split("=", 1) for rule in rules.split(",") if rule] if isinstance(rules, str) else rules
         return cls(
-            None if type is None else _type_name(type, "--type"),
-            None if merged_type is None else _type_name(merged_type, "--merged-type"),
+            None if type is None else _type_name(type),
+            None if merged_type is None else _type_name(merged_type),
             [_rule(pair) for pair in pairs or ()],
         )
 
@@ -75,20 +77,22 @@ class TypeRequest:
         return next(((name, True) for pattern, name in self.rules if pattern.search(tensor_name)), (self.type, False))
 
 
-def check_format(view: ModelView, place: Place, request: TypeRequest) -> None:
+def check_format(plan: ModelPlan, request: TypeRequest) -> None:
+    """Refuses a type that the result's format cannot hold, and a change of format that nothing could load."""
+    view = plan.view
     for name in request.names:
-        if not _holds(place.format, name):
-            remedy = "Give the output the suffix .gguf" if place.format == "safetensors" else "Use f8_e4m3"
-            raise LorabakeError("invalid_argument", f"A {place.format} file cannot hold {name}. {remedy}.")
-    if place.format == view.format:
+        if not _holds(plan.format, name):
+            remedy = "Give the output the suffix .gguf" if plan.format == "safetensors" else "Use f8_e4m3"
+            raise LorabakeError("invalid_argument", f"A {plan.format} file cannot hold {name}. {remedy}.")
+    if plan.format == view.format:
         return
-    if place.format == "gguf" and view.kind == "transformers":
+    if plan.format == "gguf" and view.kind == "transformers":
         raise LorabakeError(
             "unsupported",
             f"{view.label} is a Hugging Face model, and making a GGUF of it is the job of llama.cpp's "
             "convert_hf_to_gguf.py. Merge into a folder and convert that, or convert first and merge into the GGUF.",
         )
-    if place.format == "safetensors" and view.kind == "llama.cpp":
+    if plan.format == "safetensors" and view.kind == "llama.cpp":
         raise LorabakeError(
             "unsupported",
             f"{view.label} has llama.cpp's tensor names and row orders, which nothing reads from safetensors. "
@@ -97,9 +101,10 @@ def check_format(view: ModelView, place: Place, request: TypeRequest) -> None:
 
 
 def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
+    """Sets each tensor's type."""
     if not request.names and not plan.is_converted:
         return
-    view = plan.model.view
+    view = plan.view
     for_llama_cpp, is_language = view.kind == "llama.cpp", view.kind == "transformers"
     misfits = []
     for tensor in plan.tensors.values():
@@ -110,7 +115,7 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
             else:
                 tensor.type = fitting_type(tensor, wanted) if for_llama_cpp else tensor.type
                 misfits += [tensor.name] if len(tensor.shape) == 2 else []  # no one expects it of a convolution
-        if plan.is_converted and not (wanted == tensor.type or _survives(plan.place.format, tensor.type)):
+        if plan.is_converted and not (wanted == tensor.type or _survives(plan.format, tensor.type)):
             tensor.type = _widened_for(plan, tensor)
         if request.merged_type and tensor.is_touched and not is_final:
             narrow, tensor.type = tensor.type, widened(tensor, request.merged_type)
@@ -121,7 +126,7 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
 def idle_rule_warnings(plans: Sequence[ModelPlan], request: TypeRequest) -> list[str]:
     names = [name for plan in plans for name in plan.tensors]
     idle = (pattern.pattern for pattern, _ in request.rules if not any(map(pattern.search, names)))
-    return [f"--tensor-type-rules: {pattern} matches no tensor of the model." for pattern in idle]
+    return [f"The type rule {pattern} matches no tensor of the model." for pattern in idle]
 
 
 def _type_warnings(plan: ModelPlan, request: TypeRequest, misfits: Sequence[str]) -> Iterator[str]:
@@ -133,11 +138,11 @@ def _type_warnings(plan: ModelPlan, request: TypeRequest, misfits: Sequence[str]
         )
     touched = [tensor for tensor in plan.tensors.values() if tensor.is_touched and tensor.name not in misfits]
     if request.merged_type and touched and all(bits(tensor.type) > bits(request.merged_type) for tensor in touched):
-        yield f"--merged-type only widens, and every merged tensor is wider than {request.merged_type}."
+        yield f"The merged type only widens, and every merged tensor is wider than {request.merged_type}."
 
 
 def widened(tensor: PlannedTensor, merged_type: str) -> str:
-    """F32 and BF16 stay under F16, as in llama-export-lora; so does any other type that is as wide already."""
+    """The tensor's type under `merged_type`. One that is as wide already stays, as BF16 does in llama-export-lora."""
     if bits(merged_type) <= bits(tensor.type) or (len(tensor.shape) < 2 and is_quantized(merged_type)):
         return tensor.type
     return fitting_type(tensor, merged_type)
@@ -147,10 +152,27 @@ def fitting_type(tensor: PlannedTensor, wanted: str) -> str:
     return next(name for name in (wanted, _SMALLER_BLOCKS.get(wanted, "F16"), "F16") if fits_rows(name, tensor.shape))
 
 
-def label_file_type(plan: ModelPlan) -> None:
-    """A mix keeps its label, such as Q4_K_M, for as long as its main type stays."""
+def record_types(plan: ModelPlan) -> None:
+    """Makes the result's metadata and config name its types."""
+    _label_file_type(plan)
+    if plan.is_folder:
+        _record_dtype(plan)
+
+
+def _record_dtype(plan: ModelPlan) -> None:
+    """Sets the config's dtype. transformers casts to it on loading, which would round a widened merge away again."""
+    floats = [tensor for tensor in plan.tensors.values() if tensor.type in FLOATS]
+    if any(tensor.is_retyped for tensor in floats):
+        written = {tensor.type for tensor in floats if tensor.is_retyped or tensor.is_touched}
+        name = _DTYPE_NAMES[written.pop() if len(written) == 1 else "F32"]  # F16 and BF16 do not hold each other
+        for section in plan.config_sections():
+            section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})
+
+
+def _label_file_type(plan: ModelPlan) -> None:
+    """Sets `general.file_type`. A mix keeps its label, such as Q4_K_M, for as long as its main type stays."""
     tensors = plan.tensors.values()
-    if plan.place.format != "gguf" or not (plan.is_converted or any(tensor.is_retyped for tensor in tensors)):
+    if plan.format != "gguf" or not (plan.is_converted or any(tensor.is_retyped for tensor in tensors)):
         return
     matrices = [tensor for tensor in tensors if len(tensor.shape) > 1 and tensor.name not in TOKEN_TABLES] or tensors
     before = _main_type((tensor.source.type, tensor.shape) for tensor in matrices)
@@ -184,35 +206,35 @@ def _holds(file_format: str, type_name: str) -> bool:
 
 
 def _survives(file_format: str, type_name: str) -> bool:
-    """GGUF has an fp8 type, which few of its readers know."""
+    """Whether a conversion keeps this type. GGUF has an fp8 type, but few of its readers know it."""
     return _holds(file_format, type_name) and not (file_format == "gguf" and type_name.startswith("F8"))
 
 
 def _widened_for(plan: ModelPlan, tensor: PlannedTensor) -> str:
     if not is_decodable(tensor.type):
-        problem = f"{tensor.name} of {plan.model.view.label} is {tensor.type}, which {plan.place.format} cannot hold"
-        raise LorabakeError("unsupported", f"{problem}. Keep the output in {plan.model.view.format}.")
+        problem = f"{tensor.name} of {plan.view.label} is {tensor.type}, which {plan.format} cannot hold"
+        raise LorabakeError("unsupported", f"{problem}. Keep the output in {plan.view.format}.")
     return "F16"
 
 
-def _type_name(given: str, flag: str) -> str:
+def _type_name(given: str) -> str:
     name = str(given).strip().upper()
     writable = [name for name, info in type_table().items() if info.encodable]
     if name in writable:
         return name
     if (pure := name.rsplit("_", 1)[0]) in writable:
-        problem = f"{given} is a mix of types, which llama-quantize makes. Use {pure.lower()}, or --tensor-type-rules"
-    else:
-        problem = f"{given!r} is not a type that can be written. The types are {', '.join(writable).lower()}"
-    raise LorabakeError("invalid_argument", f"{flag}: {problem}.")
+        problem = f"{given} is a mix of types, which llama-quantize makes"
+        raise LorabakeError("invalid_argument", advise(problem, f"use {pure.lower()}", Remedy("type_rules")))
+    problem = f"{given!r} is not a type that can be written"
+    raise LorabakeError("invalid_argument", f"{problem}. The types are {', '.join(writable).lower()}.")
 
 
 def _rule(pair: Sequence[str]) -> tuple[Rule, str]:
     try:
         pattern, type_name = pair
-        return Rule(pattern), _type_name(type_name, "--tensor-type-rules")
+        return Rule(pattern), _type_name(type_name)
     except (TypeError, ValueError, re.error) as error:
         shown = "=".join(map(str, pair)) if isinstance(pair, list | tuple) else pair
         detail = f" ({error})" if isinstance(error, re.error) else ""
-        message = f"--tensor-type-rules: {shown!r} is not of the form REGEX=TYPE{detail}."
+        message = f"The type rule {shown!r} is not of the form REGEX=TYPE{detail}."
         raise LorabakeError("invalid_argument", message) from None

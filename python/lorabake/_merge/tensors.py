@@ -1,37 +1,48 @@
 """Which tensors an output holds: the model's own, grown where an adapter is larger, untied heads and new modules."""
 
+import copy
 import math
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from lorabake import _core
 from lorabake._base.dtypes import byte_count, is_decodable
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ORIGINAL_SHAPE_KEY, TEXT_CONFIGS
+from lorabake._base.remedies import Message, prefixed
 from lorabake._families.language.ties import VOCABULARY_SIZED
 from lorabake._families.layout import Tie
 from lorabake._merge.bind import Bound
 from lorabake._models.files import OpenedModel
-from lorabake._output.destination import Place
+from lorabake._models.view import ModelView, TensorKey
+
+Format: TypeAlias = Literal["gguf", "safetensors", "memory"]
 
 _CLASSIFIER = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
 
 
 @dataclass
 class PlannedTensor:
+    """One tensor of the result, and the model's tensor that it is computed from."""
+
     role: str
     name: str
     type: str
     shape: tuple[int, ...]
     source: _core.Tensor
-    part: int  # which of the model's files it goes with
+    shard: int  # which of the model's files it goes with
     is_touched: bool = False
     is_new: bool = False  # the base does not store it
     content: bytes | None = None  # given outright, so that the core has no task for it
     importance: bytes | None = None
     scale_in: _core.ValueScale | None = None
     scale_out: _core.ValueScale | None = None
+
+    @property
+    def key(self) -> TensorKey:
+        return self.role, self.name
 
     @property
     def is_retyped(self) -> bool:
@@ -56,23 +67,38 @@ class PlannedTensor:
 
 @dataclass
 class ModelPlan:
-    """One model's output. Each step of planning edits it."""
+    """One model's result. The first fields say what form it takes; each step of planning edits the others."""
 
-    model: OpenedModel
-    place: Place
-    config: dict[str, Any]  # of the output; written only if it differs from the input's
+    view: ModelView
+    format: Format  # of the result; arrays keep their model's
+    shard_of: Mapping[str, int]  # the model's tensors that the result holds, in order, and which file each is in
+    files: OpenedModel | None = None  # None for arrays
+    is_folder: bool = False  # the result has a config and side files
+
+    config: dict[str, Any] = field(default_factory=dict)  # written only if it differs from the input's
     tensors: dict[str, PlannedTensor] = field(default_factory=dict)
     metadata: dict[str, str | int | list[str] | None] = field(default_factory=dict)  # edits; None drops a key
-    side_files: dict[str, bytes | None] = field(default_factory=dict)  # edits; None drops a file
-    warnings: list[str] = field(default_factory=list)
+    side_files: dict[str, bytes | dict[str, Any] | None] = field(default_factory=dict)  # edits; a dict is JSON
+    warnings: list[Message] = field(default_factory=list)
+
+    @classmethod
+    def of_files(cls, files: OpenedModel, format: Format, is_folder: bool) -> "ModelPlan":
+        shards = enumerate(files.shards)
+        shard_of = {tensor.name: number for number, shard in shards for tensor in shard.header.tensors}
+        return cls(files.view, format, shard_of, files, is_folder, copy.deepcopy(dict(files.view.config)))
+
+    @classmethod
+    def of_arrays(cls, view: ModelView, written: Iterable[str]) -> "ModelPlan":
+        """Arrays that are not written are no part of the plan."""
+        return cls(view, view.format, dict.fromkeys(written, 0))
 
     @property
     def role(self) -> str:
-        return self.model.view.role
+        return self.view.role
 
     @property
     def is_converted(self) -> bool:
-        return self.place.format != self.model.view.format
+        return self.format != self.view.format
 
     def config_sections(self) -> list[dict[str, Any]]:
         """The config, and those of its parts that describe the language model."""
@@ -80,13 +106,14 @@ class ModelPlan:
 
 
 def list_tensors(plan: ModelPlan, bound: Bound) -> None:
-    for number, part in enumerate(plan.model.parts):
-        plan.tensors |= {stored.name: _planned(plan.role, stored, number, bound) for stored in part.header.tensors}
+    """Fills `plan.tensors`, in the model's own types, and edits the config to match."""
+    for name, shard in plan.shard_of.items():
+        plan.tensors[name] = _planned(plan.role, plan.view.tensors[name], shard, bound)
     broken = bound.broken_ties()
     for tie in (tie for tie in bound.layout.ties if tie.role == plan.role):
         if tie in broken:
             _untie(plan, bound, tie)
-        elif plan.tensors[tie.embedding].is_touched and tie.head in plan.tensors:
+        elif (plan.role, tie.embedding) in bound.touched and {tie.embedding, tie.head} <= plan.tensors.keys():
             del plan.tensors[tie.head]  # a stored copy of the table, which would now be stale
             if plan.config:  # a loader whose default is an untied head would make a random one
                 plan.config.setdefault("tie_word_embeddings", True)
@@ -95,33 +122,33 @@ def list_tensors(plan: ModelPlan, bound: Bound) -> None:
             _record_growth(plan, tensor)
     if plan.role == next(iter(bound.tensors)):
         _add_new_modules(plan, bound)
-    if plan.is_converted and plan.place.format == "safetensors":
+    if plan.is_converted and plan.format == "safetensors":
         _restore_shapes(plan, bound)
 
 
-def _planned(role: str, tensor: _core.Tensor, part: int, bound: Bound) -> PlannedTensor:
+def _planned(role: str, tensor: _core.Tensor, shard: int, bound: Bound) -> PlannedTensor:
     touched = bound.touched.get((role, tensor.name))
     shape = touched.shape if touched else tensor.shape
-    return PlannedTensor(role, tensor.name, tensor.type, shape, tensor, part, is_touched=touched is not None)
+    return PlannedTensor(role, tensor.name, tensor.type, shape, tensor, shard, is_touched=touched is not None)
 
 
 def _untie(plan: ModelPlan, bound: Bound, tie: Tie) -> None:
     changer = bound.adapters_of_tie(tie)[0].opened.name
-    problem = f"{changer} makes the embedding differ from the output head, which {plan.model.view.label} ties to it"
+    problem = f"{changer} makes the embedding differ from the output head, which {plan.view.label} ties to it"
     if tie.refusal:
-        raise LorabakeError("unsupported", f"{problem}: {tie.refusal}")
-    if plan.place.format == "safetensors":
+        raise LorabakeError("unsupported", prefixed(f"{problem}: ", tie.refusal))
+    if plan.format == "safetensors":
         _require_config(plan, problem)
         for section in plan.config_sections():
             section["tie_word_embeddings"] = False
-    head = _planned(plan.role, bound.tensors[tie.role][tie.head], plan.tensors[tie.embedding].part, bound)
+    head = _planned(plan.role, bound.tensors[tie.role][tie.head], plan.tensors[tie.embedding].shard, bound)
     head.is_new = tie.head not in plan.tensors
     plan.tensors[tie.head] = head
     plan.warnings.append(f"{problem}. The output stores the head apart, as {tie.head} ({head.nbytes / 1e6:,.1f} MB).")
 
 
 def _require_config(plan: ModelPlan, problem: str) -> None:
-    if plan.place.folder is None or not plan.model.view.config:
+    if not plan.is_folder or not plan.view.config:
         remedy = "Give the model's folder, with its config.json, and a folder as the output"
         raise LorabakeError("unsupported", f"{problem}. That needs a change of the config. {remedy}.")
 
@@ -150,14 +177,14 @@ def _add_new_modules(plan: ModelPlan, bound: Bound) -> None:
     for adapter in bound.adapters:
         request, opened = adapter.request, adapter.opened
         for tensor in adapter.resolved.new_tensors if request.strength else ():
-            problem = f"{opened.name} brings {tensor.name}, a module that {plan.model.view.label} lacks"
-            if plan.place.format == "gguf":
+            problem = f"{opened.name} brings {tensor.name}, a module that {plan.view.label} lacks"
+            if plan.format == "gguf":
                 remedy = "Merge into the safetensors model, and convert the result"
                 raise LorabakeError("unsupported", f"{problem}, and llama.cpp refuses unknown tensors. {remedy}.")
             if tensor.name in added:
                 raise LorabakeError("unsupported", f"{problem}, and so does {added[tensor.name]}. Merge one of them.")
             added[tensor.name] = opened.name
-            last = len(plan.model.parts) - 1
+            last = len(plan.files.shards) - 1 if plan.files else 0
             planned = PlannedTensor(plan.role, tensor.name, tensor.type, tensor.shape, tensor, last, is_new=True)
             planned.content = _finite_content(tensor, opened.name)
             plan.tensors[tensor.name] = planned
@@ -184,7 +211,7 @@ def _restore_shapes(plan: ModelPlan, bound: Bound) -> None:
     targets = (target for part in bound.layout.components if part.role == plan.role for target in part.targets)
     shapes = {target.placements[0].tensor: target.shape for target in targets if len(target.shape) == 5}
     for tensor in plan.tensors.values():
-        shape = plan.model.view.metadata.get(ORIGINAL_SHAPE_KEY + tensor.name) or shapes.get(tensor.name)
+        shape = plan.view.metadata.get(ORIGINAL_SHAPE_KEY + tensor.name) or shapes.get(tensor.name)
         is_shape = isinstance(shape, list | tuple) and all(isinstance(size, int) and size > 0 for size in shape)
         if shape and is_shape and math.prod(shape) == math.prod(tensor.shape):
             tensor.shape = tuple(shape)

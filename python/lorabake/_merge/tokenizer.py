@@ -1,4 +1,4 @@
-"""A fine-tune often teaches a chat template or an end-of-text token. Without them the merged model rambles."""
+"""The result's tokenizer. A fine-tune often teaches a chat template or an end-of-text token, and needs them."""
 
 import json
 import re
@@ -11,11 +11,13 @@ from lorabake._base.downloads import impostor
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, check_inside
 from lorabake._base.json_files import read_bytes, read_json, read_json_list
+from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import quoted
 from lorabake._merge.bind import Bound
 from lorabake._merge.tensors import ModelPlan
+from lorabake._models.files import OpenedModel
 from lorabake._models.hub import locate
-from lorabake._output.files import json_bytes
+from lorabake._models.view import MAIN_ROLE
 
 MAX_VOCABULARY_BYTES = 96 * 2**20  # of all of a tokenizer's files
 MAX_TEMPLATE_BYTES = 2**20
@@ -45,8 +47,12 @@ class ChatFormat:
 
 
 def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> None:
+    """Gives the result the tokenizer in `source`. Without one, warns where an adapter's differs from the model's."""
+    if plan.files is None:  # arrays have no tokenizer
+        return
     if source is None:
-        _warn_of_differences(plan, bound)
+        if plan.role == MAIN_ROLE:
+            _warn_of_differences(plan, plan.files, bound)
         return
     path = locate(source, "tokenizer", _WEIGHTS)
     is_template = path.suffix.lower() == ".jinja"
@@ -55,21 +61,19 @@ def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> No
         _check_files(folder)
     chat = ChatFormat({_DEFAULT: _read_text(path)}, None) if is_template else _read_folder(folder)
     if not chat.templates and not chat.end_token and not (folder / "tokenizer.json").is_file():
-        message = (
-            f"--tokenizer-from: {folder} holds no tokenizer. Name a folder with {_CONFIG_FILE} or {_TEMPLATE_FILE}."
-        )
+        message = f"{folder} holds no tokenizer. Name a folder with {_CONFIG_FILE} or {_TEMPLATE_FILE}."
         raise LorabakeError("not_found", message)
-    if plan.place.format == "gguf":
-        _carry_into_gguf(plan, chat, None if is_template else folder)
-    elif plan.place.folder is not None:
-        _carry_into_folder(plan, chat, None if is_template else folder)
+    if plan.format == "gguf":
+        _carry_into_gguf(plan, plan.files, chat, None if is_template else folder)
+    elif plan.is_folder:
+        _carry_into_folder(plan, plan.files.path, chat, None if is_template else folder)
     else:
-        message = "--tokenizer-from needs a GGUF or a model folder: a lone safetensors file has no tokenizer."
+        message = "A tokenizer can go into a GGUF or a model folder only: a lone safetensors file has none."
         raise LorabakeError("unsupported", message)
 
 
 def _check_files(folder: Path) -> None:
-    """Before any of them is taken into the output."""
+    """Refuses a tokenizer that is too large, or whose files link to others outside its folder."""
     names = (*_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE, "chat_template.json")
     paths = [*(folder / name for name in names if (folder / name).is_file()), *_template_files(folder)]
     for path in paths:
@@ -79,29 +83,28 @@ def _check_files(folder: Path) -> None:
         raise LorabakeError("invalid_config", message)
 
 
-def _warn_of_differences(plan: ModelPlan, bound: Bound) -> None:
+def _warn_of_differences(plan: ModelPlan, model: OpenedModel, bound: Bound) -> None:
     is_grown = any(tensor.shape[:1] > tensor.source.shape[:1] for tensor in plan.tensors.values() if tensor.is_touched)
     if is_grown and not plan.is_converted:
-        plan.warnings.append("The vocabulary has grown, so the output needs the new tokenizer: use --tokenizer-from.")
-    if plan.place.folder is None and _GGUF_TOKENS not in _gguf_keys(plan):
+        problem = "The vocabulary has grown, so the output needs the new tokenizer"
+        plan.warnings.append(advise(problem, Remedy("tokenizer_from", "FOLDER")))
+    if not plan.is_folder and _GGUF_TOKENS not in _gguf_keys(model):
         return
     for folder in dict.fromkeys(adapter.opened.path for adapter in bound.adapters if adapter.opened.path.is_dir()):
         try:
-            differences = _differences(_read_folder(folder), plan)
+            differences = _differences(_read_folder(folder), model)
         except LorabakeError as error:  # the merge does not depend on these files
             plan.warnings.append(f"The tokenizers could not be compared: {error}")
             continue
         if differences:
-            plan.warnings.append(
-                f"{folder} has {' and '.join(differences)}. If the adapter was trained so, carry that over with "
-                f"--tokenizer-from {folder}"
-            )
+            problem = f"{folder} has {' and '.join(differences)}, with which the adapter may have been trained"
+            plan.warnings.append(advise(problem, Remedy("tokenizer_from", str(folder))))
 
 
-def _differences(adapter: ChatFormat, plan: ModelPlan) -> list[str]:
+def _differences(adapter: ChatFormat, base: OpenedModel) -> list[str]:
     if not adapter.templates and not adapter.end_token:
         return []
-    model = _read_gguf(plan) if plan.place.format == "gguf" else _read_folder(plan.model.path)
+    model = _read_gguf(base) if base.view.format == "gguf" else _read_folder(base.path)
     differences = []
     if (template := adapter.templates.get(_DEFAULT)) and template.strip() != model.templates.get(_DEFAULT, "").strip():
         differences.append(
@@ -138,19 +141,19 @@ def _template_files(folder: Path) -> list[Path]:
     return sorted(path for path in (folder / _NAMED_TEMPLATES).glob("*.jinja") if path.is_file())
 
 
-def _read_gguf(plan: ModelPlan) -> ChatFormat:
-    metadata, tokens = plan.model.view.metadata, _gguf_tokens(plan)
+def _read_gguf(model: OpenedModel) -> ChatFormat:
+    metadata, tokens = model.view.metadata, _gguf_tokens(model)
     template, end = metadata.get(_GGUF_TEMPLATE), metadata.get(_GGUF_END)
     end_token = tokens[end] if isinstance(end, int) and 0 <= end < len(tokens) else None
     return ChatFormat({_DEFAULT: template} if isinstance(template, str) else {}, end_token)
 
 
-def _carry_into_gguf(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> None:
-    tokens = _gguf_tokens(plan)
-    label = plan.model.view.label
+def _carry_into_gguf(plan: ModelPlan, model: OpenedModel, chat: ChatFormat, folder: Path | None) -> None:
+    tokens = _gguf_tokens(model)
+    label = plan.view.label
     if not tokens:
-        raise LorabakeError("unsupported", f"--tokenizer-from: {label} has no tokenizer to change.")
-    remedy = "Merge into the safetensors model with --tokenizer-from, and convert the result"
+        raise LorabakeError("unsupported", f"{label} has no tokenizer to change.")
+    remedy = "Merge into the safetensors model with that tokenizer, and convert the result"
     for token, index in _added_tokens(folder).items():
         # The converter writes SentencePiece's mark for a space as a space, in added tokens.
         if index >= len(tokens) or str(tokens[index]).replace("▁", " ") != token.replace("▁", " "):
@@ -162,15 +165,14 @@ def _carry_into_gguf(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> 
             raise LorabakeError("unsupported", f"{label} has no token {chat.end_token} to end text with. {remedy}.")
         plan.metadata[_GGUF_END] = tokens.index(chat.end_token)
     if chat.templates:
-        plan.metadata |= {key: None for key in _gguf_keys(plan) if key.startswith(_GGUF_TEMPLATE)}
+        plan.metadata |= {key: None for key in _gguf_keys(model) if key.startswith(_GGUF_TEMPLATE)}
         named = {"".join(c if c.isalnum() else "_" for c in name): text for name, text in chat.templates.items()}
         plan.metadata[_GGUF_TEMPLATE] = named.pop(_DEFAULT, None)
         plan.metadata |= {f"{_GGUF_TEMPLATE}.{name}": text for name, text in named.items()}
         plan.metadata[f"{_GGUF_TEMPLATE}s"] = list(named) or None
 
 
-def _carry_into_folder(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -> None:
-    own = plan.model.path
+def _carry_into_folder(plan: ModelPlan, own: Path, chat: ChatFormat, folder: Path | None) -> None:
     added = _added_tokens(folder)
     if folder:
         # A tokenizer's files belong together: none of the old one may stay beside a whole new one.
@@ -183,24 +185,24 @@ def _carry_into_folder(plan: ModelPlan, chat: ChatFormat, folder: Path | None) -
         file = _TEMPLATE_FILE if name == _DEFAULT else f"{_NAMED_TEMPLATES}/{name}.jinja"
         plan.side_files[file] = text.encode(errors="replace")
     if _DEFAULT in chat.templates and (own / "chat_template.json").is_file():
-        plan.side_files["chat_template.json"] = json_bytes({"chat_template": chat.templates[_DEFAULT]})
+        plan.side_files["chat_template.json"] = {"chat_template": chat.templates[_DEFAULT]}
     size = next((section["vocab_size"] for section in plan.config_sections() if "vocab_size" in section), None)
     if isinstance(size, int) and max(added.values(), default=0) >= size:
         plan.warnings.append(f"{folder} has tokens up to {max(added.values()):,}, and the model only {size:,} rows.")
     if chat.end_token and (end := (_added_tokens(own) | added).get(chat.end_token)) is not None:
-        _stop_at(plan, end)
+        _stop_at(plan, own, end)
 
 
-def _stop_at(plan: ModelPlan, token: int) -> None:
-    """`generate` stops at the ids in the generation config, or else in the config; not at the tokenizer's."""
-    generation = _optional_json(plan.model.path / "generation_config.json")
+def _stop_at(plan: ModelPlan, own: Path, token: int) -> None:
+    """Makes `generate` stop at the token. It reads the generation config, or else the config; not the tokenizer."""
+    generation = _optional_json(own / "generation_config.json")
     settings = generation or plan.config
     known = settings.get("eos_token_id")
     ends = known if isinstance(known, list) else [] if known is None else [known]
     if token not in ends:
         settings["eos_token_id"] = [token, *ends] if generation and ends else token
         if generation:
-            plan.side_files["generation_config.json"] = json_bytes(generation)
+            plan.side_files["generation_config.json"] = generation
 
 
 def _added_tokens(folder: Path | None) -> dict[str, int]:
@@ -218,12 +220,12 @@ def _by_content(entries: Iterable[Any]) -> dict[str, int]:
     return {str(content): int(index) for content, index in pairs if index.isdecimal() and len(index) < 10}
 
 
-def _gguf_keys(plan: ModelPlan) -> list[str]:
-    return [key for key, _, _ in plan.model.parts[0].header.records]
+def _gguf_keys(model: OpenedModel) -> list[str]:
+    return [key for key, _, _ in model.shards[0].header.records]
 
 
-def _gguf_tokens(plan: ModelPlan) -> list[str]:
-    tokens = plan.model.parts[0].header.read_value(_GGUF_TOKENS) if _GGUF_TOKENS in _gguf_keys(plan) else None
+def _gguf_tokens(model: OpenedModel) -> list[str]:
+    tokens = model.shards[0].header.read_value(_GGUF_TOKENS) if _GGUF_TOKENS in _gguf_keys(model) else None
     return tokens if isinstance(tokens, list) else []
 
 

@@ -1,4 +1,4 @@
-"""Opening a model, whether it is one file, a numbered series or a folder."""
+"""Opening a model, whether it is one file, numbered shards or a folder."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,13 +14,13 @@ from lorabake._base.json_files import read_json
 from lorabake._models import folder
 from lorabake._models.hub import cached_name, locate
 from lorabake._models.pipeline import pipeline_folders
-from lorabake._models.shards import MODEL_SUFFIXES, Series
+from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 from lorabake._models.view import MAIN_ROLE, ROLES, ModelView
 
 Models: TypeAlias = PathLike | Mapping[str, PathLike]
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """One file of weights."""
 
     path: Path
@@ -32,7 +32,7 @@ class Part(NamedTuple):
 class OpenedModel:
     path: Path  # the folder, or the first file; links are not resolved
     view: ModelView
-    parts: Sequence[Part]
+    shards: Sequence[Shard]
     index: folder.Index | None = None
     pipeline: Path | None = None  # the diffusers pipeline folder that this model was found in
 
@@ -51,14 +51,14 @@ class OpenedModel:
 
     @property
     def size(self) -> int:
-        return sum(part.source.size for part in self.parts)
+        return sum(shard.source.size for shard in self.shards)
 
     def side_files(self) -> tuple[list[str], list[str]]:
         """What else in the model's folder belongs with it, and what would be a stale copy of its weights."""
-        own = {part.path for part in self.parts} | ({self.index.path} if self.index else set())
+        own = {shard.path for shard in self.shards} | ({self.index.path} if self.index else set())
         carried, left = folder.side_files(self.path, own, self._is_copy)
         # A folder of links to another folder of the model is as good as that one.
-        homes = (self.path, self.pipeline or self.path, real_path(self.parts[0].path).parent)
+        homes = (self.path, self.pipeline or self.path, real_path(self.shards[0].path).parent)
         for name in carried:
             check_inside(self.path / name, *homes)
         return carried, left
@@ -67,7 +67,7 @@ class OpenedModel:
         if path.suffix.lower() != ".safetensors":
             return False
         try:
-            tensors = read_part(path).header.tensors
+            tensors = read_shard(path).header.tensors
         except LorabakeError:
             return True  # of no use to anyone
         own = self.view.tensors
@@ -94,90 +94,92 @@ def open_model(source: PathLike, role: str = MAIN_ROLE) -> OpenedModel:
     return _open(locate(source, "model"), role)
 
 
-def read_part(path: Path) -> Part:
+def read_shard(path: Path) -> Shard:
     check_finished(path)
     source = _core.Source.file(str(path))
-    return Part(path, source, _core.read_header(source))
+    return Shard(path, source, _core.read_header(source))
 
 
 def name_of(path: Path) -> str:
     path = Path(os.path.abspath(path))  # noqa: PTH100 (names "." and "..", and follows no link)
-    if series := Series.parse(path.name):
-        return series.prefix
+    if names := ShardNames.parse(path.name):
+        return names.prefix
     return cached_name(path) or (path.stem if path.suffix.lower() in MODEL_SUFFIXES else path.name)
 
 
 def _open(path: Path, role: str, pipeline: Path | None = None) -> OpenedModel:
     weights = folder.find_weights(path) if path.is_dir() else _index_of_shard(path) or path
     index = folder.read_index(weights) if weights.name.lower().endswith(".json") else None
-    parts, tensors = _gathered(_indexed_parts(index) if index else _numbered_parts(read_part(weights)))
-    header = parts[0].header
+    shards, tensors = _gathered(_indexed_shards(index) if index else _numbered_shards(read_shard(weights)))
+    header = shards[0].header
     is_folder = header.format == "safetensors" and (path.is_dir() or index is not None)
-    path = weights.parent if is_folder else parts[0].path
+    path = weights.parent if is_folder else shards[0].path
     config_path = weights.parent / "config.json"
     # A config that merely lies beside a file of another name may be another model's.
     has_config = (is_folder or weights.name.lower() in folder.STANDARD_WEIGHTS) and config_path.is_file()
     config: dict[str, Any] = read_json(config_path) if has_config else {}
     view = ModelView(role, str(path), header.format, tensors, header.metadata, config, is_folder)
-    return OpenedModel(path, view, parts, index, pipeline)
+    return OpenedModel(path, view, shards, index, pipeline)
 
 
 def _index_of_shard(path: Path) -> Path | None:
-    series = Series.parse(path.name)
-    index = path.with_name(series.prefix + folder.INDEX_SUFFIX) if series else None
+    names = ShardNames.parse(path.name)
+    index = path.with_name(names.prefix + folder.INDEX_SUFFIX) if names else None
     return index if index and path.suffix.lower() == ".safetensors" and index.is_file() else None
 
 
-def _indexed_parts(index: folder.Index) -> Iterator[Part]:
+def _indexed_shards(index: folder.Index) -> Iterator[Shard]:
     promised: dict[str, list[str]] = {}
     for tensor, name in index.weight_map.items():
         promised.setdefault(name, []).append(tensor)
     allow_open_files(len(promised))
     for name in sorted(promised):
-        part = _read_member(index.path.parent / name, index.path)
-        stored = {tensor.name for tensor in part.header.tensors} if part.header.format == "safetensors" else set()
+        shard = _read_member(index.path.parent / name, index.path)
+        stored = {tensor.name for tensor in shard.header.tensors} if shard.header.format == "safetensors" else set()
         if lacking := [tensor for tensor in promised[name] if tensor not in stored]:
             message = f"{index.path} puts {lacking[0]} in {name}, which does not hold it. Download the model again."
             raise LorabakeError("invalid_file", message)
-        yield part
+        yield shard
 
 
-def _numbered_parts(given: Part) -> list[Part]:
-    series = Series.parse(given.path.name)
+def _numbered_shards(given: Shard) -> list[Shard]:
+    names = ShardNames.parse(given.path.name)
     count = given.header.metadata.get("split.count", 0)
     is_gguf = given.header.format == "gguf"
-    if (is_gguf and count in (0, 1)) or (not is_gguf and not series):
+    if (is_gguf and count in (0, 1)) or (not is_gguf and not names):
         return [given]
-    if not series or (is_gguf and series.length != count):
+    if not names or (is_gguf and names.length != count):
         remedy = f"Give the parts their names again, from NAME-00001-of-{count!s:0>5}.gguf on"
         raise LorabakeError("invalid_file", f"{given.path} is one of {count} parts of a split GGUF. {remedy}.")
-    if series.length > folder.MAX_SHARDS:
+    if names.length > folder.MAX_SHARDS:
         raise LorabakeError("invalid_file", f"{given.path} is over the limit of {folder.MAX_SHARDS:,} parts.")
-    allow_open_files(series.length)
-    parts = [_read_member(given.path.with_name(name), given.path) for name in series.names()]
-    total = sum(len(part.header.tensors) for part in parts)
-    for number, part in enumerate(parts):
+    allow_open_files(names.length)
+    shards = [_read_member(given.path.with_name(name), given.path) for name in names.names()]
+    total = sum(len(shard.header.tensors) for shard in shards)
+    for number, shard in enumerate(shards):
         expected = {"split.no": number, "split.count": count, "split.tensors.count": total} if is_gguf else {}
-        found = {key: part.header.metadata.get(key) for key in expected}
-        if found != expected or part.header.format != given.header.format:
-            message = f"{part.path} does not belong with the other parts: it says {found}, not {expected}."
+        found = {key: shard.header.metadata.get(key) for key in expected}
+        if found != expected or shard.header.format != given.header.format:
+            message = f"{shard.path} does not belong with the other parts: it says {found}, not {expected}."
             raise LorabakeError("invalid_file", f"{message} Download all parts from one source.")
-    return parts
+    return shards
 
 
-def _read_member(path: Path, named_by: Path) -> Part:
+def _read_member(path: Path, named_by: Path) -> Shard:
     if not path.is_file():
         check_not_begun(path)
         raise LorabakeError("not_found", f"{path} is missing, and {named_by.name} needs it. Download it too.")
-    return read_part(path)
+    return read_shard(path)
 
 
-def _gathered(found: Iterable[Part]) -> tuple[list[Part], dict[str, _core.Tensor]]:
-    parts: list[Part] = []
+def _gathered(found: Iterable[Shard]) -> tuple[list[Shard], dict[str, _core.Tensor]]:
+    shards: list[Shard] = []
     tensors: dict[str, _core.Tensor] = {}
-    for part in found:
-        parts.append(part)
-        for tensor in part.header.tensors:
+    for shard in found:
+        shards.append(shard)
+        for tensor in shard.header.tensors:
             if (earlier := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise LorabakeError("invalid_file", f"{tensor.name} is in both {earlier.source.label} and {part.path}.")
-    return parts, tensors
+                raise LorabakeError(
+                    "invalid_file", f"{tensor.name} is in both {earlier.source.label} and {shard.path}."
+                )
+    return shards, tensors

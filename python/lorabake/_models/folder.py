@@ -11,7 +11,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.files import real_path
 from lorabake._base.json_files import read_json
 from lorabake._base.text import listed, quoted
-from lorabake._models.shards import Series
+from lorabake._models.shards import ShardNames
 
 MAX_INDEX_BYTES = 48 * 2**20
 MAX_INDEX_ENTRIES = 400_000
@@ -129,5 +129,5 @@ def _walk(folder: Path, is_skipped: Callable[[Path], bool], skipped: list[str], 
 
 
 def _first_of_series(name: str) -> str:
-    series = Series.parse(name)
+    series = ShardNames.parse(name)
     return series.name(1) if series else name

@@ -7,7 +7,7 @@ from lorabake._base.downloads import check_not_begun
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, user_path
 from lorabake._models.folder import OTHER_COPIES
-from lorabake._models.shards import MODEL_SUFFIXES, Series
+from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.-]+))?(?:/(?P<inner>\w[\w./ -]*))?")
 _FILE_SUFFIXES = (*MODEL_SUFFIXES, ".bin", ".pt", ".ckpt", ".json")
@@ -66,5 +66,5 @@ def _download(hub_id: re.Match[str], what: str, ignored: tuple[str, ...]) -> Pat
 def _wanted(inner: str, is_file: bool) -> list[str] | None:
     if not is_file:
         return [f"{inner}/*"] if inner else None
-    series = Series.parse(inner)
+    series = ShardNames.parse(inner)
     return [*(series.names() if series else [inner]), (Path(inner).parent / "*config.json").as_posix()]

@@ -1,18 +1,15 @@
 """A caller's mappings of name to array, as the models that binding and planning know."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
-from lorabake._families.language import array_metadata
-from lorabake._merge.bases import check_base
-from lorabake._merge.in_place import Key, Sharing
 from lorabake._models.arrays import Array, describe
 from lorabake._models.files import OpenedModel
-from lorabake._models.view import MAIN_ROLE, ROLES, ModelView
+from lorabake._models.view import MAIN_ROLE, ROLES, ModelView, TensorKey
 
 # From name to array; or from role to such a mapping.
 Weights: TypeAlias = Mapping[str, Any]
@@ -20,26 +17,61 @@ Weights: TypeAlias = Mapping[str, Any]
 _NOT_A_TENSOR = "_extra_state"  # PyTorch lets a module put any object into its state under this name
 
 
+class Overlaps:
+    """Which arrays share memory."""
+
+    def __init__(self, arrays: Mapping[TensorKey, Array]) -> None:
+        self._arrays = arrays
+        self._overlapping: dict[TensorKey, list[TensorKey]] = {}
+        reaching: list[TensorKey] = []
+        for key in sorted((key for key in arrays if arrays[key].size), key=lambda key: arrays[key].address):
+            start = arrays[key].address
+            reaching = [other for other in reaching if arrays[other].address + arrays[other].size > start]
+            for other in reaching:
+                self._overlapping.setdefault(key, []).append(other)
+                self._overlapping.setdefault(other, []).append(key)
+            reaching.append(key)
+
+    def of(self, key: TensorKey) -> Sequence[TensorKey]:
+        """The other arrays that share a byte with this one."""
+        return self._overlapping.get(key, ())
+
+    def aliases(self, key: TensorKey) -> list[TensorKey]:
+        """All the names of one array, this one first."""
+        return [key, *(other for other in self.of(key) if self.is_alias(key, other))]
+
+    def is_alias(self, key: TensorKey, other: TensorKey) -> bool:
+        first, second = self._arrays[key], self._arrays[other]
+        return first.is_same(second) and first.problem == second.problem
+
+
 @dataclass
 class Resident:
     """The models of one call or one handle."""
 
     given: Mapping[str, Weights]  # by role
-    arrays: dict[Key, Array]
-    sharing: Sharing
+    arrays: dict[TensorKey, Array]
+    overlaps: Overlaps
     views: list[ModelView]
     bases: dict[str, dict[str, _core.Tensor]]  # the views' tensors, by role: where merges read the base from
-    vetted: set[Key] = field(default_factory=set)  # found to have a readable scale, or to need none
+    scales_checked: set[TensorKey] = field(default_factory=set)  # found to have a readable scale, or to need none
 
     @cached_property
     def size(self) -> int:
         """In bytes, counting a tensor of several names once."""
         return sum({array.address: array.size for array in self.arrays.values()}.values())
 
-    def rebase(self, key: Key, source: _core.Source, offset: int) -> None:
+    @property
+    def title(self) -> str:
+        """For people: what the first model calls itself."""
+        view = self.views[0]
+        titles = (view.metadata.get("general.name"), view.config.get("_name_or_path"))
+        return next((title for title in titles if title and isinstance(title, str)), view.label)
+
+    def rebase(self, key: TensorKey, source: _core.Source, offset: int) -> None:
         """From now on, this tensor's base is read from there, under each of its names."""
         array = self.arrays[key]
-        for role, name in self.sharing.aliases(key):
+        for role, name in self.overlaps.aliases(key):
             self.bases[role][name] = _core.Tensor(name, array.type, array.shape, source, offset)
 
     def follow_current_streams(self) -> None:
@@ -68,30 +100,16 @@ def open_resident(
     config_of = _per_role(config, "config", given, is_by_role)
     named = {role: _describe_all(values) for role, values in given.items()}
     arrays = {(role, name): array for role, own in named.items() for name, array in own.items()}
-    resident = Resident(given, arrays, Sharing(arrays), [], {})
+    resident = Resident(given, arrays, Overlaps(arrays), [], {})
     for role, own in named.items():
         if file := (stored or {}).get(role):
             metadata_of.setdefault(role, dict(file.view.metadata))
             config_of.setdefault(role, dict(file.view.config))
         label = f"the {role} in memory"
         resident.bases[role] = {name: array.tensor(name, label) for name, array in own.items()}
-        resident.views.append(_view(resident, role, label, own, metadata_of.get(role, {}), config_of.get(role, {})))
+        described = metadata_of.get(role, {}), config_of.get(role, {})
+        resident.views.append(ModelView(role, label, "memory", resident.bases[role], *described))
     return resident
-
-
-def _view(
-    resident: Resident,
-    role: str,
-    label: str,
-    arrays: Mapping[str, Array],
-    metadata: dict[str, Any],
-    config: dict[str, Any],
-) -> ModelView:
-    if any(len(resident.sharing.aliases((role, name))) > 1 for name in arrays):
-        config = {"tie_word_embeddings": True} | config  # so that the layout looks whether the head is one of them
-    view = array_metadata.completed(ModelView(role, label, "memory", resident.bases[role], metadata, config))
-    check_base(view, ())
-    return view
 
 
 def _by_role(weights: Weights) -> dict[str, Weights]:
@@ -111,14 +129,22 @@ def _by_role(weights: Weights) -> dict[str, Weights]:
 def _per_role(given: Any, what: str, models: Mapping[str, Weights], is_by_role: bool) -> dict[str, dict[str, Any]]:
     if given is None:
         return {}
-    by_role = array_metadata.plain(given, what) if is_by_role else {MAIN_ROLE: given}
+    by_role = _plain(given, what) if is_by_role else {MAIN_ROLE: given}
     if not by_role.keys() <= models.keys():
         message = f"The weights are given by role, so the {what} must be too. The roles are {', '.join(models)}."
         raise LorabakeError("invalid_argument", message)
-    return {role: array_metadata.plain(values, what) for role, values in by_role.items()}
+    return {role: _plain(values, what) for role, values in by_role.items()}
 
 
 def _describe_all(values: Weights) -> dict[str, Array]:
     if others := [name for name in values if not isinstance(name, str)]:
         raise LorabakeError("invalid_argument", f"The names of weights must be strings, not {others[0]!r:.60}.")
     return {name: describe(name, value) for name, value in values.items() if not name.endswith(_NOT_A_TENSOR)}
+
+
+def _plain(given: Any, what: str) -> dict[str, Any]:
+    """A dict of Python's own values, from a mapping or from a transformers config."""
+    values = given.to_dict() if hasattr(given, "to_dict") else given
+    if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
+        raise LorabakeError("invalid_argument", f"The {what} must be a dict with names as keys, not {given!r:.60}.")
+    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}

@@ -8,13 +8,13 @@ MODEL_SUFFIXES = (".gguf", ".safetensors", ".sft")
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.[^/]+|)")
 
 
-class Series(NamedTuple):
+class ShardNames(NamedTuple):
     prefix: str
     length: int
     suffix: str
 
     @classmethod
-    def parse(cls, name: str) -> "Series | None":
+    def parse(cls, name: str) -> "ShardNames | None":
         match = _NUMBERED.fullmatch(name)
         return cls(match[1], int(match[3]), match[4]) if match and 0 < int(match[2]) <= int(match[3]) else None
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
@@ -18,6 +18,8 @@ HIGH_NOISE_ROLE = "high_noise_diffusion_model"
 ENCODER_ROLES = ("clip_l", "clip_g", "t5xxl")
 MMPROJ_ROLE = "mmproj"
 ROLES = (MAIN_ROLE, DENOISER_ROLE, HIGH_NOISE_ROLE, *ENCODER_ROLES, MMPROJ_ROLE)
+
+TensorKey: TypeAlias = tuple[str, str]  # a model's role, and a tensor's name in it
 
 Kind = Literal[
     "llama.cpp",  # has the tensor names, and so the row orders, of llama.cpp's converter

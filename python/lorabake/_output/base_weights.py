@@ -5,24 +5,23 @@ from collections.abc import Collection, Mapping
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
 from lorabake._base.stamps import stamp
-from lorabake._merge.in_place import Key
 from lorabake._models.files import OpenedModel
 from lorabake._models.resident import Resident
-from lorabake._output.arrays import copy_into
-from lorabake._output.shield import uninterrupted
+from lorabake._models.view import TensorKey
+from lorabake._output.arrays import copy_into, uninterrupted
 
 _WITHOUT_BASE = "Leave out `base`, and the Switcher keeps a copy instead"
 _SHARED_MAPPINGS = ("r+", "w+")  # numpy.memmap's modes in which a write reaches the file
 
 
-class Pristine:
-    """One tensor may have several names. Here it goes by the first of them in order."""
+class BaseWeights:
+    """Keeps and restores them. A tensor of several names goes by the first of those in order."""
 
     def __init__(self, resident: Resident, stored: Mapping[str, OpenedModel], threads: int) -> None:
         self._resident, self._stored, self._threads = resident, stored, threads
-        self._stamps = {part.path.absolute(): stamp(part.path) for model in stored.values() for part in model.parts}
-        self._kept: set[Key] = set()
-        self._changed: set[Key] = set()
+        self._stamps = {part.path.absolute(): stamp(part.path) for model in stored.values() for part in model.shards}
+        self._kept: set[TensorKey] = set()
+        self._changed: set[TensorKey] = set()
         if strangers := stored.keys() - resident.given.keys():
             message = f"`base` has a model for the role {min(strangers)!r}, and the weights have none"
             raise LorabakeError("invalid_argument", f"{message}. Give both by the same roles.")
@@ -39,13 +38,13 @@ class Pristine:
                 message = f"{path} has been changed, so the base can no longer be read from it. Load the model again."
                 raise LorabakeError("invalid_file", message)
 
-    def keep(self, keys: Collection[Key]) -> None:
+    def keep(self, keys: Collection[TensorKey]) -> None:
         """Must precede the first write to each."""
         for key in sorted(self._first_names(keys) - self._kept):
             self._resident.rebase(key, *(self._in_file(key) if key[0] in self._stored else self._copied(key)))
             self._kept.add(key)
 
-    def change_only(self, keys: Collection[Key]) -> None:
+    def change_only(self, keys: Collection[TensorKey]) -> None:
         """These are about to be written whole. Restores all others."""
         wanted = self._first_names(keys)
         if stale := self._changed - wanted:
@@ -53,10 +52,10 @@ class Pristine:
             uninterrupted(lambda: copy_into(self._resident, bases, self._threads))
         self._changed = wanted
 
-    def _first_names(self, keys: Collection[Key]) -> set[Key]:
-        return {min(self._resident.sharing.aliases(key)) for key in keys}
+    def _first_names(self, keys: Collection[TensorKey]) -> set[TensorKey]:
+        return {min(self._resident.overlaps.aliases(key)) for key in keys}
 
-    def _copied(self, key: Key) -> tuple[_core.Source, int]:
+    def _copied(self, key: TensorKey) -> tuple[_core.Source, int]:
         import numpy as np  # its large allocations get huge pages, which makes the first switch much faster
 
         role, name = key
@@ -74,13 +73,13 @@ class Pristine:
         _core.LoraModel({role: [live]}, None).run([task], threads=self._threads)
         return _core.Source.memory(copy.data, live.source.label), 0
 
-    def _in_file(self, key: Key) -> tuple[_core.Source, int]:
+    def _in_file(self, key: TensorKey) -> tuple[_core.Source, int]:
         role, name = key
         view = self._stored[role].view
         if getattr(self._resident.arrays[key].owner, "mode", None) in _SHARED_MAPPINGS:
             problem = f"{name} is a writable mapping of a file, so a switch would overwrite the base"
             raise LorabakeError("invalid_argument", f'{problem}. Map it with the mode "c", which is copy-on-write.')
-        names = [alias for _, alias in self._resident.sharing.aliases(key) if alias in view.tensors]
+        names = [alias for _, alias in self._resident.overlaps.aliases(key) if alias in view.tensors]
         if not names:
             raise LorabakeError("wrong_model", f"{view.label} does not hold {name}. {_WITHOUT_BASE}.")
         stored = view.tensors[names[0]]

@@ -13,7 +13,7 @@ from lorabake._base.files import PathLike, is_path, user_path
 from lorabake._base.stamps import is_there, status
 from lorabake._models.files import Models, OpenedModel, name_of, open_model
 from lorabake._models.hub import locate
-from lorabake._models.shards import MODEL_SUFFIXES, Series
+from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 from lorabake._output.staging import is_staging
 
 Format: TypeAlias = Literal["gguf", "safetensors"]
@@ -167,20 +167,22 @@ def _natural_place(model: OpenedModel, stem: str, needs_gguf: bool) -> Place:
     if model.view.is_folder:
         return _folder_place(model, f"{stem}/")
     suffix = model.path.suffix if model.path.suffix.lower() in MODEL_SUFFIXES else f".{chosen}"
-    return Place(chosen, Series(stem, len(model.parts), suffix).names() if model.parts[1:] else [stem + suffix])
+    return Place(chosen, ShardNames(stem, len(model.shards), suffix).names() if model.shards[1:] else [stem + suffix])
 
 
 def _folder_place(model: OpenedModel, prefix: str) -> Place:
-    return Place("safetensors", [prefix + part.path.relative_to(model.path).as_posix() for part in model.parts], prefix)
+    return Place(
+        "safetensors", [prefix + part.path.relative_to(model.path).as_posix() for part in model.shards], prefix
+    )
 
 
 def _file_place(model: OpenedModel, name: str, chosen: Format) -> Place:
     """A numbered name keeps the model's parts apart; any other joins them."""
-    series = Series.parse(name)
+    series = ShardNames.parse(name)
     if not series:
         return Place(chosen, [name])
-    if series.length != len(model.parts) or chosen != model.view.format:
-        message = f"{name} is the name of one of {series.length} parts, and the model has {len(model.parts)}"
+    if series.length != len(model.shards) or chosen != model.view.format:
+        message = f"{name} is the name of one of {series.length} parts, and the model has {len(model.shards)}"
         raise LorabakeError("invalid_argument", f"{message} in {model.view.format}. Leave the numbers out.")
     return Place(chosen, series.names())
 

@@ -1,24 +1,35 @@
-"""The files that a model's plan comes to: weights with their headers, and what lies beside them."""
+"""Carrying a plan out in files: weights with their headers, and what lies beside them."""
 
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+from lorabake import _core
+from lorabake._base.files import allow_open_files, pieces
+from lorabake._base.remedies import Message
+from lorabake._base.reports import Report
+from lorabake._base.stamps import Stamps
 from lorabake._base.text import first_of
-from lorabake._merge.tensor_types import FLOATS
+from lorabake._merge.plan import Measured, Plan
+from lorabake._merge.report import Summary, build_report
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
+from lorabake._models.files import OpenedModel, Shard
+from lorabake._models.pipeline import other_files
+from lorabake._models.view import TensorKey
 from lorabake._output import provenance
+from lorabake._output.destination import Destination
 from lorabake._output.headers import Framing, MetadataEdits, frame_gguf, frame_safetensors
+from lorabake._output.writing import SafeOutput, created
 
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 # GGUF readers insist that these are numbers.
 _NUMERIC_KEYS = ("general.alignment", "general.file_type", "general.quantization_version", *_SPLIT_KEYS)
 # A hash of the base's tensors, by which model managers would take the output for the base.
 _STALE_KEYS = ("modelspec.hash_sha256",)
-_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class WeightsFile(NamedTuple):
@@ -27,98 +38,182 @@ class WeightsFile(NamedTuple):
     tensors: Sequence[PlannedTensor]
 
 
-@dataclass
-class Outputs:
-    """Names are relative to the destination's root."""
+class FileOutput:
+    """The files that a plan comes to. Making one refuses a destination that cannot take them; only `write` writes.
 
-    weights: list[WeightsFile] = field(default_factory=list)
-    side_files: dict[str, Path | bytes] = field(default_factory=dict)  # each one's source, or its contents
+    Args:
+        stamps: Of the adapters' files, taken before they were opened.
+    """
 
-    @property
-    def names(self) -> list[str]:
-        return [*(file.name for file in self.weights), *self.side_files]
+    def __init__(self, plan: Plan, models: Mapping[str, OpenedModel], destination: Destination, stamps: Stamps) -> None:
+        self._plan, self._models, self._destination, self._stamps = plan, models, destination, stamps
+        self._provenance = provenance.Provenance(plan.bound, plan.options.rounding)
+        self._warnings: list[Message] = []
+        self._weights: list[WeightsFile] = []
+        self._side_files: dict[str, Path | bytes] = {}  # each one's source or contents, by its name in the output
+        for model in plan.models:
+            self._warnings += self._provenance.repeats(model.view)
+            weights = self._weights_files(model)
+            self._weights += weights
+            if (prefix := destination.places[model.role].folder) is not None:
+                self._add_side_files(model, weights, prefix)
+        if pipeline := next(iter(models.values())).pipeline:
+            rest = other_files(pipeline, [model.path for model in models.values()])
+            self._side_files |= {name: pipeline / name for name in rest}
+        sides = self._side_files.values()
+        self._side_size = sum(len(side) if isinstance(side, bytes) else side.stat().st_size for side in sides)
+        self._size = sum(file.framing.size for file in self._weights) + self._side_size
+        stamps.take(self._opened_again())
+        names = [*(file.name for file in self._weights), *self._side_files]
+        overwrite = plan.options.overwrite
+        self._output = SafeOutput(destination, names, self._size, self._inputs(), overwrite, provenance.is_output)
+        self._output.check()
 
-    @property
-    def side_size(self) -> int:
-        return sum(len(side) if isinstance(side, bytes) else side.stat().st_size for side in self.side_files.values())
+    def write(self) -> Measured:
+        with self._output.staged() as root:
+            self._plan.raise_scales()
+            measured = self._write_weights(root)
+            self._write_side_files(root)
+            self._stamps.check(self._opened_again())
+        return measured
 
-    @property
-    def size(self) -> int:
-        return sum(file.framing.size for file in self.weights) + self.side_size
+    def report(self, measured: Measured | None, started: float) -> Report:
+        models = list(self._models.values())
+        bytes_in = sum(model.size for model in models)
+        summary = Summary(self._destination.path, models[0].title, bytes_in, self._size, self._warnings)
+        tensors = ((file.name, tensor) for file in self._weights for tensor in file.tensors)
+        return build_report(self._plan, measured, summary, tensors, started)
+
+    def _weights_files(self, model: ModelPlan) -> list[WeightsFile]:
+        """With the provenance as it stands, whose length is final before its hashes are."""
+        shards, names = self._models[model.role].shards, self._destination.places[model.role].weights
+        is_joined = len(names) < len(shards)
+        groups: list[list[PlannedTensor]] = [[] for _ in names]
+        for tensor in model.tensors.values():
+            groups[0 if is_joined else tensor.shard].append(tensor)
+        edits = {**model.metadata, **dict.fromkeys(_STALE_KEYS), provenance.KEY: self._provenance.text(model.view)}
+        files = []
+        for number, (name, tensors) in enumerate(zip(names, groups, strict=True)):
+            if model.format == "gguf":
+                header = _gguf_header(model, shards, number, len(names) > 1, tensors, edits)
+            else:
+                header = _safetensors_header(model, shards[number], tensors, edits)
+            files.append(WeightsFile(name, header, tensors))
+        return files
+
+    def _add_side_files(self, model: ModelPlan, weights: Sequence[WeightsFile], prefix: str) -> None:
+        base = self._models[model.role]
+        carried, left = base.side_files()
+        if left:
+            self._warnings.append(
+                f"Left out of the output, as other copies of the weights or no part of the model: {first_of(left)}."
+            )
+        sides: dict[str, Path | bytes | dict[str, Any] | None] = {name: base.path / name for name in carried}
+        if model.config != model.view.config:
+            sides["config.json"] = model.config
+        if base.index:
+            weight_map = {tensor.name: file.name.removeprefix(prefix) for file in weights for tensor in file.tensors}
+            sides[base.index.path.name] = _index(base.index.document, weight_map, model)
+        for name, side in (sides | model.side_files).items():
+            if isinstance(side, dict):
+                self._side_files[prefix + name] = f"{json.dumps(side, indent=2)}\n".encode()
+            elif side is not None:
+                self._side_files[prefix + name] = side
+
+    def _inputs(self) -> list[Path]:
+        """All that the output must not replace."""
+        models, options = self._models.values(), self._plan.options
+        given = (options.imatrix, options.name_map, options.tokenizer_from)
+        return [
+            *(Path(option) for option in given if isinstance(option, str | os.PathLike)),
+            *(path for model in models for path in (model.path, model.pipeline) if path),
+            *(shard.path for model in models for shard in model.shards),
+            *(model.path / "config.json" for model in models),
+            *(model.index.path for model in models if model.index),
+            *(adapter.opened.path for adapter in self._plan.bound.adapters),
+            *self._opened_again(),
+        ]
+
+    def _opened_again(self) -> list[Path]:
+        """The inputs that `write` reads by name, to hash or to copy them."""
+        return [
+            *(path for adapter in self._plan.bound.adapters for path in adapter.opened.files),
+            *(side for side in self._side_files.values() if isinstance(side, Path)),
+        ]
+
+    def _write_weights(self, root: Path) -> Measured:
+        allow_open_files(len(self._weights))
+        with ExitStack() as stack:
+            opened = {file.name: stack.enter_context(created(root / file.name)) for file in self._weights}
+            tasks: dict[TensorKey, _core.Task] = {}
+            for file in self._weights:
+                tasks |= _prepare(opened[file.name], file, str(self._destination.root / file.name))
+            with self._provenance.hashing():
+                measured = self._plan.run(tasks, self._plan.options.progress_of("merging"))
+            # Headers come last: they hold the hashes, and without one a leftover cannot pass for a model.
+            for model in self._plan.models:
+                for file in self._weights_files(model):
+                    opened[file.name].seek(0)
+                    opened[file.name].write(file.framing.header)
+        return measured
+
+    def _write_side_files(self, root: Path) -> None:
+        done, progress = 0, self._plan.options.progress_of("copying")
+        for name, side in self._side_files.items():
+            with created(root / name) as file:
+                for piece in [side] if isinstance(side, bytes) else pieces(side):
+                    done += file.write(piece)
+                    if progress:
+                        progress(name, done, self._side_size)
 
 
-def add_outputs(outputs: Outputs, plan: ModelPlan, record: str) -> None:
-    weights = weights_files(plan, record)
-    outputs.weights += weights
-    if (prefix := plan.place.folder) is not None:
-        outputs.side_files |= {prefix + name: side for name, side in _side_files(plan, weights, prefix).items()}
+def _prepare(file: BinaryIO, weights: WeightsFile, label: str) -> dict[TensorKey, _core.Task]:
+    """Sizes the file, writes the tensors that are given outright, and returns the core's tasks for the others."""
+    file.truncate(weights.framing.size)
+    sink, tasks = _core.Sink.file(file.fileno(), label), {}
+    for tensor in weights.tensors:
+        offset = weights.framing.offsets[tensor.name]
+        if tensor.content is None:
+            tasks[tensor.key] = tensor.task(sink, offset)
+        else:
+            file.seek(offset)
+            file.write(tensor.content)
+    file.flush()
+    return tasks
 
 
-def weights_files(plan: ModelPlan, record: str) -> list[WeightsFile]:
-    is_joined = len(plan.place.weights) < len(plan.model.parts)
-    groups: list[list[PlannedTensor]] = [[] for _ in plan.place.weights]
-    for tensor in plan.tensors.values():
-        groups[0 if is_joined else tensor.part].append(tensor)
-    edits = {**plan.metadata, **dict.fromkeys(_STALE_KEYS), provenance.KEY: record}
-    frame = _frame_gguf if plan.place.format == "gguf" else _frame_safetensors
-    named = enumerate(zip(plan.place.weights, groups, strict=True))
-    return [WeightsFile(name, frame(plan, number, tensors, edits), tensors) for number, (name, tensors) in named]
-
-
-def json_bytes(document: Mapping[str, Any]) -> bytes:
-    return (json.dumps(document, indent=2) + "\n").encode()
-
-
-def _frame_safetensors(plan: ModelPlan, number: int, tensors: Sequence[PlannedTensor], edits: MetadataEdits) -> Framing:
-    own = plan.model.parts[number].header.metadata
+def _safetensors_header(
+    model: ModelPlan, shard: Shard, tensors: Sequence[PlannedTensor], edits: MetadataEdits
+) -> Framing:
+    own = shard.header.metadata
     # transformers accepts a file with no metadata, and one whose metadata names the framework.
-    marked = {"format": "pt"} if plan.is_converted or not own else {}
+    marked = {"format": "pt"} if model.is_converted or not own else {}
     metadata = {key: value for key, value in {**marked, **own, **edits}.items() if isinstance(value, str)}
     return frame_safetensors(tensors, metadata)
 
 
-def _frame_gguf(plan: ModelPlan, number: int, tensors: Sequence[PlannedTensor], edits: MetadataEdits) -> Framing:
-    part = plan.model.parts[number]
-    if plan.is_converted:
-        carried = {key: value for key, value in part.header.metadata.items() if key and key not in _NUMERIC_KEYS}
+def _gguf_header(
+    model: ModelPlan,
+    shards: Sequence[Shard],
+    number: int,
+    is_split: bool,
+    tensors: Sequence[PlannedTensor],
+    edits: MetadataEdits,
+) -> Framing:
+    shard = shards[number]
+    if model.is_converted:
+        carried = {key: value for key, value in shard.header.metadata.items() if key and key not in _NUMERIC_KEYS}
         return frame_gguf(tensors, None, {**carried, **edits})
-    own = dict(edits) if number == 0 else {}  # only the first part has the model's metadata
-    if len(plan.place.weights) > 1:
-        return frame_gguf(tensors, part, own, split_tensors=len(plan.tensors))
-    return frame_gguf(tensors, part, own | dict.fromkeys(_SPLIT_KEYS if plan.model.parts[1:] else ()))
-
-
-def _side_files(plan: ModelPlan, weights: Sequence[WeightsFile], prefix: str) -> dict[str, Path | bytes]:
-    model = plan.model
-    carried, left = model.side_files()
-    if left:
-        plan.warnings.append(
-            f"Left out of the output, as other copies of the weights or no part of the model: {first_of(left)}."
-        )
-    sides: dict[str, Path | bytes | None] = {name: model.path / name for name in carried}
-    _record_dtype(plan)
-    if plan.config != model.view.config:
-        sides["config.json"] = json_bytes(plan.config)
-    if model.index:
-        weight_map = {tensor.name: file.name.removeprefix(prefix) for file in weights for tensor in file.tensors}
-        sides[model.index.path.name] = json_bytes(_index(model.index.document, weight_map, plan))
-    return {name: side for name, side in (sides | plan.side_files).items() if side is not None}
+    own = dict(edits) if number == 0 else {}  # only the first shard has the model's metadata
+    if is_split:
+        return frame_gguf(tensors, shard, own, split_tensors=len(model.tensors))
+    return frame_gguf(tensors, shard, own | dict.fromkeys(_SPLIT_KEYS if shards[1:] else ()))
 
 
 def _index(original: Mapping[str, Any], weight_map: Mapping[str, str], plan: ModelPlan) -> dict[str, Any]:
     metadata = dict(original["metadata"]) if isinstance(original.get("metadata"), dict) else {}
     metadata["total_size"] = sum(tensor.nbytes for tensor in plan.tensors.values())
     if isinstance(metadata.get("total_parameters"), int):
-        before = sum(math.prod(tensor.shape) for tensor in plan.model.view.tensors.values())
+        before = sum(math.prod(tensor.shape) for tensor in plan.view.tensors.values())
         metadata["total_parameters"] += sum(math.prod(tensor.shape) for tensor in plan.tensors.values()) - before
     return {**original, "metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
-
-
-def _record_dtype(plan: ModelPlan) -> None:
-    """transformers casts to the config's type on loading, which would round a widened merge away again."""
-    floats = [tensor for tensor in plan.tensors.values() if tensor.type in FLOATS]
-    if any(tensor.is_retyped for tensor in floats):
-        written = {tensor.type for tensor in floats if tensor.is_retyped or tensor.is_touched}
-        name = _DTYPE_NAMES[written.pop() if len(written) == 1 else "F32"]  # F16 and BF16 do not hold each other
-        for section in plan.config_sections():
-            section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})

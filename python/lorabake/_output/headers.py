@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from lorabake._base.dtypes import byte_count, type_table
-from lorabake._models.files import Part
+from lorabake._models.files import Shard
 
 # A GGUF key's new value: a string, a u32, a list of strings, or None to drop the key.
 MetadataEdits: TypeAlias = Mapping[str, str | int | list[str] | None]
@@ -44,7 +44,7 @@ def frame_safetensors(entries: Sequence[Entry], metadata: Mapping[str, str]) -> 
 
 
 def frame_gguf(
-    entries: Sequence[Entry], original: Part | None, edits: MetadataEdits, split_tensors: int | None = None
+    entries: Sequence[Entry], original: Shard | None, edits: MetadataEdits, split_tensors: int | None = None
 ) -> Framing:
     """The original's key-value records byte for byte and in their order, but for `edits`; then the tensor records."""
     alignment = original.header.alignment if original else _DEFAULT_ALIGNMENT

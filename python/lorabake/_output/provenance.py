@@ -17,7 +17,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.files import pieces
 from lorabake._base.json_files import parse_json
 from lorabake._merge.bind import Bound, BoundAdapter
-from lorabake._models.files import read_part
+from lorabake._models.files import read_shard
 from lorabake._models.view import ModelView
 
 KEY = "lorabake.merged"
@@ -41,7 +41,7 @@ def recorded(view: ModelView) -> list[dict[str, Any]]:
 
 def is_output(path: Path) -> bool:
     try:
-        return path.is_file() and KEY in read_part(path).header.metadata
+        return path.is_file() and KEY in read_shard(path).header.metadata
     except LorabakeError:
         return False
 

@@ -2,22 +2,25 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from lorabake import _core
-from lorabake._base.adapter import Adapters, adapter_list
+from lorabake._base.adapter import Adapter, Adapters, adapter_list
 from lorabake._base.dtypes import fits_rows, is_decodable, most_noise
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
 from lorabake._base.names import DENOISER_PREFIX
-from lorabake._base.reports import Progress, TensorReport, Verification
+from lorabake._base.reports import Progress, ProgressCallback, TensorReport, Verification
 from lorabake._base.text import first_of
-from lorabake._merge.bases import open_bases, thread_count
+from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import Bound, NameMap, bind
-from lorabake._merge.report import ProgressCallback, adapter_reports, affected_tensors, stage_callback, verdict
+from lorabake._merge.options import Options
+from lorabake._merge.report import adapter_reports
 from lorabake._merge.scales import Scales
+from lorabake._merge.verdict import affected_tensors, verdict
 from lorabake._models.files import Models, OpenedModel
 from lorabake._output.destination import open_counterparts
 
@@ -92,24 +95,31 @@ def verify(
     A lost or doubled adapter, or a tensor that is missing or should not have changed, is a problem in the result,
     not an exception.
     """
+    options = Options(
+        front_end="files", threads=threads, name_map=name_map, skip_unmatched=skip_unmatched, progress=progress
+    )
+    return verify_files(model, adapter_list(adapter, strength), merged, options)
+
+
+def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, options: Options) -> Verification:
+    """`verify` behind its arguments, which the command calls too."""
     started = time.perf_counter()
-    adapters, workers = adapter_list(adapter, strength), thread_count(threads)
-    models = open_bases(model, adapters)
+    models = open_bases(model)
     with os_errors("read the files to compare"):
         results = open_counterparts(models, merged)
-        bound = bind([opened.view for opened in models.values()], adapters, name_map, skip_unmatched)
+        bound = bind([opened.view for opened in models.values()], adapters, options.name_map, options.skip_unmatched)
     found = Comparison()
     for role, base in models.items():
-        _compare(found, bound, base, results[role], progress)
+        _compare(found, bound, base, results[role], options.progress)
     _find_new_modules(found, bound, next(iter(results.values())))
     tasks = [pair.task() for pair in found.touched + found.retyped]
-    result = bound.model.run(tasks, threads=workers, progress=stage_callback(progress, "verifying"))
+    result = bound.model.run(tasks, threads=options.thread_count, progress=options.progress_of("verifying"))
     measured = result.tensors[: len(found.touched)]
     converted: list[str] = []
     for pair, tensor in zip(found.retyped, result.tensors[len(found.touched) :], strict=True):
         (converted if _is_converted(pair, tensor) else found.altered).append(pair.name)
     for pair, tensor in zip(found.touched, measured, strict=True):
-        if _is_damaged(bound, pair, tensor, workers):
+        if _is_damaged(bound, pair, tensor, options.thread_count):
             found.altered.append(pair.name)
     problems, doubts = _judge(bound, found, result)
     return Verification(
@@ -122,7 +132,7 @@ def verify(
         altered=found.altered,
         missing=found.missing,
         unmatched=bound.unmatched,
-        warnings=[*map(str, bound.warnings), *doubts],
+        warnings=options.worded([*bound.warnings, *doubts]),
         seconds=time.perf_counter() - started,
     )
 

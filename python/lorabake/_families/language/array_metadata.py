@@ -14,14 +14,6 @@ from lorabake._models.view import ModelView
 _TOWER_PREFIXES = ("v.", "a.")
 
 
-def plain(given: Any, what: str) -> dict[str, Any]:
-    """A dict of Python's own values, from a mapping or from a transformers config."""
-    values = given.to_dict() if hasattr(given, "to_dict") else given
-    if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
-        raise LorabakeError("invalid_argument", f"The {what} must be a dict with names as keys, not {given!r:.60}.")
-    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}
-
-
 def completed(view: ModelView) -> ModelView:
     """The view of some arrays, with the format "gguf" if they come with an architecture or their config implies one.
 

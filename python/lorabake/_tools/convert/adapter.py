@@ -51,7 +51,7 @@ def convert_adapter(
     skip_unmatched: bool = False,
     overwrite: bool = False,
 ) -> Conversion:
-    models = [] if model is None else list(open_bases(model, adapters).values())
+    models = [] if model is None else list(open_bases(model).values())
     suffix = output_path(output, "adapter.gguf").suffix.lower()
     with os_errors("read the adapter"):
         if suffix == ".gguf":

@@ -28,7 +28,7 @@ class LayoutFile:
 
 
 def write_layout(model: Models, output: str | None, name_map: NameMap, overwrite: bool) -> LayoutFile:
-    models = list(open_bases(model, ()).values())
+    models = list(open_bases(model).values())
     layout = _refusing_ties(_families.build_layout([opened.view for opened in models], name_map))
     content = layout.to_json().encode()
     path = output_path(output, f"{models[0].name}.layout.json")

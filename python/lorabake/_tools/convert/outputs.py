@@ -22,7 +22,7 @@ def input_files(models: Iterable[OpenedModel], name_map: NameMap) -> list[Path]:
     """What an output must never replace."""
     paths = [Path(name_map)] if isinstance(name_map, str | os.PathLike) else []
     for model in models:
-        paths += [part.path for part in model.parts]
+        paths += [shard.path for shard in model.shards]
         paths += [model.path / "config.json", *([model.index.path] if model.index else [])]
     return paths
 

@@ -41,7 +41,7 @@ class Fit:
 def try_on(adapter: OpenedAdapter, model: Models, name_map: NameMap) -> tuple[Fit, ResolvedAdapter | None, list[str]]:
     """Also gives the adapter as it is resolved for this model, and the warnings that a merge would have."""
     request = Adapter(adapter.files[0])
-    models = list(open_bases(model, [request]).values())
+    models = list(open_bases(model).values())
     views, name = [opened.view for opened in models], models[0].title
     if [view.role for view in views] == [HIGH_NOISE_ROLE]:
         request = Adapter(request.source, role=HIGH_NOISE_ROLE)

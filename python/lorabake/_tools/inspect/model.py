@@ -50,7 +50,7 @@ def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
     models = list(open_models(path).values())
     tensors = [tensor for model in models for tensor in model.view.tensors.values()]
     try:
-        layout = _families.build_layout([model.view for model in open_bases(path, ()).values()], name_map)
+        layout = _families.build_layout([model.view for model in open_bases(path).values()], name_map)
         warnings = list(map(str, layout.warnings))
     except LorabakeError as refusal:
         layout, warnings = None, [refusal.message]
@@ -63,7 +63,7 @@ def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
         name=models[0].title,
         path=str(path),
         format="GGUF" if models[0].view.format == "gguf" else models[0].view.format,
-        files=sum(len(model.parts) for model in models),
+        files=sum(len(model.shards) for model in models),
         bytes=sum(model.size for model in models),
         family=layout.family if layout else None,
         components=list(dict.fromkeys(part.name for part in (layout.components if layout else ()) if part.targets)),
