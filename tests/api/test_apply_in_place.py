@@ -77,8 +77,11 @@ def test_the_report_is_that_of_the_file_route(tmp_path, rounding):
     adapters = [up_adapter(tmp_path / "first")[0], Adapter(up_adapter(tmp_path / "second", seed=1)[0], -0.5)]
     report, written = assert_same_as_file(llama_gguf(tmp_path / "base.gguf"), adapters, rounding=rounding)
     assert report.tensors == [replace(tensor, file="model") for tensor in written.tensors]
-    for field in ("adapters", "warnings", "family", "model_name", "rounding"):
+    for field in ("adapters", "family", "model_name", "rounding"):
         assert getattr(report, field) == getattr(written, field)
+    assert [
+        text.replace("merge into a file with apply_lora and", "use") for text in report.warnings
+    ] == written.warnings
     assert bool(report.warnings) == (rounding == "nearest")
     assert json.loads(json.dumps(report.to_dict()))["output"] is None
 

@@ -154,7 +154,7 @@ def test_lost_adapter_warns_with_the_remedy_beside_a_heavy_one(tmp_path):
     report = apply_lora(base, [heavy, light], tmp_path / "out.gguf", rounding="nearest")
     assert [entry.verdict for entry in report.adapters] == ["present", "lost"]
     (warning,) = report.warnings
-    assert all(part in warning for part in ("light was largely lost", "--rounding auto", "--merged-type"))
+    assert all(part in warning for part in ("light was largely lost", 'rounding="auto"', "merged_type="))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -179,7 +179,7 @@ def test_truncated_input(tmp_path, base, adapter, victim):
 def test_wrong_shape_names_both_shapes_and_can_be_skipped(tmp_path, base):
     adapter, _ = up_adapter(tmp_path / "style", more=lora_pair(HF_DOWN, WIDTH, 72)[0])
     message = refusal(tmp_path, "shape_mismatch", base, adapter)
-    assert all(part in message for part in ("down_proj", "72", "512", "2 of its 4 keys", "--skip-unmatched"))
+    assert all(part in message for part in ("down_proj", "72", "512", "2 of its 4 keys", "skip_unmatched=True"))
     report = apply_lora(base, adapter, tmp_path / "out.gguf", skip_unmatched=True)
     assert [tensor.name for tensor in report.tensors] == [UP]
     assert [(entry.adapter, HF_DOWN in entry.key) for entry in report.unmatched] == [("style", True)] * 2
@@ -236,13 +236,13 @@ def test_flux_adapter_that_fits_hunyuan_video_warns(tmp_path, last_block, compla
     assert sum("Flux.1" in warning for warning in warnings) == complaints
 
 
-def test_absent_component_warns_with_its_flag_unless_it_is_all_there_is(tmp_path):
+def test_absent_component_warns_with_its_role_unless_it_is_all_there_is(tmp_path):
     base = write_gguf(tmp_path / "flux.gguf", {"double_blocks.0.img_attn.proj.weight": normal(0, 32, 32)}, "flux")
     encoder = lora_pair("lora_te1_text_model_encoder_layers_0_mlp_fc1", 16, 8)[0]
     both = write_safetensors(
         tmp_path / "a.sft", encoder | lora_pair("lora_unet_double_blocks_0_img_attn_proj", 32, 32)[0]
     )
-    assert any("--clip_l" in warning for warning in apply_lora(base, both, tmp_path / "merged.gguf").warnings)
+    assert any('role "clip_l"' in warning for warning in apply_lora(base, both, tmp_path / "merged.gguf").warnings)
     assert "--clip_l" in refusal(tmp_path, "wrong_model", base, write_safetensors(tmp_path / "b.sft", encoder))
 
 

@@ -109,7 +109,7 @@ def test_a_lost_change_is_reported_with_a_wider_type(bench):
     error = np.linalg.norm(bench.merged["x.weight"].values - base - change) / np.linalg.norm(base)
     assert reported.kept == pytest.approx(bench.kept("x.weight", change), abs=0.05)
     assert reported.noise == pytest.approx(error, rel=0.1)
-    assert "--merged-type" in bench.report.warnings[0]
+    assert 'merged_type="f16"' in bench.report.warnings[0]
 
 
 def test_a_light_peft_adapter_survives_four_bits(bench):

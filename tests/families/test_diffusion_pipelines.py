@@ -135,16 +135,14 @@ def test_separate_encoder_takes_the_place_of_the_checkpoints(tmp_path):
     assert any("both hold a CLIP-L" in warning for warning in report.warnings)
 
 
-@pytest.mark.parametrize(
-    ("module", "flag"), [(("lora_te1_", CLIP_KEY), "--clip_l"), (("lora_te2_", T5_KEY), "--t5xxl")]
-)
-def test_keys_for_a_missing_encoder_warn_and_name_its_flag(tmp_path, module, flag):
+@pytest.mark.parametrize(("module", "role"), [(("lora_te1_", CLIP_KEY), "clip_l"), (("lora_te2_", T5_KEY), "t5xxl")])
+def test_keys_for_a_missing_encoder_warn_and_name_its_role(tmp_path, module, role):
     base = random_weights(FLUX_LAYER)
 
     report, merged = merge(tmp_path, base, FLUX_PAIR | pair_for(*module)[0])
 
     assert_changed_by(merged, base, {"double_blocks.0.img_attn.proj.weight": FLUX_CHANGE})
-    assert [flag in warning for warning in report.warnings] == [True]
+    assert [f'role "{role}"' in warning for warning in report.warnings] == [True]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +171,7 @@ def test_lone_clip_is_told_by_its_width(tmp_path, width, prefix):
     report, merged = merge(tmp_path, base, FLUX_PAIR | pairs["lora_te1_"][0] | pairs["lora_te2_"][0])
 
     assert_changed_by(merged, base, {f"{CLIP_KEY}.weight": pairs[prefix][1]})
-    assert any("--diffusion-model" in warning for warning in report.warnings)
+    assert any('role "diffusion_model"' in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize("architecture", ["t5encoder", "t5"])

@@ -34,7 +34,7 @@ def test_the_model_alone_warns_of_the_tower(tmp_path, gemma3):
     model, _, adapter, (text, _) = gemma3
     report = lorabake.apply_lora(model, adapter, tmp_path / "out.gguf")
     assert_changes(model, tmp_path / "out.gguf", {"blk.0.attn_q.weight": text})
-    assert any("--mmproj" in warning for warning in report.warnings)
+    assert any('role "mmproj"' in warning for warning in report.warnings)
 
 
 def test_the_tower_alone_warns_of_the_model(tmp_path, gemma3):

@@ -94,7 +94,7 @@ def test_vocabulary_grows_on_both_sides_or_not_at_all(tmp_path, stated):
         np.testing.assert_allclose(read_tensors(report.output / "model.safetensors")[name].values, table, atol=1e-8)
     config = read_json(report.output / "config.json")
     assert (config["vocab_size"], config["tie_word_embeddings"]) == (VOCABULARY + 2, False)
-    assert any("--tokenizer-from" in warning for warning in report.warnings)
+    assert any("tokenizer_from=" in warning for warning in report.warnings)
     one_side = write_peft(tmp_path / "one", {EMBEDDING: tables[EMBEDDING]}, modules_to_save=["embed_tokens"])
     assert HEAD in refusal(tmp_path, "unsupported", base, one_side, "out")
 
@@ -135,7 +135,7 @@ def test_gguf_warns_of_another_chat_format_and_takes_it_on_request(tmp_path):
     base = llama_gguf(tmp_path / "base.gguf", **{"tokenizer.chat_template.rag": "{{ old }}"})
     adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], {"content": "<turn>"}, "{{ tuned }}")
     (warning,) = apply_lora(base, adapter, tmp_path / "plain.gguf").warnings
-    assert all(part in warning for part in ("chat template", "<turn>", "<end>", "--tokenizer-from"))
+    assert all(part in warning for part in ("chat template", "<turn>", "<end>", "tokenizer_from="))
     assert gguf_metadata(tmp_path / "plain.gguf")["tokenizer.chat_template"] == "{{ base }}"
 
     report = apply_lora(base, adapter, tmp_path / "out.gguf", tokenizer_from=adapter)
@@ -174,7 +174,7 @@ def test_folder_takes_the_whole_tokenizer_and_stops_at_its_end_token(tmp_path):
     (base / "generation_config.json").write_text('{"eos_token_id": 10, "top_k": 5}')
     adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<turn>", chat_template="{{ tuned }}")
     (adapter / "tokenizer.json").write_text('{"added_tokens": []}')
-    assert "--tokenizer-from" in apply_lora(base, adapter, tmp_path / "out", dry_run=True).warnings[0]
+    assert "tokenizer_from=" in apply_lora(base, adapter, tmp_path / "out", dry_run=True).warnings[0]
 
     output = apply_lora(base, adapter, tmp_path / "out", tokenizer_from=adapter).output
     assert (output / "chat_template.jinja").read_text() == "{{ tuned }}"

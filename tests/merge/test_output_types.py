@@ -178,7 +178,7 @@ def test_widened_folder_says_so_in_its_config_and_index(tmp_path, adapter):
 def test_coarse_type_is_refused_with_a_merged_type_that_works(tmp_path, type_name):
     base, (adapter, change) = llama_gguf(tmp_path / "base.gguf", type_name, "Q8_0"), up_adapter(tmp_path / "style")
     message = refusal(tmp_path, "adapter_lost", base, adapter)
-    wider, cost = re.search(r"--merged-type (\w+), which adds ([\d.]+) MB", message).groups()
+    cost, wider = re.search(r'which adds ([\d.]+) MB.*merged_type="(\w+)"', message).groups()
     output = apply_lora(base, adapter, tmp_path / "out.gguf", merged_type=wider).output
     assert (output.stat().st_size - base.stat().st_size) / 1e6 == pytest.approx(float(cost), abs=0.006)
     assert kept(read_tensors(base)[UP].values, read_tensors(output)[UP].values, change) == pytest.approx(1, abs=0.2)
@@ -240,4 +240,4 @@ def test_file_that_is_no_importance_matrix(tmp_path, adapter, content):
 
 def test_type_that_needs_an_importance_matrix(tmp_path, adapter):
     base = llama_gguf(tmp_path / "base.gguf", "F16")
-    assert "--imatrix" in refusal(tmp_path, "unsupported", base, adapter, type="iq2_xxs")
+    assert "imatrix=" in refusal(tmp_path, "unsupported", base, adapter, type="iq2_xxs")

@@ -106,7 +106,7 @@ def test_widening_writes_real_values_and_drops_the_scaling(tmp_path, name, optio
 
 def test_widening_only_some_scaled_weights_is_refused(tmp_path):
     base, (adapter, _) = checkpoint(tmp_path, "ComfyUI, older"), flux_adapter(tmp_path, 0.05)
-    assert "--type bf16" in refusal(tmp_path, "unsupported", base, adapter, "out.safetensors", merged_type="bf16")
+    assert 'type="bf16"' in refusal(tmp_path, "unsupported", base, adapter, "out.safetensors", merged_type="bf16")
 
 
 def test_blocks_of_the_config_may_be_cut_short(tmp_path):

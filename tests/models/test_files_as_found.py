@@ -110,7 +110,9 @@ def test_an_unfinished_shard(tmp_path, adapter):
 def test_model_and_adapter_swapped(tmp_path, model, adapter):
     files = [write_safetensors(tmp_path / "a.safetensors", PAIR), write_torch(tmp_path / "a.pt", PAIR)]
     for given in (adapter, adapter / "adapter_model.safetensors", *files):
-        assert f"-m {model} --lora {given}" in refusal(tmp_path, "invalid_file", given, model)
+        assert f"{given} is an adapter, not a model. If model and adapter were swapped" in refusal(
+            tmp_path, "invalid_file", given, model
+        )
 
 
 def test_a_trainers_folder_as_the_model_names_its_last_checkpoint(tmp_path, adapter):

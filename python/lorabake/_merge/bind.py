@@ -162,7 +162,7 @@ def _adapter_warnings(
     return [
         *bound.resolved.warnings,
         *(sentence(f"{adapter.name}: {warning}") for warning in binding.warnings),
-        *left_out_warnings(adapter, binding),
+        *left_out_warnings(adapter, binding, layout),
         *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
         *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
         *_idle_rule_warnings(bound.request, views, layout),

@@ -11,7 +11,7 @@ from lorabake._base.text import counted, sentence
 from lorabake._families.diffusion import mixups
 from lorabake._families.language.ties import VOCABULARY_SIZED
 from lorabake._families.layout import Layout
-from lorabake._models.view import ModelView
+from lorabake._models.view import ROLES, ModelView
 
 _SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
 _REMEDIES = {
@@ -37,7 +37,7 @@ def check_fit(
         return
     model = " and ".join(view.label for view in views)
     if not unmatched:
-        raise _nothing_applies(request, adapter, binding, model)
+        raise _nothing_applies(request, adapter, binding, layout, model)
     first = min(unmatched, key=lambda entry: entry.code == "unmatched_keys")  # a known cause says more
     is_foreign = first.code in _SIGNS_OF_ANOTHER_MODEL and mixups.is_for_another_family(adapter.shapes, layout)
     # Sibling families share most of their modules, and the user may skip the rest. A few shared names are chance.
@@ -65,12 +65,12 @@ def check_fit(
     raise LorabakeError("wrong_model", prefixed(problem, advice))
 
 
-def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[Message]:
+def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding, layout: Layout) -> list[Message]:
     """Of keys for a component that no model holds, and of unmatched keys that were skipped."""
     warnings: list[Message] = []
     for component, flag, count in binding.absent:
         problem = f"{adapter.name}: left out {counted(count, 'key')} for {component}, which no given file holds"
-        warnings.append(advise(problem, _give_model(flag)))
+        warnings.append(advise(problem, _give_model(flag, layout)))
     if binding.unmatched:
         first = binding.unmatched[0]
         skipped = counted(len(binding.unmatched), "key")
@@ -98,17 +98,20 @@ def _vocabulary_advice(key: str, adapter: OpenedAdapter, model: ModelTargets) ->
     )
 
 
-def _nothing_applies(request: Adapter, adapter: OpenedAdapter, binding: _core.Binding, model: str) -> LorabakeError:
+def _nothing_applies(
+    request: Adapter, adapter: OpenedAdapter, binding: _core.Binding, layout: Layout, model: str
+) -> LorabakeError:
     if binding.absent:
         component, flag, _ = binding.absent[0]
         problem = f"{adapter.path} changes only {component}, which {model} does not hold"
-        return LorabakeError("wrong_model", advise(problem, _give_model(flag)))
+        return LorabakeError("wrong_model", advise(problem, _give_model(flag, layout)))
     if binding.excluded_keys:
         problem = f"{adapter.path} has nothing for the role {request.role!r}, to which it is confined"
         return LorabakeError("wrong_model", f"{problem}. Name another role, or none.")
     return LorabakeError("invalid_file", f"{adapter.path} holds nothing that changes a model's weights.")
 
 
-def _give_model(absent_flag: str) -> Remedy:
-    """A layout names an absent component by the flag of its role."""
-    return Remedy("give_model", absent_flag.removeprefix("--").replace("-", "_"))
+def _give_model(absent_flag: str, layout: Layout) -> Remedy | str:
+    """How to supply the component that the layout marks with this flag."""
+    role = next(component.role for component in layout.components if component.absent_flag == absent_flag)
+    return Remedy("give_model", role) if role in ROLES else "merge into an all-in-one checkpoint that holds it"
