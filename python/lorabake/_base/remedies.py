@@ -15,7 +15,7 @@ class Wording(NamedTuple):
 
     command: str
     files: str
-    arrays: str | None = None  # if it differs from `files`
+    arrays: str | None = None  # None: as for files. Empty: there is no such remedy for arrays.
 
 
 _TO_A_FILE = "merge into a file with apply_lora"
@@ -29,7 +29,7 @@ WORDINGS = {
         "load the model in a wider type",
     ),
     "type": Wording("use --type {}", 'use type="{}"', f'{_TO_A_FILE} and type="{{}}"'),
-    "type_rules": Wording("mix types with --tensor-type-rules", "mix types with tensor_type_rules="),
+    "type_rules": Wording("mix types with --tensor-type-rules", "mix types with tensor_type_rules=", ""),
     "auto_rounding": Wording("use --rounding auto", 'use rounding="auto"'),
     "imatrix": Wording("give an importance matrix with --imatrix", "give an importance matrix with imatrix="),
     # Inputs
@@ -64,7 +64,7 @@ WORDINGS = {
     ),
     # Running and writing
     "cpu_backend": Wording("use --backend cpu", 'use backend="cpu"'),
-    "overwrite": Wording("replace it with --force", "replace it with overwrite=True"),
+    "overwrite": Wording("replace it with --force", "replace it with overwrite=True", ""),
 }
 
 
@@ -74,10 +74,10 @@ class Remedy(NamedTuple):
 
     def worded(self, front_end: FrontEnd) -> str:
         wording = WORDINGS[self.code]
-        phrase: str = getattr(wording, front_end) or wording.files
+        phrase: str | None = getattr(wording, front_end)
         # stable-diffusion.cpp, whose flags the command takes, keeps the underscore in its CLIP encoders' alone.
         flag = self.value if self.value.startswith("clip_") else self.value.replace("_", "-")
-        return phrase.format(self.value, flag=flag)
+        return (wording.files if phrase is None else phrase).format(self.value, flag=flag)
 
 
 class Advice(NamedTuple):
@@ -109,5 +109,6 @@ def worded(message: Message, front_end: FrontEnd) -> str:
     if isinstance(message, str):
         return message
     problem = message.problem.removesuffix(".")
-    ways = ", or ".join(way if isinstance(way, str) else way.worded(front_end) for way in message.remedies)
+    phrases = (way if isinstance(way, str) else way.worded(front_end) for way in message.remedies)
+    ways = ", or ".join(filter(None, phrases))
     return f"{problem}. {ways[0].upper()}{ways[1:]}." if ways else f"{problem}."
