@@ -1,11 +1,13 @@
-// The one exception of the core. The bindings and the C API translate it.
+// The one exception of the core, its warnings and their remedies. The bindings and the C API translate them.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace lorabake {
 
@@ -24,8 +26,41 @@ inline constexpr std::string_view kShapeMismatch = "shape_mismatch";
 inline constexpr std::string_view kIncompleteAdapter = "incomplete_adapter";
 inline constexpr std::string_view kNotFinite = "not_finite";
 inline constexpr std::string_view kOverflow = "overflow";
+inline constexpr std::string_view kAdapterLost = "adapter_lost";
+inline constexpr std::string_view kOutputExists = "output_exists";
 inline constexpr std::string_view kOutOfMemory = "out_of_memory";
+inline constexpr std::string_view kCancelled = "cancelled";
 }  // namespace code
+
+// What a user can do about a problem, where the words depend on who called. No message of the core names a flag or an
+// option: python/lorabake/_base/remedies.py and c_api/wording.cpp word these codes. Each comment gives the value.
+namespace remedy {
+inline constexpr std::string_view kLowerStrength = "lower_strength";
+inline constexpr std::string_view kWiderType = "wider_type";
+inline constexpr std::string_view kImatrix = "imatrix";
+inline constexpr std::string_view kCpuBackend = "cpu_backend";
+inline constexpr std::string_view kCheckDriver = "check_driver";
+inline constexpr std::string_view kOverwrite = "overwrite";
+inline constexpr std::string_view kSwapInputs = "swap_inputs";
+inline constexpr std::string_view kSwapWith = "swap_with";        // what was given as the adapter
+inline constexpr std::string_view kGiveConfig = "give_config";    // the name of the adapter's config file
+inline constexpr std::string_view kWriteConfig = "write_config";  // the JSON of a config that gives scale 1
+inline constexpr std::string_view kGiveScale = "give_scale";      // the name of the missing scale tensor
+inline constexpr std::string_view kGiveMetadata = "give_metadata";
+inline constexpr std::string_view kRestoreQkvScale = "restore_qkv_scale";
+// For what only the C library cannot do.
+inline constexpr std::string_view kConvertAdapter = "convert_adapter";
+inline constexpr std::string_view kGiveLayout = "give_layout";
+inline constexpr std::string_view kUseCommand = "use_command";
+}  // namespace remedy
+
+struct Remedy {
+  std::string_view code;  // one of the constants above
+  std::string value;
+};
+
+// Alternatives, the best first.
+using Remedies = std::vector<Remedy>;
 
 template <class... Parts>
 std::string text(const Parts&... parts) {
@@ -42,7 +77,17 @@ class Error : public std::runtime_error {
   explicit Error(std::string_view code, const Parts&... parts)
       : std::runtime_error(without_nul(text(parts...))), code_(code) {}
 
+  // The same error with one more remedy.
+  Error with(std::string_view remedy_code, std::string value = {}) const {
+    Remedies extended = remedies();
+    extended.push_back({remedy_code, std::move(value)});
+    Error result = *this;
+    result.remedies_ = std::make_shared<const Remedies>(std::move(extended));
+    return result;
+  }
+
   std::string_view code() const { return code_; }
+  Remedies remedies() const { return remedies_ ? *remedies_ : Remedies(); }
 
  private:
   // A name from a file may hold one, and would end `what()` before the cause.
@@ -52,6 +97,24 @@ class Error : public std::runtime_error {
   }
 
   std::string_view code_;
+  std::shared_ptr<const Remedies> remedies_;  // shared, since copying an exception must not throw
+};
+
+// A doubt that does not stop a merge.
+struct Warning {
+  // The parts are joined into the message.
+  template <class... Parts>
+  explicit Warning(const std::string& subject, const Parts&... parts) : message(text(subject, parts...)) {}
+
+  // The same warning with one more remedy.
+  Warning with(std::string_view remedy_code, std::string value = {}) const {
+    Warning result = *this;
+    result.remedies.push_back({remedy_code, std::move(value)});
+    return result;
+  }
+
+  std::string message;
+  Remedies remedies;
 };
 
 }  // namespace lorabake

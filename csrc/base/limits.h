@@ -1,4 +1,4 @@
-// What a stranger's file may ask of us, so that none can take much time or memory before it is refused.
+// Limits on untrusted files, so that none can take much time or memory before it is refused.
 // Each limit is well above real files. docs/limits.md states them for users.
 #pragma once
 
@@ -50,6 +50,8 @@ inline constexpr Limit kPlacements = {16'384, "placements", code::kInvalidConfig
 inline constexpr Limit kOrderIndices = {4'000'000, "indices in orders", code::kInvalidConfig};
 inline constexpr Limit kLayoutString = {2048, "bytes", code::kInvalidConfig};
 
+// A model's config.json, or a layer's settings in a tensor.
+inline constexpr Limit kConfigFile = {16 << 20, "bytes", code::kInvalidConfig};
 // The PEFT configs in an adapter's header.
 inline constexpr Limit kHeaderConfig = {2 << 20, "bytes", code::kInvalidConfig};
 

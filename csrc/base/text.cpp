@@ -71,6 +71,14 @@ bool is_utf8(std::string_view bytes) {
   return all_characters(bytes, [](std::string_view rest) { return first_character(rest).size; });
 }
 
+std::string lower_case(std::string_view bytes) {
+  std::string result(bytes);
+  for (char& letter : result) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return result;
+}
+
 bool is_printable(std::string_view bytes) { return all_characters(bytes, printable_size); }
 
 std::string printable(std::string_view bytes) {

@@ -1,4 +1,4 @@
-// Text from strangers' files.
+// Checking and escaping text from untrusted files.
 #pragma once
 
 #include <span>
@@ -8,6 +8,8 @@
 namespace lorabake {
 
 bool is_utf8(std::string_view bytes);
+// With its ASCII letters in lower case, whatever the locale.
+std::string lower_case(std::string_view bytes);
 
 // Whether it is UTF-8 with nothing that a terminal would obey: no control code, line break or direction override.
 bool is_printable(std::string_view bytes);

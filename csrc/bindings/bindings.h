@@ -1,4 +1,4 @@
-// The private Python module, in four parts. python/lorabake/_core.pyi documents it.
+// The private Python module. python/lorabake/_core.pyi documents it.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -8,18 +8,24 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
+
 namespace lorabake::bindings {
 
 namespace py = pybind11;
 
 void bind_files(py::module_& module);
 void bind_adapters(py::module_& module);
+void bind_checks(py::module_& module);
 void bind_merging(py::module_& module);
 void bind_timing(py::module_& module);  // in tests/hooks
 void bind_devices(py::module_& module);
 
 // Text from a file or a path need not be UTF-8.
 py::str lenient_text(std::string_view bytes);
+
+// A problem as Python's `Message`: its text, or an `Advice` if it has remedies.
+py::object message_for(std::string_view problem, const Remedies& remedies);
 
 // A name for messages. One that was made from such a path holds lone surrogates, which become question marks.
 std::string label_from(const py::str& name);

@@ -4,6 +4,7 @@
 #include "base/os.h"
 #include "bindings/bindings.h"
 #include "bindings/interruptible.h"
+#include "checks/downloads.h"
 #include "formats/header.h"
 #include "quant/codec.h"
 
@@ -148,7 +149,8 @@ void bind_header(py::module_& module) {
           "read_value", [](const Header& header, const std::string& key) { return to_python(header.read_value(key)); },
           "key"_a);
   module.def(
-      "read_header", [](const std::shared_ptr<Source>& source) { return read_header(source); }, "source"_a.none(false));
+      "read_header", [](const std::shared_ptr<Source>& source) { return read_checked_header(source); },
+      "source"_a.none(false));
 }
 
 }  // namespace

@@ -8,10 +8,10 @@
 namespace lorabake::bindings {
 namespace {
 
-void raise(std::string_view error_code, std::string_view message) {
+void raise(std::string_view error_code, std::string_view problem, const Remedies& remedies = {}) {
   try {
     const py::object type = py::module_::import("lorabake._base.errors").attr("LorabakeError");
-    py::set_error(type, type(error_code, lenient_text(message)));
+    py::set_error(type, type(error_code, message_for(problem, remedies)));
   } catch (py::error_already_set& interruption) {  // Ctrl-C, while the error was being made
     interruption.restore();
   }
@@ -21,7 +21,7 @@ void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessar
   try {
     if (exception) std::rethrow_exception(exception);
   } catch (const Error& error) {
-    raise(error.code(), error.what());
+    raise(error.code(), error.what(), error.remedies());
   } catch (const std::bad_alloc&) {
     raise(code::kOutOfMemory, "there is not enough memory");
   }
@@ -38,6 +38,16 @@ std::vector<std::string> kernel_sets() {
 py::str lenient_text(std::string_view bytes) {
   return py::reinterpret_steal<py::str>(
       PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
+}
+
+py::object message_for(std::string_view problem, const Remedies& remedies) {
+  py::object message = lenient_text(problem);
+  if (remedies.empty()) return message;
+  const py::module_ table = py::module_::import("lorabake._base.remedies");
+  for (const Remedy& remedy : remedies) {
+    message = table.attr("advise")(message, table.attr("Remedy")(remedy.code, lenient_text(remedy.value)));
+  }
+  return message;
 }
 
 std::string label_from(const py::str& name) { return name.attr("encode")("utf-8", "replace").cast<std::string>(); }
@@ -85,6 +95,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("kernel_sets", kernel_sets);
   bind_files(module);
   bind_adapters(module);
+  bind_checks(module);
   bind_merging(module);
   bind_devices(module);
 #ifdef LORABAKE_TEST_HOOKS

@@ -4,12 +4,14 @@
 #include "base/limits.h"
 #include "base/os.h"
 #include "c_api/handles.h"
-#include "c_api/standalone.h"
+#include "checks/downloads.h"
+#include "checks/standalone_adapter.h"
 
 namespace lorabake::c_api {
 namespace {
 
-// The core would find a NaN too, but only when the tensors before that one have changed already.
+// Throws for NaN or infinity. A merge would find it too, but only when the tensors before that one have changed
+// already.
 void check_finite(const Tensor& tensor) {
   constexpr int64_t kChunk = 1 << 18;
   for (int64_t begin = 0; begin < tensor.elements() && tensor.type().decodable; begin += kChunk) {
@@ -19,13 +21,13 @@ void check_finite(const Tensor& tensor) {
 
 lorabake_adapter open_adapter(const std::string& path) {
   if (std::error_code unreadable; std::filesystem::is_directory(os::path_named(path), unreadable)) {
-    throw Error(code::kInvalidFile, path, " is a folder, and this library reads single files. Make one:",
-                " lorabake convert --lora FOLDER -o NAME.safetensors");
+    throw Error(code::kInvalidFile, path, " is a folder, and this library reads single files")
+        .with(remedy::kConvertAdapter);
   }
-  Header header = read_header(Source::file(path));
+  Header header = open_tensor_file(path);
   const bool is_gguf = header.format == Format::kGguf;
   AdapterData data = is_gguf ? gguf_adapter(path, header) : AdapterData{path, std::move(header.tensors), {}, {}, {}};
-  std::vector<std::string> warnings = check_stands_alone(data, header.metadata, is_gguf ? "" : path);
+  std::vector<Warning> warnings = check_stands_alone(data, header.metadata, is_gguf ? "" : path);
   // As they are stored, since a transposed one is slow to read in parts.
   std::ranges::for_each(is_gguf ? header.tensors : data.tensors, check_finite);
   return {std::move(data), std::move(warnings), header.source};
@@ -51,7 +53,7 @@ lorabake_adapter copy_adapter(const std::string& name, std::span<const lorabake_
     if (!names.insert(tensor.name()).second) throw Error(code::kInvalidArgument, tensor.name(), " is given twice");
     data.tensors.push_back(tensor.snapshot());
   }
-  std::vector<std::string> warnings = check_stands_alone(data, metadata, "");
+  std::vector<Warning> warnings = check_stands_alone(data, metadata, "");
   std::ranges::for_each(data.tensors, check_finite);
   return {std::move(data), std::move(warnings), nullptr};
 }

@@ -4,6 +4,7 @@
 #include <new>
 
 #include "base/text.h"
+#include "c_api/wording.h"
 
 namespace lorabake::c_api {
 namespace {
@@ -23,10 +24,10 @@ constexpr std::array<std::string_view, LORABAKE_INTERNAL_ERROR + 1> kStatusNames
                                                                                     code::kIncompleteAdapter,
                                                                                     code::kNotFinite,
                                                                                     code::kOverflow,
-                                                                                    kAdapterLost,
-                                                                                    kOutputExists,
+                                                                                    code::kAdapterLost,
+                                                                                    code::kOutputExists,
                                                                                     code::kOutOfMemory,
-                                                                                    kCancelled,
+                                                                                    code::kCancelled,
                                                                                     "internal_error"};
 
 // A plain array needs no memory at the moment of failure, and no destructor that would pin the library in the process.
@@ -67,6 +68,15 @@ Tensor checked_tensor(const lorabake_tensor& given, const std::string& label) {
   return {given.name, type, std::move(shape), source, 0};
 }
 
+// Wording the remedies takes memory, so without any the problem stands alone.
+lorabake_status fail_with_remedies(lorabake_status status, const Error& error) noexcept {
+  try {
+    return lorabake_fail(status, worded(error).c_str());
+  } catch (const std::exception&) {
+    return lorabake_fail(status, error.what());
+  }
+}
+
 }  // namespace
 
 lorabake_status record_current_exception() noexcept {
@@ -74,7 +84,7 @@ lorabake_status record_current_exception() noexcept {
     throw;
   } catch (const Error& error) {
     const auto status = std::ranges::find(kStatusNames, error.code()) - kStatusNames.begin();
-    return lorabake_fail(std::min<lorabake_status>(status, LORABAKE_INTERNAL_ERROR), error.what());
+    return fail_with_remedies(std::min<lorabake_status>(status, LORABAKE_INTERNAL_ERROR), error);
   } catch (const std::bad_alloc&) {
     return lorabake_fail(LORABAKE_OUT_OF_MEMORY, "there is not enough memory");
   } catch (const std::exception& error) {

@@ -1,4 +1,4 @@
-// What every entry point does at the door: checks C's arguments, and turns exceptions into status codes.
+// What every entry point does: checks C's arguments, and turns exceptions into status codes.
 #pragma once
 
 #ifdef _WIN32
@@ -19,12 +19,7 @@
 
 namespace lorabake::c_api {
 
-// The codes that the core itself never raises.
-inline constexpr std::string_view kAdapterLost = "adapter_lost";
-inline constexpr std::string_view kOutputExists = "output_exists";
-inline constexpr std::string_view kCancelled = "cancelled";
-
-// Only within a catch block.
+// Makes the exception in hand this thread's last error, and returns its status. Only within a catch block.
 lorabake_status record_current_exception() noexcept;
 
 template <class Body>

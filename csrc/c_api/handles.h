@@ -8,12 +8,13 @@
 
 #include "adapter/lora_model.h"
 #include "c_api/boundary.h"
+#include "checks/base_model.h"
 #include "formats/header.h"
 #include "quant/kernels/kernels.h"
 
 struct lorabake_adapter {
   lorabake::AdapterData data;
-  std::vector<std::string> warnings;
+  std::vector<lorabake::Warning> warnings;
   std::shared_ptr<const lorabake::Source> file;  // null if the app gave the tensors
 };
 
@@ -22,6 +23,7 @@ struct lorabake_model {
   std::string role;
   std::string label;
   bool has_layout = false;
+  std::optional<lorabake::ForeignScheme> foreign_scheme;
   std::shared_ptr<const lorabake::Source> file;  // null if the app gave the tensors
 };
 

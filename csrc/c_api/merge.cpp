@@ -4,6 +4,8 @@
 
 #include "base/text.h"
 #include "c_api/handles.h"
+#include "c_api/wording.h"
+#include "checks/weight_scales.h"
 #include "merge/encoder.h"
 #include "quant/codec.h"
 
@@ -20,7 +22,11 @@ void check_fit(const std::string& adapter, const Binding& binding, const lorabak
   // Keys for another of the layout's models are merged when the app binds the adapter to that one.
   const bool applies = binding.applied_keys + binding.excluded_keys > 0;
   const std::vector<Unmatched>& unmatched = binding.unmatched;
-  if (applies && (unmatched.empty() || skips_unmatched)) return;
+  const bool fits = applies && (unmatched.empty() || skips_unmatched);
+  if (const auto& scheme = model.foreign_scheme; scheme && !(fits && scheme->spares_other_layers)) {
+    throw Error(scheme->error);
+  }
+  if (fits) return;
   if (unmatched.empty()) throw Error(code::kWrongModel, adapter, " changes nothing that ", model.label, " holds");
 
   // A known cause says more.
@@ -36,9 +42,9 @@ void check_fit(const std::string& adapter, const Binding& binding, const lorabak
               " of its keys cannot be merged into ", model.label, ", first ", first.key, ": ", first.reason, remedy);
 }
 
-std::vector<std::string> warnings_of(const lorabake_adapter& adapter, const Binding& binding) {
-  std::vector<std::string> warnings = adapter.warnings;
-  warnings.insert(warnings.end(), binding.warnings.begin(), binding.warnings.end());
+// Each follows the adapter's name.
+std::vector<std::string> warnings_of(const Binding& binding) {
+  std::vector<std::string> warnings(binding.warnings.begin(), binding.warnings.end());
   for (const auto& [component, count] : binding.absent) {
     warnings.push_back(text("its ", count, " keys for ", component.first, " are left out, as this model holds none"));
   }
@@ -58,7 +64,8 @@ void add_adapter(lorabake_merge& merge, const lorabake_model& model, const lorab
     for (std::string* shown : {&each.key, &each.reason}) *shown = printable(*shown);
     merge.unmatched.emplace_back(index, std::move(each));
   }
-  for (const std::string& warning : warnings_of(adapter, binding)) {
+  for (const Warning& warning : adapter.warnings) merge.warnings.push_back(printable(worded(warning)));
+  for (const std::string& warning : warnings_of(binding)) {
     merge.warnings.push_back(printable(text(adapter.data.name, ": ", warning)));
   }
   if (adapter.file) merge.adapter_files.push_back(adapter.file);
@@ -81,15 +88,18 @@ void check_can_change(const ModelTensor& stored, const lorabake_merge& merge) {
   const Tensor& tensor = stored.tensor;
   if (stored.shape != tensor.shape()) {
     throw Error(code::kUnsupported, "an adapter enlarges ", tensor.name(), " from ", shape_text(tensor.shape()), " to ",
-                shape_text(stored.shape), ", and this library keeps every shape. Merge it with the lorabake command");
+                shape_text(stored.shape), ", and this library keeps every shape")
+        .with(remedy::kUseCommand);
   }
   if (find_codec(tensor.type()) == nullptr && merge.rounding == Rounding::kAuto && !stored.is_replaced()) {
-    throw Error(kAdapterLost, tensor.name(), " is ", tensor.type().name, ", which can only be rounded to nearest, and",
+    throw Error(code::kAdapterLost, tensor.name(), " is ", tensor.type().name,
+                ", which can only be rounded to nearest, and",
                 " that may lose the adapter. Use another quantization of the model, or the lorabake command, which",
                 " measures the loss and can widen the type");
   }
   check_encodable({}, stored, merge.rounding);
   check_has_the_other_parts(stored, merge.bound);
+  if (!merge.model_file && has_bytes(tensor)) check_fp8_is_unscaled(tensor);
 }
 
 lorabake_merge make_merge(const lorabake_model& model, std::span<const lorabake_use> uses,

@@ -4,6 +4,7 @@
 #include "base/os.h"
 #include "c_api/handles.h"
 #include "c_api/staged_file.h"
+#include "checks/weight_scales.h"
 #include "device/cuda/memory.h"
 #include "merge/run.h"
 
@@ -18,7 +19,8 @@ RunOptions run_options(const lorabake_merge& merge, const LoraModel& model, cons
   options.backend = choose_backend(given.backend != nullptr ? given.backend : "auto", model, given.threads);
   if (given.progress == nullptr) return options;
   options.progress = [given](const std::string& tensor, int64_t done, int64_t total) {
-    if (!given.progress(tensor.c_str(), done, total, given.user_data)) throw Error(kCancelled, "it was cancelled");
+    if (!given.progress(tensor.c_str(), done, total, given.user_data))
+      throw Error(code::kCancelled, "it was cancelled");
   };
   return options;
 }
@@ -96,6 +98,8 @@ void apply_to_tensor(const lorabake_merge& merge, const Tensor& given, void* des
   const Tensor& known = merge.bound.tensors()[index->second].tensor;
   const Tensor source = pristine(given, known);
   check_destination(destination, size, source, known);
+  // A weight whose bytes the model has was checked when the merge was made.
+  if (!has_bytes(known) && lorabake_merge_touches(&merge, known.name().c_str())) check_fp8_is_unscaled(source);
   const bool is_on_device = stream && source.bytes() > 0;
   const auto sink = is_on_device ? device_sink(destination, source.bytes(), stream)
                                  : Sink::memory(destination, source.bytes(), nullptr);

@@ -91,7 +91,8 @@ void StagedFile::check_is_free() const {
     throw Error(code::kInvalidArgument, "the output \"", os::name_of(path_), "\" is not the name of a regular file");
   }
   if (overwrite_) return;
-  if (exists(fs::symlink_status(path_, unreadable))) throw Error(kOutputExists, os::name_of(path_), " exists already");
+  if (exists(fs::symlink_status(path_, unreadable)))
+    throw Error(code::kOutputExists, os::name_of(path_), " exists already");
   if (!means_absent(unreadable)) throw write_failure(path_, unreadable);
 }
 
@@ -104,7 +105,7 @@ void StagedFile::claim() {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     os::remove_unless_locked(staging_);
   }
-  throw Error(kOutputExists, "another merge is writing ", os::name_of(path_), "; if none is, remove ",
+  throw Error(code::kOutputExists, "another merge is writing ", os::name_of(path_), "; if none is, remove ",
               os::name_of(staging_));
 }
 

@@ -46,13 +46,15 @@ BackendInfo describe(const KnownBackend& known) {
 DeviceInfo device_of(const BackendInfo& backend, const std::string& asked) {
   if (!backend.is_built) {
     throw Error(code::kUnsupported, "this lorabake was built without the ", backend.name,
-                " backend; build it with CMAKE_ARGS=\"-D", backend.flag, "=ON\", or use --backend cpu");
+                " backend; build it with CMAKE_ARGS=\"-D", backend.flag, "=ON\" to have it")
+        .with(remedy::kCpuBackend);
   }
   for (const DeviceInfo& device : backend.devices) {
     if (asked == backend.name || asked == device.name) return device;
   }
-  throw Error(code::kUnsupported, "there is no ", asked,
-              " device; check its driver and `lorabake --list-backends`, or use --backend cpu");
+  throw Error(code::kUnsupported, "there is no ", asked, " device")
+      .with(remedy::kCheckDriver)
+      .with(remedy::kCpuBackend);
 }
 
 }  // namespace

@@ -71,7 +71,8 @@ class Device::Session {
       work.upload();
       const ggml_status status = ggml_backend_sched_graph_compute(scheduler_.get(), work.graph);
       if (status != GGML_STATUS_SUCCESS && status != GGML_STATUS_ALLOC_FAILED) {
-        throw Error(code::kIoError, "the device ", ggml_backend_name(device_.get()), " failed; try --backend cpu");
+        throw Error(code::kIoError, "the device ", ggml_backend_name(device_.get()), " failed")
+            .with(remedy::kCpuBackend);
       }
       is_done = status == GGML_STATUS_SUCCESS;
     }
@@ -126,7 +127,7 @@ std::unique_ptr<Device::Session> Device::acquire() {
   released_.wait(lock, [this] { return !idle_.empty() || session_count_ < max_sessions_; });
   if (idle_.empty()) {
     ggml_backend_ptr backend(ggml_backend_dev_init(handle_, nullptr));
-    if (!backend) throw Error(code::kUnsupported, "the device ", name_, " cannot be started; try --backend cpu");
+    if (!backend) throw Error(code::kUnsupported, "the device ", name_, " cannot be started").with(remedy::kCpuBackend);
     idle_.push_back(std::make_unique<Session>(std::move(backend)));
     ++session_count_;
   }

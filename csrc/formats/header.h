@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,8 +34,16 @@ struct Header {
   Value read_value(const std::string& key) const;
 };
 
+// A file's first 64 bytes, or all of a shorter one.
+std::string read_start(const Source& source);
+// The format that a file's first bytes show, if any.
+std::optional<Format> format_of(std::string_view start);
+
 // Recognises the format by content.
 Header read_header(const std::shared_ptr<const Source>& source);
+
+// The tensors in their real shapes. ComfyUI-GGUF reshapes one to fit the blocks of its type, and records its shape.
+std::vector<Tensor> with_recorded_shapes(std::vector<Tensor> tensors, const Value& metadata);
 
 Header read_gguf_header(const std::shared_ptr<const Source>& source);
 Value read_gguf_value(const Source& source, const Record& record);

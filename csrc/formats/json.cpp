@@ -1,6 +1,7 @@
 #include "formats/json.h"
 
 #include <charconv>
+#include <cmath>
 #include <sstream>
 
 #include "base/limits.h"
@@ -22,7 +23,8 @@ bool stands_for_itself(char letter) { return static_cast<uint8_t>(letter) >= ' '
 
 }  // namespace
 
-JsonReader::JsonReader(std::string_view document, std::string label) : document_(document), label_(std::move(label)) {
+JsonReader::JsonReader(std::string_view document, std::string label, JsonDialect dialect)
+    : document_(document), label_(std::move(label)), dialect_(dialect) {
   if (!is_utf8(document_)) fail("it is not UTF-8");
 }
 
@@ -101,6 +103,11 @@ Value JsonReader::value(int64_t& count, const Taker& take_member) {
   limit::kJsonValues.check(++count, label_);
   const char first = peek();
   if (first == '"') return {string()};
+  if (dialect_ == JsonDialect::kPython) {
+    if (take("NaN")) return {double{NAN}};
+    if (take("Infinity")) return {HUGE_VAL};
+    if (take("-Infinity")) return {-HUGE_VAL};
+  }
   if (first == '-' || is_digit(first)) return number();
   if (first == '{') return {object(count, take_member)};
   if (first == '[') {
@@ -125,12 +132,14 @@ Value::Object JsonReader::object(int64_t& count, const Taker& take_member) {
     }
   });
 
-  std::vector<std::string_view> keys;
-  keys.reserve(members.size());
-  for (const auto& member : members) keys.emplace_back(member.key);
-  std::ranges::sort(keys);
-  const auto repeated = std::ranges::adjacent_find(keys);
-  if (repeated != keys.end()) fail(text("the key ", repeated->substr(0, limit::kName.most), " is repeated"));
+  std::vector<const Member*> sorted;
+  sorted.reserve(members.size());
+  for (const Member& member : members) sorted.push_back(&member);
+  std::ranges::sort(sorted, {}, &Member::key);
+  const auto repeated = std::ranges::adjacent_find(sorted, [this](const Member* first, const Member* second) {
+    return first->key == second->key && (dialect_ == JsonDialect::kStrict || first->value != second->value);
+  });
+  if (repeated != sorted.end()) fail(text("the key ", (*repeated)->key.substr(0, limit::kName.most), " is repeated"));
   return members;
 }
 
@@ -203,11 +212,51 @@ Value JsonReader::number() {
   return {real};
 }
 
-Value parse_json(std::string_view document, std::string label) {
-  JsonReader reader(document, std::move(label));
+Value parse_json(std::string_view document, std::string label, JsonDialect dialect) {
+  JsonReader reader(document, std::move(label), dialect);
   Value result = reader.read();
   reader.finish();
   return result;
+}
+
+// JSON starts with an ASCII letter or a byte-order mark, so its first four bytes show the encoding (RFC 4627).
+std::string ascii_json(std::string_view content) {
+  const auto is_zero = [content](size_t index) { return index < content.size() && content[index] == '\0'; };
+  const bool is_big_endian = is_zero(0) || content.starts_with("\xFE\xFF");
+  size_t width = is_big_endian || is_zero(1) || content.starts_with("\xFF\xFE") ? 2 : 1;
+  if (width == 2 && (is_big_endian ? is_zero(0) && is_zero(1) : is_zero(2) && is_zero(3))) width = 4;
+
+  std::string result;
+  for (size_t at = content.starts_with("\xEF\xBB\xBF") ? 3 : 0; at + width <= content.size(); at += width) {
+    uint32_t unit = 0;
+    for (size_t i = 0; i < width; ++i) {
+      unit = unit << 8U | static_cast<uint8_t>(content[at + (is_big_endian ? i : width - 1 - i)]);
+    }
+    if (unit < 0x80) {
+      result += static_cast<char>(unit);
+    } else if (at != 0 || unit != 0xFEFF) {
+      result += '#' + std::to_string(unit);
+    }
+  }
+  result.erase(result.find_last_not_of(std::string_view("\0\x1A", 2)) + 1);  // which some Windows tools leave
+  return result;
+}
+
+Value value_in(const Value& entry) {
+  const auto* written = entry.as<std::string>();
+  if (written == nullptr) return entry;
+  if (*written == "None") return {};
+  if (*written == "True" || *written == "False") return {*written == "True"};
+  try {
+    return parse_json(*written, "", JsonDialect::kPython);
+  } catch (const Error&) {
+    return entry;
+  }
+}
+
+Value object_in(const Value& entry) {
+  Value found = value_in(entry);
+  return found.as<Value::Object>() != nullptr ? std::move(found) : Value();
 }
 
 }  // namespace lorabake

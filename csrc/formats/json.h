@@ -1,4 +1,4 @@
-// Strict JSON in UTF-8. A repeated key is an error, since readers disagree on which one counts.
+// JSON in UTF-8. A repeated key is an error, since readers disagree on which one counts.
 #pragma once
 
 #include <functional>
@@ -9,6 +9,11 @@
 
 namespace lorabake {
 
+enum class JsonDialect : uint8_t {
+  kStrict,
+  kPython,  // also NaN and Infinity, which Python's json module writes, and a key that is repeated with the same value
+};
+
 // A `Value` takes up to twenty times the memory of its text, so a large document is read part by part. Each call reads
 // the value that comes next, and a copy of the reader goes on from the same place.
 class JsonReader {
@@ -17,7 +22,7 @@ class JsonReader {
   using Taker = std::function<bool(const std::string& key)>;
 
   // Refers to the document.
-  JsonReader(std::string_view document, std::string label);
+  JsonReader(std::string_view document, std::string label, JsonDialect dialect = JsonDialect::kStrict);
 
   // If it is an object, the members that were taken are null in the result.
   Value read(const Taker& take_member = nullptr);
@@ -47,12 +52,23 @@ class JsonReader {
 
   std::string_view document_;
   std::string label_;
+  JsonDialect dialect_;
   size_t at_ = 0;
   int depth_ = 0;
   int64_t fractions_ = 0;
 };
 
 // A small document, whole.
-Value parse_json(std::string_view document, std::string label);
+Value parse_json(std::string_view document, std::string label, JsonDialect dialect = JsonDialect::kStrict);
+
+// A JSON file in UTF-8, UTF-16 or UTF-32 as ASCII, without its byte-order mark and trailing padding. Any other code
+// unit becomes "#" and its number, so the result serves for reading field names and settings, not for showing text.
+std::string ascii_json(std::string_view content);
+
+// The value that a header's string spells, as Python's `json.dumps` or `str` wrote it. Anything else is returned as it
+// is.
+Value value_in(const Value& entry);
+// The object that a header's entry is or spells; otherwise null.
+Value object_in(const Value& entry);
 
 }  // namespace lorabake

@@ -25,15 +25,32 @@ struct Value {
   }
 
   bool is_null() const { return content.index() == 0; }
+  // As in Python: false for null, false, zero and whatever is empty.
+  bool is_truthy() const;
   std::optional<double> number() const;
+  // An object's members; none if this is no object.
+  const Object& members() const;
+  bool contains(std::string_view key) const;
   // An object's member; null if there is none, or this is no object.
   const Value& operator[](std::string_view key) const;
+  bool operator==(const Value& other) const;
 };
 
 struct Member {
   std::string key;
   Value value;
+
+  bool operator==(const Member& other) const { return key == other.key && value == other.value; }
 };
+
+inline bool Value::operator==(const Value& other) const { return content == other.content; }
+
+inline bool Value::is_truthy() const {
+  if (const auto* truth = as<bool>()) return *truth;
+  if (const auto* string = as<std::string>()) return !string->empty();
+  if (const auto* items = as<Array>()) return !items->empty();
+  return !members().empty() || number().value_or(0) != 0;
+}
 
 inline std::optional<double> Value::number() const {
   if (const auto* integer = as<int64_t>()) return static_cast<double>(*integer);
@@ -41,12 +58,19 @@ inline std::optional<double> Value::number() const {
   return std::nullopt;
 }
 
+inline const Value::Object& Value::members() const {
+  static const Object none;
+  return as<Object>() != nullptr ? *as<Object>() : none;
+}
+
+inline bool Value::contains(std::string_view key) const {
+  return std::ranges::find(members(), key, &Member::key) != members().end();
+}
+
 inline const Value& Value::operator[](std::string_view key) const {
   static const Value null;
-  const auto* members = as<Object>();
-  if (members == nullptr) return null;
-  const auto found = std::ranges::find(*members, key, &Member::key);
-  return found == members->end() ? null : found->value;
+  const auto found = std::ranges::find(members(), key, &Member::key);
+  return found == members().end() ? null : found->value;
 }
 
 }  // namespace lorabake

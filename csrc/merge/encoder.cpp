@@ -75,12 +75,13 @@ void check_encodable(const Task& task, const ModelTensor& stored, Rounding round
                 " needs a multiple of ", type.block_weights, "; choose another type");
   }
   if (type.needs_importance && task.importance.empty()) {
-    throw Error(code::kUnsupported, name, " cannot be written as ", type.name,
-                " without an importance matrix; pass --imatrix, or choose another type with --merged-type");
+    throw Error(code::kUnsupported, name, " cannot be written as ", type.name, " without an importance matrix")
+        .with(remedy::kImatrix)
+        .with(remedy::kWiderType);
   }
   if (rounding == Rounding::kStochastic && find_codec(type) == nullptr && !stored.patches.empty()) {
-    throw Error(code::kUnsupported, name, " is ", type.name,
-                ", which has no unbiased rounding; choose a wider type with --merged-type");
+    throw Error(code::kUnsupported, name, " is ", type.name, ", which has no unbiased rounding")
+        .with(remedy::kWiderType);
   }
   if (!task.importance.empty()) check_importance(task, stored, row_length);
 }

@@ -169,8 +169,9 @@ class MergeJob final : public Job {
       return Error(code::kNotFinite, stored_.tensor.source()->label(), ": ", stored_.tensor.name(),
                    " holds NaN or infinity; the model is damaged");
     }
-    return Error(code::kOverflow, "the result for ", stored_.tensor.name(), " is too large for ", output_type_.name,
-                 "; lower the strength, or choose a wider type with --merged-type");
+    return Error(code::kOverflow, "the result for ", stored_.tensor.name(), " is too large for ", output_type_.name)
+        .with(remedy::kLowerStrength)
+        .with(remedy::kWiderType);
   }
 
   const Task& task_;

@@ -4,7 +4,8 @@ Shapes are row-major, as in PyTorch, for GGUF too. Types are named in upper case
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, final
+from os import PathLike
+from typing import Any, Literal, NoReturn, final
 
 from typing_extensions import Buffer
 
@@ -173,6 +174,60 @@ class LowRankPiece:
     rank: int
     up: bytes  # f32 [rows, rank]
     down: bytes  # f32 [rank, columns]
+
+# Checks, which the C library shares (csrc/checks/)
+
+def diagnose_bad_download(start: bytes) -> str | None:
+    """What a failed download has left in a file that starts so, to follow the file's name in a message."""
+
+def check_download_finished(path: PathLike[str]) -> None:
+    """Raises `truncated` if aria2's control file lies beside this one."""
+
+def check_no_partial_download(path: PathLike[str]) -> None:
+    """For a missing file, or a folder that lacks one: raises `truncated` if a download of it was begun."""
+
+@final
+class ModelInfo:
+    """What is known of a model apart from its tensors."""
+
+    def __init__(self, label: str, is_gguf: bool, metadata: Mapping[str, Any], config: Mapping[str, Any]) -> None: ...
+
+def check_base(model: ModelInfo, tensors: Sequence[Tensor]) -> None:
+    """Refuses an adapter as the model, and rotated or packed weights."""
+
+def are_adapter_keys(names: Sequence[str]) -> bool: ...
+def refuse_adapter_as_model(label: str) -> NoReturn: ...
+
+@final
+class WeightScales:
+    """The scales of one model. It looks each tensor up in `tensors` when it needs it."""
+
+    def __init__(self, model: ModelInfo, tensors: Mapping[str, Tensor]) -> None: ...
+    def tensor_for(self, weight: Tensor) -> Tensor | None: ...
+    def read(self, weight: Tensor) -> tuple[Tensor, list[float], int, int] | None:
+        """The scale's tensor, its values, and the rows and columns that share one. Refuses any other scheme."""
+    def companions(self, tensors: Sequence[Tensor]) -> set[str]:
+        """The names of those that only serve the scaling."""
+
+def check_fp8_is_unscaled(weight: Tensor) -> None:
+    """Refuses fp8 that reaches the top of its range, for a weight whose scale the caller may have left out."""
+
+def check_adapter_header(label: str, tensor_count: int, metadata: Mapping[str, Any]) -> None:
+    """Refuses an adapter without tensors, and one that a later lorabake converted."""
+
+def check_adapter_keys(label: str, tensors: Sequence[Tensor]) -> None:
+    """For tensors without a config: refuses plain weights, and keys that mean nothing without one."""
+
+def check_adapter_scales(
+    adapter: AdapterData,
+    label: str,
+    metadata: Mapping[str, Any],
+    *,
+    configured_prefixes: Sequence[str],  # of the keys for which a config in the header gives the scale
+    nearby_config: str,  # the path of a PEFT config that may be this adapter's, or empty
+    is_published_alone: bool,  # of a kind that programs load as one file, at scale 1
+) -> list[Any]:
+    """Refuses an adapter whose scale lies in a config that is missing. Returns each doubt as a `Message`."""
 
 # Merging
 

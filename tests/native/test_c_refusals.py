@@ -11,6 +11,7 @@ import pytest
 
 from support import command
 from support.algorithms import make_case
+from support.c_library import without_data
 from support.diffusion_adapters import kohya_pair
 from support.files import lora_pair, normal, read_tensors, write_gguf, write_safetensors
 from support.headers import gguf_bytes
@@ -115,7 +116,7 @@ def test_adapter_from_a_later_converter(library, model, tmp_path):
         )
 
     assert library.merge(model, converted("1")).touched == ["layer.weight"]
-    assert "upgrade" in library.refusal("unsupported", model, converted("2"))
+    assert "Upgrade" in library.refusal("unsupported", model, converted("2"))
 
 
 def test_layout_file_has_limits(library, model, tmp_path):
@@ -160,7 +161,8 @@ def test_unmatched_keys_are_an_error_unless_skipped(library, model, adapter, tmp
     assert outcome.unmatched == [(1, "missing.diff", "the model has no tensor for missing")]
     assert outcome.touched == ["layer.weight"]
     library.refusal("wrong_model", model, write_safetensors(tmp_path / "none.safetensors", stray), skip_unmatched=True)
-    assert "not an adapter" in library.refusal("invalid_file", adapter, model)
+    assert "not a model" in library.refusal("invalid_file", adapter, model)
+    assert "not an adapter" in library.refusal("invalid_file", model, model)
     library.refusal("not_found", model, tmp_path / "absent")
 
 
@@ -174,10 +176,10 @@ def test_gguf_adapter_of_another_architecture(library, model, tmp_path):
     [
         ({"layer.weight": FP8, "layer.scale_weight": ONE}, None, "layer.scale_weight"),
         ({"layer.weight": FP8, "layer.weight_scale_inv": ONE}, None, "layer.weight_scale_inv"),
-        ({"layer.weight": WEIGHT, "layer.scale": ONE}, None, "layer.scale"),
+        ({"layer.weight": FP8, "layer.scale": ONE}, None, "layer.scale"),
         ({"layer.weight": FP8, "layer.comfy_quant": np.zeros(2, np.uint8)}, None, "comfy_quant"),
-        ({"layer.weight": FP8}, {"_quantization_metadata": "{}"}, "scaled or rotated"),
-        ({"layer.weight": WEIGHT}, {"prism.hadamard.size": "32"}, "rotated basis"),
+        ({"layer.weight": FP8}, {"_quantization_metadata": "{"}, "scaled or rotated"),
+        ({"layer.weight": WEIGHT}, {"prism.hadamard.size": "32"}, "rotated weights"),
         ({"layer.weight": WEIGHT.astype(np.int8)}, None, "I8"),
     ],
 )
@@ -188,9 +190,36 @@ def test_stored_values_that_are_not_the_weights(library, adapter, tmp_path, tens
         assert words in library.refusal("unsupported", read_tensors(model), adapter)
 
 
-def test_quantized_checkpoints(library, adapter, tmp_path):
-    gptq = {"layer.qweight": np.zeros((4, 16), np.int32), "layer.scales": normal(1, 1, 16)}
-    library.refusal("wrong_model", write_safetensors(tmp_path / "gptq.safetensors", gptq), adapter)
+def test_llama_cpp_s_scale_beside_any_weight(library, adapter, tmp_path):
+    model = write_gguf(tmp_path / "model.gguf", {"layer.weight": WEIGHT, "layer.scale": ONE})
+    assert "stored scaled, by layer.scale" in library.refusal("unsupported", model, adapter)
+    assert "lorabake_model_open" in library.refusal("unsupported", read_tensors(model), adapter)
+
+
+def test_fp8_that_is_given_later_needs_its_scale_too(library, adapter, tmp_path):
+    weights = {"layer.weight": np.full(SHAPE, 448, FP8.dtype)}
+    tensors = read_tensors(write_safetensors(tmp_path / "model.safetensors", weights))
+    assert "has no scale" in library.refusal("unsupported", without_data(tensors), adapter, tensors=tensors)
+
+
+def test_layers_that_a_quantizer_skipped(library, adapter, tmp_path):
+    awq = {"layer.weight": WEIGHT, "other.qweight": np.zeros((4, 16), np.int32), "other.scales": normal(1, 1, 16)}
+    assert "AWQ" in library.refusal("unsupported", write_safetensors(tmp_path / "awq.safetensors", awq), adapter)
+    gptq = write_safetensors(tmp_path / "gptq.safetensors", awq | {"other.g_idx": np.zeros(32, np.int32)})
+    assert library.merge(gptq, adapter).touched == ["layer.weight"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-be"])
+def test_which_files_a_config_describes(library, adapter, tmp_path, encoding):
+    config = {"猫": 0, "狗": 1, "quantization_config": {"transform_config": {"R1": {}}}}
+    (tmp_path / "config.json").write_text(json.dumps(config, ensure_ascii=False), encoding)
+    for name in ("model.SAFETENSORS", "diffusion_pytorch_model.safetensors", "any-00002-of-00003.safetensors"):
+        model = write_safetensors(tmp_path / name, {"layer.weight": WEIGHT})
+        assert "Hadamard" in library.refusal("unsupported", model, adapter)
+    assert library.merge(model.rename(tmp_path / "another.safetensors"), adapter).touched == ["layer.weight"]
+
+
+def test_fp8_beside_any_quantization_config(library, adapter, tmp_path):
     shard = write_safetensors(tmp_path / "shard.safetensors", {"layer.weight": FP8})
     for encoding in ("utf-8", "utf-16"):
         (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}', encoding)

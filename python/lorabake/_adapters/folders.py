@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from lorabake._base.downloads import check_not_begun
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ADAPTER_CONFIGS, MODEL_CONFIGS
 from lorabake._base.text import SWAPPED_ADVICE, listed
+from lorabake._core import check_no_partial_download
 from lorabake._models.hub import cached_name
 
 # The names that trainers give their weights, best first, and the config that each writes beside them.
@@ -37,7 +37,7 @@ def find_weights(folder: Path) -> Path:
     if candidates:
         names = listed(path.name for path in candidates)
         raise LorabakeError("invalid_file", f"{folder} holds several weights files. Give the one to merge: {names}.")
-    check_not_begun(folder)
+    check_no_partial_download(folder)
     raise _no_weights(folder, entries)
 
 

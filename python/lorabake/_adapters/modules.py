@@ -69,10 +69,6 @@ class Module:
     def is_whole_lokr(self) -> bool:
         return all(map(self.get, _WHOLE_LOKR_FACTORS))
 
-    @property
-    def states_scale(self) -> bool:
-        return bool(self.get("alpha") or self.get("scale"))
-
     def matrix_pair(self) -> tuple[Tensor, Tensor] | None:
         """The down and up factors of a linear layer's LoRA."""
         down, up = self.get("lora_A.weight"), self.get("lora_B.weight")

@@ -15,18 +15,14 @@ from lorabake._adapters.weights import Weights, read_weights
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
 from lorabake._base.json_files import read_json
-from lorabake._base.names import ADAPTER_VERSION, ADAPTER_VERSION_KEY
-from lorabake._base.text import SWAPPED_ADVICE, listed, quoted
-from lorabake._core import parse_key
+from lorabake._base.text import quoted
+from lorabake._core import check_adapter_header, check_adapter_keys, parse_key
 from lorabake._models.hub import locate
 
 MAX_NAME_PARTS = 32  # every ending of a key is looked up
 
 # A trainer's repository holds its checkpoints and its optimizer too.
 _NOT_OF_AN_ADAPTER = ("checkpoint-*/*", "runs/*", "optimizer.*", "*.png", "*.jpg", "*.jpeg", "*.webp", "*.mp4")
-
-# Whole models have parameters of these names too.
-_WEAK_ROLES = ("", "alpha", "scale")
 
 # Where trainers and converters name the base, the most exact first.
 _BASE_FIELDS = (
@@ -77,15 +73,7 @@ def _weights_path(source: Path) -> Path:
 
 
 def _check_weights(weights: Weights) -> None:
-    if not weights.tensors:
-        raise LorabakeError(
-            "invalid_file",
-            f"{weights.path} holds no tensors. A sharded training run saves such a file unless it gathers the "
-            "weights first: save the adapter again, or use one of the run's checkpoints.",
-        )
-    if (version := weights.metadata.get(ADAPTER_VERSION_KEY, ADAPTER_VERSION)) != ADAPTER_VERSION:
-        problem = f"{weights.path} was converted by a later lorabake, to version {quoted(version)} of its format"
-        raise LorabakeError("unsupported", f"{problem}. Upgrade lorabake, or merge the original adapter.")
+    check_adapter_header(str(weights.path), len(weights.tensors), weights.metadata)
     if deep := next((tensor for tensor in weights.tensors if tensor.name.count(".") >= MAX_NAME_PARTS), None):
         problem = f"the key {quoted(deep.name)} is over the limit of {MAX_NAME_PARTS} dotted parts"
         raise LorabakeError("invalid_file", f"{weights.path}: {problem}.")
@@ -116,28 +104,12 @@ def _convention(weights: Weights, config_path: Path | None, config: Mapping[str,
         return PeftAdapter
     if weights.gguf_header and (weights.metadata.get("general.type") == "adapter" or _has_lower_case_pairs(weights)):
         return LlamaCppAdapter
-    _check_stands_alone(weights)
+    check_adapter_keys(str(weights.path), weights.tensors)
     return SingleFileAdapter
 
 
 def _has_lower_case_pairs(weights: Weights) -> bool:
     return any(tensor.name.endswith((".lora_a", ".lora_b")) for tensor in weights.tensors)
-
-
-def _check_stands_alone(weights: Weights) -> None:
-    if _has_lower_case_pairs(weights):
-        raise LorabakeError(
-            "invalid_config",
-            f"{weights.path} has MLX's keys, whose scale is in a config that is missing. Put the adapter_config.json "
-            "that was saved with it beside it, in a folder of their own.",
-        )
-    if all(parse_key(tensor.name)[1] in _WEAK_ROLES for tensor in weights.tensors):
-        names = listed(tensor.name for tensor in weights.tensors)
-        raise LorabakeError(
-            "invalid_file",
-            f"{weights.path} is not an adapter: it holds plain weights, as a whole model or an embedding does "
-            f"({names}). {SWAPPED_ADVICE}",
-        )
 
 
 def _declared_base(*sources: Mapping[str, Any]) -> str | None:

@@ -32,7 +32,6 @@ _GROUPS = (
     _Group("enable_dit", "target_modules_dit", _ATTENTION, ("feat_decoder.estimator",)),
     _Group("enable_proj", "target_proj_modules", _PROJECTIONS, ("",)),
 )
-VOXCPM_PREFIXES = ("base_lm.", "residual_lm.", "feat_decoder.estimator.", *_PROJECTIONS)
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lorabake._base.downloads import check_finished
 from lorabake._base.errors import LorabakeError
-from lorabake._core import Header, Source, Tensor, read_header
+from lorabake._core import Header, Source, Tensor, check_download_finished, read_header
 
 _ZIP_SIGNATURE = b"PK\3\4"
 # The number that PyTorch before 1.6 pickles first.
@@ -34,7 +33,7 @@ def pytorch_keys(path: Path) -> list[str]:
 
 
 def read_weights(path: Path) -> Weights:
-    check_finished(path)
+    check_download_finished(path)
     source = Source.file(str(path))
     start = source.read(0, min(source.size, 32))
     if start.startswith(_ZIP_SIGNATURE):

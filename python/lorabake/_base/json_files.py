@@ -7,8 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from lorabake._base.downloads import impostor
 from lorabake._base.errors import LorabakeError
+from lorabake._core import diagnose_bad_download
 
 # In memory a value takes up to 300 bytes, and a character four. Together these bound what parsing costs.
 MAX_BYTES = 16 * 2**20
@@ -151,7 +151,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _diagnose(text: str, error: json.JSONDecodeError) -> str:
     if not text or text.isspace():
         return "is empty. Download or save it again"
-    if problem := impostor(text[:1000]):
+    if problem := diagnose_bad_download(text[:1000].encode(errors="replace")):
         return problem
     place = f"line {error.lineno}, column {error.colno}"
     # The text may be long, so only the fault's surroundings are copied.

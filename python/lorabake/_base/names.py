@@ -11,13 +11,12 @@ TOKEN_TABLES = (GGUF_EMBEDDING, GGUF_HEAD)
 # The layers that are `Conv1D`, and so `[in, out]`, in GPT-2 and its kin. Other models use the names for ordinary ones.
 CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc", "c_fc2")
 
-# The starts of metadata keys.
+# The start of a metadata key.
 ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
-ROTATION_KEY = "prism.hadamard."
 # Whole metadata keys.
 ARCHITECTURE_KEY = "general.architecture"
 DIFFUSERS_CONFIG_KEY = "lora_adapter_metadata"
-# Our own, in the header of an adapter that `lorabake convert` wrote. The C library checks it too.
+# Our own, in the header of an adapter that `lorabake convert` wrote. The core checks it.
 ADAPTER_VERSION_KEY, ADAPTER_VERSION = "lorabake.adapter_version", "1"
 
 # The fields of config.json under which a multimodal model nests its language model's own.

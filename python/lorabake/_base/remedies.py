@@ -19,6 +19,10 @@ class Wording(NamedTuple):
 
 
 _TO_A_FILE = "merge into a file with apply_lora"
+_GIVE_CONFIG = "put the {} that was saved with it beside it, in a folder of their own"
+_WRITE_CONFIG = "write one: {} gives scale 1"
+_GIVE_SCALE = "add its scale to the weights as {}, with the value 1 if it really has none"
+_NAME_ARCHITECTURE = "merge into a GGUF that names its architecture"
 
 WORDINGS = {
     # Types and rounding
@@ -28,6 +32,7 @@ WORDINGS = {
         "choose a wider type with merged_type=",
         "load the model in a wider type",
     ),
+    "lower_strength": Wording("lower the strength", "lower the strength"),
     "type": Wording("use --type {}", 'use type="{}"', f'{_TO_A_FILE} and type="{{}}"'),
     "type_rules": Wording("mix types with --tensor-type-rules", "mix types with tensor_type_rules=", ""),
     "auto_rounding": Wording("use --rounding auto", 'use rounding="auto"'),
@@ -37,6 +42,15 @@ WORDINGS = {
         "if model and adapter were swapped, give the model with -m and the adapter with --lora",
         "if model and adapter were swapped, give the model first",
         "give the model's arrays first, and the adapter's path second",
+    ),
+    "swap_with": Wording("if the two were swapped, give {} with -m", "if the two were swapped, give {} first"),
+    "give_config": Wording(_GIVE_CONFIG, _GIVE_CONFIG),
+    "write_config": Wording(_WRITE_CONFIG, _WRITE_CONFIG),
+    "give_scale": Wording(_GIVE_SCALE, _GIVE_SCALE),
+    "give_metadata": Wording(_NAME_ARCHITECTURE, _NAME_ARCHITECTURE, "give the GGUF's key-values with metadata="),
+    "restore_qkv_scale": Wording(
+        r"to restore that, use --rules 'attn\.qkv=3,linear1=4'",
+        r'to restore that, give the Adapter rules=[(r"attn\.qkv", 3), ("linear1", 4)]',
     ),
     "give_model": Wording("give that model with --{flag}", 'give that model too, under the role "{}"'),
     "adapter_role": Wording("confine the adapter with --role {}", 'confine the adapter with Adapter(role="{}")'),
@@ -63,6 +77,7 @@ WORDINGS = {
         "merge into the safetensors folder with apply_lora and tokenizer_from=, and load the result",
     ),
     # Running and writing
+    "check_driver": Wording("check its driver and `lorabake --list-backends`", "check its driver"),
     "cpu_backend": Wording("use --backend cpu", 'use backend="cpu"'),
     "overwrite": Wording("replace it with --force", "replace it with overwrite=True", ""),
 }

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lorabake import _core
-from lorabake._base.downloads import check_finished, impostor
 from lorabake._base.dtypes import is_quantized, type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
@@ -33,11 +32,10 @@ class Entry(NamedTuple):
 class ImportanceMatrix:
     def __init__(self, source: PathLike) -> None:
         self.path = locate(source, "importance matrix")
-        check_finished(self.path)
+        _core.check_download_finished(self.path)
         content = _core.Source.file(str(self.path))
         start = content.read(0, min(content.size, 64))
-        # The old format starts with a count, whose high bytes are zero, and whose low one may well be "<".
-        if (problem := impostor(start.decode("latin-1"))) and (b"\0" not in start or not any(start)):
+        if problem := _core.diagnose_bad_download(start):
             raise LorabakeError("invalid_file", f"{self.path} {problem}.")
         self.entries = _gguf_entries(_core.read_header(content)) if start[:4] == b"GGUF" else _dat_entries(content)
         if not self.entries:

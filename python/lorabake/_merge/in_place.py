@@ -6,9 +6,9 @@ from lorabake._base.adapter import Adapter, rule_factor
 from lorabake._base.errors import LorabakeError, unworded
 from lorabake._base.files import os_errors
 from lorabake._base.remedies import advise
+from lorabake._core import check_fp8_is_unscaled
 from lorabake._families.layout import Tie
 from lorabake._merge.bind import BindCache, Bound, bind
-from lorabake._merge.fp8 import check_is_unscaled
 from lorabake._merge.options import Options
 from lorabake._merge.scales import Scales
 from lorabake._merge.tensors import ModelPlan
@@ -108,7 +108,7 @@ def _check_scales(resident: Resident, plan: ModelPlan) -> None:
         if scale := scales.tensor_for(weight):
             _check_usable(resident, (plan.role, scale.name), is_written=False)
         else:
-            check_is_unscaled(weight)
+            check_fp8_is_unscaled(weight)
         resident.scales_checked.add((plan.role, name))
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorabake._base.downloads import impostor
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, check_inside
 from lorabake._base.json_files import read_bytes, read_json, read_json_list
 from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import quoted
+from lorabake._core import diagnose_bad_download
 from lorabake._merge.bind import Bound
 from lorabake._merge.tensors import ModelPlan
 from lorabake._models.files import OpenedModel
@@ -235,6 +235,6 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 def _read_text(path: Path) -> str:
     content = read_bytes(path, MAX_TEMPLATE_BYTES)
-    if content.startswith(b"version ") and (problem := impostor(content.decode("latin-1"))):
+    if content.startswith(b"version ") and (problem := diagnose_bad_download(content)):
         raise LorabakeError("invalid_config", f"{path} {problem}.")
     return content.decode(json.detect_encoding(content), errors="replace").replace("\r\n", "\n")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from lorabake import _core
-from lorabake._base.downloads import check_finished, check_not_begun
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, allow_open_files, check_inside, real_path
 from lorabake._base.json_files import read_json
@@ -95,7 +94,7 @@ def open_model(source: PathLike, role: str = MAIN_ROLE) -> OpenedModel:
 
 
 def read_shard(path: Path) -> Shard:
-    check_finished(path)
+    _core.check_download_finished(path)
     source = _core.Source.file(str(path))
     return Shard(path, source, _core.read_header(source))
 
@@ -167,7 +166,7 @@ def _numbered_shards(given: Shard) -> list[Shard]:
 
 def _read_member(path: Path, named_by: Path) -> Shard:
     if not path.is_file():
-        check_not_begun(path)
+        _core.check_no_partial_download(path)
         raise LorabakeError("not_found", f"{path} is missing, and {named_by.name} needs it. Download it too.")
     return read_shard(path)
 

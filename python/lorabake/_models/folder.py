@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
-from lorabake._base.downloads import check_not_begun
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import real_path
 from lorabake._base.json_files import read_json
 from lorabake._base.text import listed, quoted
+from lorabake._core import check_no_partial_download
 from lorabake._models.shards import ShardNames
 
 MAX_INDEX_BYTES = 48 * 2**20
@@ -63,7 +63,7 @@ def find_weights(folder: Path) -> Path:
     if any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
         remedy = "Load the model and save it again with `save_pretrained`, which writes safetensors"
         raise LorabakeError("unsupported", f"{folder} has its weights in PyTorch's format only. {remedy}.")
-    check_not_begun(folder)
+    check_no_partial_download(folder)
     if steps := [name for name in names if re.fullmatch(r"checkpoint-\d+", name)]:
         last = folder / max(steps, key=lambda name: (len(name), name))
         message = f"{folder} holds a trainer's checkpoints, and no model of its own. Give one, such as the last: {last}"

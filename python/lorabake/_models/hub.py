@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from lorabake._base.downloads import check_not_begun
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, user_path
+from lorabake._core import check_no_partial_download
 from lorabake._models.folder import OTHER_COPIES
 from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 
@@ -22,7 +22,7 @@ def locate(source: PathLike, what: str, ignored: tuple[str, ...] = OTHER_COPIES)
         return path
     if path.is_symlink():
         raise LorabakeError("not_found", f"The {what} {path} is a link to {path.readlink()}, which does not exist.")
-    check_not_begun(path)
+    check_no_partial_download(path)
     hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     # A mistyped local path should not reach the network.
     if not hub_id or Path(path.parts[0]).exists() or hub_id["repository"].lower().endswith(_FILE_SUFFIXES):

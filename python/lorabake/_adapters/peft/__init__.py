@@ -2,6 +2,5 @@
 
 from lorabake._adapters.peft.adapter import PeftAdapter
 from lorabake._adapters.peft.config import PeftConfig
-from lorabake._adapters.peft.refusals import ACTIVATED_LORA
 
-__all__ = ["ACTIVATED_LORA", "PeftAdapter", "PeftConfig"]
+__all__ = ["PeftAdapter", "PeftConfig"]

@@ -1,0 +1,242 @@
+#include "checks/weight_scales.h"
+
+#include <cmath>
+#include <span>
+
+#include "base/limits.h"
+#include "formats/json.h"
+#include "quant/codec.h"
+
+namespace lorabake {
+namespace {
+
+// These follow a layer's name.
+constexpr std::string_view kScaleSuffixes[] = {".weight_scale", ".weight_scale_inv", ".scale_weight"};
+constexpr std::string_view kCompanionSuffixes[] = {".input_scale", ".scale_input", ".input_scale_ub",
+                                                   ".activation_scale", ".comfy_quant"};
+// With one of these, a weight is more than its stored value times one scale.
+constexpr std::string_view kUnsupportedSuffixes[] = {".weight_scale_2", ".weight_global_scale", ".weight_zero_point",
+                                                     ".pre_quant_scale"};
+
+// llama.cpp multiplies a layer's output by `LAYER.scale`, whatever the weight's type. In the architectures whose names
+// start so, those tensors are parameters of the model itself: Gemma 4's belong to its router.
+constexpr std::string_view kArchitecturesWithOwnScales[] = {"gemma4"};
+constexpr std::string_view kLlamaCppLayerPrefix = "blk.";
+
+constexpr std::string_view kComfyFormats[] = {"float8_e4m3fn", "float8_e5m2"};
+constexpr std::string_view kComfyMarker = "scaled_fp8";
+constexpr std::string_view kComfyMetadata = "_quantization_metadata";
+constexpr std::string_view kDenoiserPrefix = "model.diffusion_model.";
+
+struct Fp8Type {
+  std::string_view name;
+  uint8_t largest_code;  // of a finite magnitude
+};
+
+constexpr Fp8Type kFp8Types[] = {{"F8_E4M3", 0x7E}, {"F8_E5M2", 0x7B}};
+
+constexpr std::string_view kUseOriginal =
+    ". Merge into the BF16 or F16 model that it was made from, or into a GGUF of that model.";
+
+std::string layer_of(const Tensor& weight) {
+  const std::string& name = weight.name();
+  return name.ends_with(".weight") ? name.substr(0, name.rfind('.')) : name;
+}
+
+// The JSON object in a tensor of bytes. Null if it holds none, or was described without its data.
+Value read_note(const Tensor& note) {
+  if (note.bytes() > limit::kConfigFile.most) return {};
+  std::string content(note.bytes(), '\0');
+  try {
+    note.read_bytes({0, note.elements()}, reinterpret_cast<uint8_t*>(content.data()));
+  } catch (const Error& error) {
+    if (error.code() != code::kInvalidArgument) throw;
+  }
+  return object_in({std::move(content)});
+}
+
+// The config's `weight_block_size`, if blocks of that size, the last ones cut short, give these two counts.
+std::optional<std::pair<int64_t, int64_t>> declared_block(const Value& config, std::span<const int64_t> sizes,
+                                                          std::span<const int64_t> counts) {
+  const auto* sides = config["quantization_config"]["weight_block_size"].as<Value::Array>();
+  if (sides == nullptr || sides->size() != 2) return std::nullopt;
+  int64_t block[2] = {};
+  for (size_t axis = 0; axis < 2; ++axis) {
+    const auto* side = (*sides)[axis].as<int64_t>();
+    if (side == nullptr || *side < 1) return std::nullopt;
+    if (sizes[axis] / *side + int{sizes[axis] % *side != 0} != counts[axis]) return std::nullopt;
+    block[axis] = *side;
+  }
+  return std::pair(block[0], block[1]);
+}
+
+}  // namespace
+
+WeightScales::WeightScales(ModelInfo model, Lookup find)
+    : model_(std::move(model)),
+      find_(std::move(find)),
+      architecture_(model_.architecture()),
+      has_quantization_config_(model_.config.contains("quantization_config")) {
+  const Value& written = model_.metadata[kComfyMetadata];
+  const Value parsed = object_in(written);
+  has_unreadable_comfy_metadata_ = written.is_truthy() && parsed.is_null();
+  for (const auto& [layer, settings] : parsed["layers"].members()) comfy_layers_.emplace(layer, settings);
+}
+
+const Tensor* WeightScales::tensor_for(const Tensor& weight) const {
+  const std::string layer = layer_of(weight);
+  if (is_fp8(weight)) {
+    for (const char* suffix : {"_scale", "_scale_inv"}) {
+      if (const Tensor* scale = find_(weight.name() + suffix)) return scale;
+    }
+  }
+  if (layer == weight.name()) return nullptr;
+  for (const std::string_view suffix : kScaleSuffixes) {
+    if (const Tensor* scale = find_(layer + std::string(suffix))) return scale;
+  }
+  if (is_fp8(weight) || weight.type().name == "NVFP4") return find_(layer + ".scale");
+  const auto is_ours = [&](std::string_view start) { return architecture_.starts_with(start); };
+  if (!model_.is_gguf || architecture_.empty() || std::ranges::any_of(kArchitecturesWithOwnScales, is_ours)) {
+    return nullptr;
+  }
+  return find_llama_cpp_scale(weight);
+}
+
+// `LAYER.scale`, if it has one value for the whole matrix, or one for each row or expert.
+const Tensor* WeightScales::find_llama_cpp_scale(const Tensor& weight) const {
+  const Tensor* scale = weight.shape().size() > 1 ? find_(layer_of(weight) + ".scale") : nullptr;
+  return scale != nullptr && (scale->elements() == 1 || scale->elements() == weight.rows()) ? scale : nullptr;
+}
+
+// ComfyUI describes a layer in JSON: in the tensor `LAYER.comfy_quant`, or in the header, with or without the prefix.
+std::string WeightScales::comfy_problem(const Tensor& weight) const {
+  if (has_unreadable_comfy_metadata_ && weight.shape().size() > 1) {
+    return text("may be scaled or rotated, since the ", kComfyMetadata, " in the header cannot be read");
+  }
+  const auto in_header = [this](const std::string& name) {
+    const auto found = comfy_layers_.find(name);
+    return found == comfy_layers_.end() ? Value() : object_in(found->second);
+  };
+  const std::string layer = layer_of(weight);
+  const Tensor* note = find_(layer + ".comfy_quant");
+  const size_t prefix = layer.starts_with(kDenoiserPrefix) ? kDenoiserPrefix.size() : 0;
+  Value settings = note != nullptr ? read_note(*note) : in_header(layer.substr(prefix));
+  if (!settings.is_truthy()) settings = in_header(layer);
+  if (note == nullptr && !settings.is_truthy()) return {};
+
+  if (settings["convrot"].is_truthy()) return "holds rotated weights (convrot), to which a change cannot be added";
+  const auto* format = settings["format"].as<std::string>();
+  if (format != nullptr && std::ranges::count(kComfyFormats, *format) != 0) return {};
+  return text("is quantized as ", format != nullptr ? format->substr(0, limit::kName.most) : "an unknown comfy_quant",
+              ", which lorabake cannot write");
+}
+
+// What follows the weight's name in its refusal; empty if there is none.
+std::string WeightScales::problem(const Tensor& weight) const {
+  if (std::string found = comfy_problem(weight); !found.empty()) return found;
+  const auto needs = [](const Tensor& extra) {
+    return text("is quantized in a scheme that needs ", extra.name(), ", which lorabake cannot write");
+  };
+  const std::string layer = layer_of(weight);
+  for (const std::string_view suffix : kUnsupportedSuffixes) {
+    if (const Tensor* extra = find_(layer + std::string(suffix))) return needs(*extra);
+  }
+  const Tensor* scale = tensor_for(weight);
+  for (const Tensor* tensor : {&weight, scale}) {
+    if (tensor == nullptr || tensor->type().decodable) continue;
+    return text("is quantized with ", tensor->type().name, " values, which lorabake cannot write");
+  }
+  if (scale != nullptr || !is_fp8(weight)) return {};
+  if (const Tensor* extra = find_(layer + ".scales")) return needs(*extra);
+  return has_quantization_config_ ? "is fp8 with a scale, as config.json says, that lorabake cannot find" : "";
+}
+
+std::optional<Error> WeightScales::refusal(const Tensor& weight) const {
+  if (const std::string found = problem(weight); !found.empty()) {
+    return Error(code::kUnsupported, weight.name(), " of ", model_.label, " ", found, kUseOriginal);
+  }
+  const bool may_be_llama_cpp = model_.metadata.is_null() || weight.name().starts_with(kLlamaCppLayerPrefix);
+  if (!architecture_.empty() || !may_be_llama_cpp || tensor_for(weight) != nullptr) return std::nullopt;
+  const Tensor* scale = find_llama_cpp_scale(weight);
+  if (scale == nullptr) return std::nullopt;
+  return Error(code::kUnsupported, weight.name(), " of ", model_.label, " may be stored divided by ", scale->name(),
+               ", and only the model's architecture tells.")
+      .with(remedy::kGiveMetadata);
+}
+
+std::optional<WeightScale> WeightScales::read(const Tensor& weight) const {
+  if (const std::optional<Error> error = refusal(weight)) throw Error(*error);
+  const Tensor* scale = tensor_for(weight);
+  if (scale == nullptr) return std::nullopt;
+  std::vector<float> values = read_values(*scale);
+  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+    throw Error(code::kNotFinite, scale->name(), " of ", model_.label, " holds NaN or infinity.");
+  }
+  const auto [rows, columns] = block_shape(weight, *scale);
+  return WeightScale{*scale, std::move(values), rows, columns};
+}
+
+// The rows and columns of the weight that share one value of the scale.
+std::pair<int64_t, int64_t> WeightScales::block_shape(const Tensor& weight, const Tensor& scale) const {
+  const Shape& shape = weight.shape();
+  const int64_t columns = shape.empty() ? 1 : shape.back();
+  const int64_t rows = shape.empty() ? 1 : element_count({shape.begin(), shape.end() - 1});
+  const int64_t count = scale.elements();
+  if (count == 1) return {std::max<int64_t>(rows, 1), std::max<int64_t>(columns, 1)};
+
+  Shape grid = scale.shape();
+  if (shape.size() == 2 && grid.size() == 3 && grid.back() == 1) grid.pop_back();  // musubi's [rows, blocks, 1]
+  if (count != 0 && shape.size() > 1) {
+    if (grid.size() == shape.size() && std::equal(grid.begin(), grid.end() - 2, shape.begin())) {
+      const auto sizes = std::span(shape).last(2);
+      const auto counts = std::span(grid).last(2);
+      const auto declared = declared_block(model_.config, sizes, counts);
+      // In a stack of experts, a block that is cut short would run on into the next expert's rows.
+      if (declared && (grid.size() == 2 || sizes[0] % declared->first == 0)) return *declared;
+      if (sizes[0] % counts[0] == 0 && sizes[1] % counts[1] == 0) return {sizes[0] / counts[0], sizes[1] / counts[1]};
+    }
+    // One for each row, or for each expert.
+    if (grid.front() == shape.front() && (count == grid.front() || count == rows)) return {rows / count, columns};
+  }
+  throw Error(code::kUnsupported, model_.label, ": ", scale.name(), " has the shape ", shape_text(scale.shape()),
+              ", and its weight ", shape_text(shape), ": no known scaling", kUseOriginal);
+}
+
+std::set<std::string> WeightScales::companions(const TensorList& tensors) const {
+  std::set<std::string> names;
+  for (const Tensor* tensor : tensors) {
+    if (tensor->name().ends_with(kComfyMarker)) names.insert(tensor->name());
+    const Tensor* scale = tensor_for(*tensor);
+    if (scale == nullptr) continue;
+    names.insert(scale->name());
+    for (const std::string_view suffix : kCompanionSuffixes) {
+      if (const Tensor* companion = find_(layer_of(*tensor) + std::string(suffix))) names.insert(companion->name());
+    }
+  }
+  return names;
+}
+
+bool is_fp8(const Tensor& tensor) { return std::ranges::count(kFp8Types, tensor.type().name, &Fp8Type::name) != 0; }
+
+void check_fp8_is_unscaled(const Tensor& weight) {
+  constexpr int64_t kChunk = 1 << 18;
+  const auto* type = std::ranges::find(kFp8Types, weight.type().name, &Fp8Type::name);
+  if (type == std::end(kFp8Types)) return;
+  std::vector<uint8_t> codes;
+  for (int64_t begin = 0; begin < weight.elements(); begin += kChunk) {
+    const Range chunk = Range{begin, begin + kChunk}.intersect({0, weight.elements()});
+    codes.resize(chunk.size());
+    weight.read_bytes(chunk, codes.data());
+    // A scale is chosen to reach the two largest magnitudes; real weights stay far below. No early exit: it vectorizes.
+    uint8_t least_distance = UINT8_MAX;
+    for (const uint8_t stored : codes) {
+      least_distance = std::min(least_distance, static_cast<uint8_t>(type->largest_code - (stored & 0x7FU)));
+    }
+    if (least_distance > 1) continue;
+    throw Error(code::kUnsupported, weight.name(), " reaches the top of ", type->name,
+                "'s range, as scaled weights do, and has no scale.")
+        .with(remedy::kGiveScale, weight.name() + "_scale");
+  }
+}
+
+}  // namespace lorabake

@@ -1,0 +1,60 @@
+// Weights that are stored divided by a scale, which lies in a tensor beside them, and the schemes that are refused.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "checks/base_model.h"
+
+namespace lorabake {
+
+// real = stored * values[row / block_rows, column / block_columns], where a row is the weight's last axis.
+struct WeightScale {
+  Tensor tensor;
+  std::vector<float> values;
+  int64_t block_rows = 1;
+  int64_t block_columns = 1;
+};
+
+// The scales of one model.
+class WeightScales {
+ public:
+  // Gives the model's tensor of this name, or null.
+  using Lookup = std::function<const Tensor*(const std::string& name)>;
+
+  WeightScales(ModelInfo model, Lookup find);
+
+  // The tensor that scales this weight, or null. Reads no data.
+  const Tensor* tensor_for(const Tensor& weight) const;
+  // The refusal, as `unsupported`, of a weight that is neither plain nor a plain product of values and scales.
+  std::optional<Error> refusal(const Tensor& weight) const;
+  // A weight's scale, if it has one. Throws its `refusal`, and also for a scale of no known shape, or with a NaN.
+  std::optional<WeightScale> read(const Tensor& weight) const;
+  // The names of those tensors that only serve the scaling.
+  std::set<std::string> companions(const TensorList& tensors) const;
+
+ private:
+  const Tensor* find_llama_cpp_scale(const Tensor& weight) const;
+  std::string comfy_problem(const Tensor& weight) const;
+  std::string problem(const Tensor& weight) const;
+  std::pair<int64_t, int64_t> block_shape(const Tensor& weight, const Tensor& scale) const;
+
+  ModelInfo model_;
+  Lookup find_;
+  std::string architecture_;
+  bool has_quantization_config_;
+  std::map<std::string, Value> comfy_layers_;  // ComfyUI's settings in the header, by layer
+  bool has_unreadable_comfy_metadata_ = false;
+};
+
+bool is_fp8(const Tensor& tensor);
+
+// Throws `unsupported` if an fp8 weight without a scale reaches the top of its type's range. For weights that a caller
+// hands over, who may have left the scale out, as PyTorch's `named_parameters()` does with buffers.
+void check_fp8_is_unscaled(const Tensor& weight);
+
+}  // namespace lorabake
