@@ -21,7 +21,7 @@ def require_test_hooks():
 def built(pattern):
     """A file in the CMake build folder."""
     paths = sorted(Path(os.environ["LORABAKE_BUILD"]).glob(pattern))
-    assert paths, f"{pattern} is not built: docs/gpu.md has the commands"
+    assert paths, f"{pattern} is not built: docs/testing.md has the commands"
     return paths[0]
 
 
