@@ -18,7 +18,8 @@ import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-MOST_SECONDS, MOST_BYTES = 2.0, 300e6
+# Processor seconds and peak bytes. A tokenizer.json is parsed whole, and real ones need limits several times higher.
+BUDGET, TOKENIZER_BUDGET = (2.0, 320e6), (12.0, 1.8e9)
 MIB = 2**20
 WIDE = "😀"  # one of these makes Python spend four bytes on each character of a string
 SLOW = r"(.|..|...)*(.|..)*(.*)*(.*)*\3\4\3\4\d"
@@ -104,9 +105,13 @@ def name_map(folder: Path, **fields: object) -> list[str]:
     return ["--name-map", "names.json"]
 
 
-def tokenizer(folder: Path) -> list[str]:
-    added = [{"id": n, "content": f"{WIDE}{n:060}"} for n in range(183_000)]
-    write_json(folder / "adapter" / "tokenizer.json", {"added_tokens": added, "model": "a" * 79 * MIB})
+def large_vocabulary() -> dict[str, object]:
+    """As many tokens and merges as Gemma 3 has."""
+    return {"vocab": numbered(262_000, 6, 100_000, "▁"), "merges": [[f"▁{n}", "ab"] for n in range(515_000)]}
+
+
+def tokenizer(folder: Path, model: object) -> list[str]:
+    write_json(folder / "adapter" / "tokenizer.json", {"added_tokens": [{"id": 0, "content": WIDE}], "model": model})
     keys = [gguf_strings("tokenizer.ggml.tokens", 5000, "a")]
     return [*gguf(folder, {"blk.0.attn_q.weight": (8, 8)}, keys), "--tokenizer-from", "adapter"]
 
@@ -218,7 +223,10 @@ CASES: Sequence[tuple[str, str, Builder]] = (
             f, packed={"fused": {"parts": ["a.fused", "b.fused", *numbered(62, 2, 0)], "sizes": [1] * 64}}
         ),
     ),
-    ("tokenizer", "has the token", tokenizer),
+    ("tokenizer: a large vocabulary", "has the token", lambda f: tokenizer(f, large_vocabulary())),
+    ("tokenizer: one string", "has the token", lambda f: tokenizer(f, WIDE + "a" * (96 * MIB - 199))),
+    ("tokenizer: keys", "has the token", lambda f: tokenizer(f, numbered(2_499_000, 24, WIDE, WIDE))),
+    ("tokenizer: too many values", "limit", lambda f: tokenizer(f, [0] * 2_500_000)),
     ("importance matrix", "cut short", lambda f: importance(f, 50_000)),
     ("zip: members", "no named", lambda f: torch_zip(f, b"}", ((f"{n:x}", b"") for n in range(41_000)))),
     (
@@ -317,7 +325,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as folder:
             seconds, peak, message = measure(build, Path(folder))
         is_right = message.startswith("error: ") and words in message
-        remark = "" if seconds < MOST_SECONDS and peak < MOST_BYTES else "too costly"
+        most_seconds, most_bytes = TOKENIZER_BUDGET if name.startswith("tokenizer") else BUDGET
+        remark = "" if seconds < most_seconds and peak < most_bytes else "too costly"
         remark = remark if is_right else f"wrong: {message[-300:]!r}"
         print(f"{name:<44} {seconds:5.2f} s {peak / 1e6:5.0f} MB  {remark}", flush=True)
         misses += bool(remark)

@@ -71,7 +71,7 @@ def test_a_models_own_save_has_no_prefixes(base, path):
         (as_json({"r": 32, "lora_alpha": 32}), "invalid_config", "rank 32, but its factors have rank 16"),
         (as_json({"r": 16, "lora_alpha": 16, "init_lora_weights": "pissa"}), "unsupported", "rewrote the base"),
         (as_flat({"lora_alpha": "many"}), "invalid_config", "finite number"),
-        ({"lora_adapter_metadata": "{"}, "invalid_config", "lora_adapter_metadata is cut short"),
+        ({"lora_adapter_metadata": "{"}, "invalid_config", "lora_adapter_metadata is not valid JSON"),
     ],
 )
 def test_a_header_that_cannot_be_right(base, path, metadata, code, message):

@@ -50,27 +50,24 @@ def test_json_at_a_limit_and_past_it(within, beyond, words):
         json_files.parse_json(json.dumps(beyond), "it", max_values=100)
 
 
-def test_a_long_file_must_be_ascii(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_BYTES", 8)
+def test_a_long_file_must_be_ascii(tmp_path):
     (path := tmp_path / "index.json").write_text('{"a": "bcdef"}', encoding="utf-8-sig")
-    assert json_files.read_json(path, 100) == {"a": "bcdef"}
+    assert json_files.read_json(path, max_unicode_bytes=8) == {"a": "bcdef"}
     for wide in ("é", "\\u00e9"):
         path.write_text(f'{{"a": "bcde{wide}"}}', encoding="utf-8")
         with pytest.raises(LorabakeError, match="limit of 8"):
-            json_files.read_json(path, 100)
+            json_files.read_json(path, max_unicode_bytes=8)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("indent", [None, 2])
-def test_one_list_is_read_out_of_a_file(tmp_path, encoding, indent):
-    tokens = [{"id": index, "content": text} for index, text in enumerate(['"}]', "\\", '\\"]', "[é]", "{"])]
-    document = {"note": '"added_tokens": [1]', "vocab": {"added_tokens": 5}, "added_tokens": tokens, "merges": [["a"]]}
-    (path := tmp_path / "t.json").write_text(json.dumps(document, indent=indent, ensure_ascii=False), encoding=encoding)
-    assert json_files.read_json_list(path, "added_tokens", 10_000) == tokens
-    assert json_files.read_json_list(path, "absent", 10_000) == []
-    path.write_bytes(path.read_bytes()[:-8])
-    with pytest.raises(LorabakeError, match="cut short"):
-        json_files.read_json_list(path, "added_tokens", 10_000)
+def test_a_tokenizer_may_be_larger_than_other_json(tmp_path, model, adapter):
+    path = adapter / "tokenizer.json"
+    document = {"added_tokens": [], "merges": [0] * json_files.MAX_VALUES, "vocab": "é" * (json_files.MAX_BYTES // 2)}
+    path.write_text(json.dumps(document, ensure_ascii=False), encoding="utf-8")
+    output = apply_lora(model, adapter, tmp_path / "merged", tokenizer_from=adapter).output
+    assert (output / "tokenizer.json").read_bytes() == path.read_bytes()
+    path.write_text('{"merges": [' + "0," * 2_500_000 + "0]}")
+    with pytest.raises(LorabakeError, match="limit of 2,500,000 values"):
+        apply_lora(model, adapter, tmp_path / "out", tokenizer_from=adapter)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The result's tokenizer. A fine-tune often teaches a chat template or an end-of-text token, and needs them."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, check_inside
-from lorabake._base.json_files import read_bytes, read_json, read_json_list
+from lorabake._base.json_files import read_json, read_text
 from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import quoted
 from lorabake._core import diagnose_bad_download
@@ -20,6 +19,7 @@ from lorabake._models.hub import locate
 from lorabake._models.view import MAIN_ROLE
 
 MAX_VOCABULARY_BYTES = 96 * 2**20  # of all of a tokenizer's files
+MAX_VOCABULARY_VALUES = 2_500_000  # in tokenizer.json, where a token takes one to three, and a merge three
 MAX_TEMPLATE_BYTES = 2**20
 MAX_TEMPLATES = 32
 
@@ -209,7 +209,10 @@ def _added_tokens(folder: Path | None) -> dict[str, int]:
     if folder is None:
         return {}
     path = folder / "tokenizer.json"
-    tokens = _by_content(read_json_list(path, "added_tokens", MAX_VOCABULARY_BYTES) if path.is_file() else [])
+    tokens: dict[str, int] = {}
+    if path.is_file():
+        whole = read_json(path, MAX_VOCABULARY_BYTES, MAX_VOCABULARY_VALUES, max_unicode_bytes=MAX_VOCABULARY_BYTES)
+        tokens = _by_content(added if isinstance(added := whole.get("added_tokens"), list) else [])
     if isinstance(by_id := _optional_json(folder / _CONFIG_FILE).get("added_tokens_decoder"), dict):
         tokens |= _by_content(entry | {"id": index} for index, entry in by_id.items() if isinstance(entry, dict))
     return tokens
@@ -234,7 +237,7 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 
 def _read_text(path: Path) -> str:
-    content = read_bytes(path, MAX_TEMPLATE_BYTES)
-    if content.startswith(b"version ") and (problem := diagnose_bad_download(content)):
+    text = read_text(path, MAX_TEMPLATE_BYTES)
+    if text.startswith("version ") and (problem := diagnose_bad_download(text.encode())):
         raise LorabakeError("invalid_config", f"{path} {problem}.")
-    return content.decode(json.detect_encoding(content), errors="replace").replace("\r\n", "\n")
+    return text
