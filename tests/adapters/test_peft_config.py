@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from lorabake._adapters.peft.patterns import Patterns
+from lorabake._adapters.peft.config import ModulePatterns
 from lorabake._base.patterns import Budget
 from support.adapter_cases import Base
 from support.files import lora_pair, write_peft
@@ -55,7 +55,7 @@ def test_patterns_choose_as_python_does():
     hits = 0
     for _ in range(150):
         patterns = [choices.choice(["", "", "^"]) + "".join(choices.choices(pieces, k=3)) for _ in range(4)]
-        matcher = Patterns(dict.fromkeys(patterns), "test", Budget())
+        matcher = ModulePatterns(dict.fromkeys(patterns), "test", Budget())
         for path in ("".join(choices.choices("ab._", k=choices.randrange(1, 7))) for _ in range(30)):
             expected = next((key for key in patterns if re.match(rf"(.*\.)?({key})$", path)), None)
             assert matcher.first_match(path) == expected, (patterns, path)
@@ -66,7 +66,7 @@ def test_patterns_choose_as_python_does():
 @pytest.mark.parametrize("spell", [str, "^{}".format, re.escape], ids=["plain", "pinned", "escaped"])
 def test_a_pattern_for_each_of_thousands_of_modules(spell):
     paths = [f"model.layers.{layer}.mlp.experts.{expert}.up_proj" for layer in range(24) for expert in range(128)]
-    matcher = Patterns(list(map(spell, paths)), "test", Budget())
+    matcher = ModulePatterns(list(map(spell, paths)), "test", Budget())
     assert [matcher.first_match(path) for path in paths] == list(map(spell, paths))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError
-from lorabake._adapters import open_adapter, pickle_reader
+from lorabake._adapters import open_adapter, torch_file
 from support.adapter_cases import Base
 from support.files import lora_pair
 from support.torch_files import Call, View, write_torch
@@ -101,7 +101,7 @@ def test_a_bad_escape_is_a_refusal_where_warnings_are_errors(base, path):
 
 
 def test_opcodes_are_counted(base, path, monkeypatch):
-    monkeypatch.setattr(pickle_reader, "MAX_OPCODES", 20)
+    monkeypatch.setattr(torch_file, "MAX_OPCODES", 20)
     base.refuses(write_torch(path, PAIR), "invalid_file", "over 20 opcodes")
 
 

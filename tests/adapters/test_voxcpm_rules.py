@@ -95,7 +95,7 @@ def test_two_quantized_gguf_files(tmp_path, voice):
     tensors, products = pairs({f"{root}.layers.0.self_attn.v_proj": (64, 64) for root in ("base_lm", "residual_lm")})
     adapter = voice(tensors, alpha=12, target_modules_lm=["v_proj"])
 
-    with pytest.raises(lorabake.LorabakeError, match=r"under residual_lm.*--mmproj"):
+    with pytest.raises(lorabake.LorabakeError, match=r"under residual_lm.*roles .model. and .mmproj."):
         lorabake.apply_lora(files["model"], adapter, tmp_path / "half.gguf")
     lorabake.apply_lora(files, adapter, tmp_path / "out")
 

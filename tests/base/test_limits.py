@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lorabake import Adapter, LorabakeError, apply_lora
-from lorabake._adapters import zip_reader
+from lorabake._adapters import torch_file
 from lorabake._base import json_files, patterns
 from support.files import lora_pair, normal, write_gguf, write_peft, write_safetensors
 from support.merging import HF_UP, INNER, UP, WIDTH, hf_folder, llama_gguf, refusal, up_adapter
@@ -149,7 +149,7 @@ def test_a_rule_cannot_hang_the_merge(tmp_path, model, adapter, monkeypatch, pat
 def test_time_is_counted_over_all_names(monkeypatch):
     clock = iter(range(10**6))
     monkeypatch.setattr(patterns.time, "thread_time", lambda: next(clock) / 100)
-    rule = patterns.Rule("(?i)UP")
+    rule = patterns.BoundedPattern("(?i)UP")
     assert [rule.search(name) for name in ("ffn_up", "ffn_down")] == [True, False]
     with pytest.raises(LorabakeError, match="too long"):
         list(map(rule.search, ["ffn_up"] * 100))
@@ -227,7 +227,7 @@ def test_a_zip(tmp_path, model, monkeypatch):
     assert "directory is over the limit" in refusal(tmp_path, "invalid_file", model, adapter, "out")
 
     content = bytearray(write_torch(adapter, PAIR, zipfile.ZIP_DEFLATED).read_bytes())
-    monkeypatch.setattr(zip_reader, "MAX_INFLATED_BYTES", 10_000)
+    monkeypatch.setattr(torch_file, "MAX_INFLATED_BYTES", 10_000)
     assert "compressed, and over the limit" in refusal(tmp_path, "invalid_file", model, adapter, "out")
 
     struct.pack_into("<I", content, content.rindex(b"PK\1\2") + 20, len(content))  # its compressed size

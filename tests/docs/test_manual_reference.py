@@ -19,7 +19,7 @@ from lorabake._models.view import ROLES
 from lorabake._tools.convert.adapter import Conversion
 from lorabake._tools.convert.layout import LayoutFile
 from lorabake._tools.inspect import AdapterFacts, ModelFacts
-from lorabake._tools.inspect.fit import Fit
+from lorabake._tools.inspect.adapter import Fit
 from support.manual import PAGES, ROOT, blocks, code, listed, prose, rows, sections, text_of
 
 COMMAND = sections("docs/command.md")

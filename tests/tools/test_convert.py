@@ -173,6 +173,31 @@ def test_a_quantized_gguf_adapter_becomes_safetensors(tmp_path):
     assert merged_bytes(SAMPLE_MODEL, "a.safetensors", tmp_path) == merged_bytes(SAMPLE_MODEL, "a.gguf", tmp_path)
 
 
+@pytest.mark.parametrize("output", ["x.safetensors", "x.gguf"])
+def test_skipped_keys_are_left_out_and_reported(output, tmp_path):
+    good, change = lora_pair(VALUE, 128, 256)
+    bad = lora_pair("model.layers.7.self_attn.v_proj", 128, 256)[0] | lora_pair(QUERY, 200, 256)[0]
+    whole = write_peft(tmp_path / "whole", good | bad, r=4, lora_alpha=12)
+    arguments = ("convert", "-m", SAMPLE_MODEL, "--lora", whole, "-o", output, "--json")
+    assert "--skip-unmatched" in run(*arguments).json["error"]["message"]
+    report = succeed(*arguments, "--skip-unmatched").json
+    assert sorted(entry["key"] for entry in report["unmatched"]) == sorted(f"base_model.model.{key}" for key in bad)
+    assert ["skipped 4 keys" in warning for warning in report["warnings"]] == [True]
+    written = {name: stored.values for name, stored in read_tensors(tmp_path / output).items()}
+    if output == "x.gguf":
+        (found,) = changes_for_llama_cpp(tmp_path / output).values()
+    else:
+        alpha, down, up = (written.pop(name) for name in sorted(written))
+        found = alpha / 4 * up @ down
+    np.testing.assert_allclose(found, 3 * change, rtol=1e-4, atol=1e-6)
+    assert not succeed("-m", SAMPLE_MODEL, "--lora", output, "-o", "merged.gguf", "--json").json["unmatched"]
+
+
+def test_skipping_without_a_model_warns_that_nothing_is_skipped():
+    report = succeed("convert", "--lora", SAMPLE_ADAPTER, "-o", "x.safetensors", "--skip-unmatched", "--json").json
+    assert report["warnings"] == ["Without a model, no key is matched, renamed or skipped. Give the model with -m."]
+
+
 def test_saved_modules_need_the_model(tmp_path):
     saved = {f"{LAYER}.input_layernorm.weight": normal(0, 256)}
     adapter = write_peft(tmp_path / "a", saved, r=4, lora_alpha=8, modules_to_save=["input_layernorm"])

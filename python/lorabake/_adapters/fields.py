@@ -25,7 +25,7 @@ def is_index(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Fields:
-    """A `default` of None makes a field required."""
+    """Typed access to a JSON object. A wrong value raises `invalid_config`; so does a missing one with no `default`."""
 
     label: str  # how messages name the config
     values: Mapping[str, Any]

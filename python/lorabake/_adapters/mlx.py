@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 
 from lorabake._adapters.fields import Fields
-from lorabake._adapters.modules import Module, scales_of, tensors_of
+from lorabake._adapters.modules import Module, scales_of, tensors_of, transposed
 from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.targets import ModelTargets, lies_in
-from lorabake._adapters.tensors import transposed
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import GGUF_EMBEDDING, GGUF_HEAD
 from lorabake._core import AdapterData, Tensor
@@ -50,6 +49,10 @@ class MlxAdapter(OpenedAdapter):
         data = AdapterData(self.name, tensors_of(modules), scales_of(modules), "adapter_config.json (MLX)")
         return ResolvedAdapter(data, tuple(warnings), keeps_tied)
 
+    def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
+        # In a tied model, a change to the embedding reaches the head too.
+        return next((f"it changes {t.name}" for t in self.tensors if "emb" in t.name or "wte" in t.name), None)
+
     def _modules(self, model: ModelTargets) -> list[Module]:
         modules: dict[str, Module] = {}
         for tensor in self.tensors:
@@ -77,7 +80,7 @@ def _scale(fields: Fields, module: Module, rank: int) -> float:
 
 
 def _respell(module: Module, model: ModelTargets) -> None:
-    """Half a pair is left as it is, for the core to report."""
+    """Gives a pair PEFT's names and orientation. Half a pair is left as it is, for the core to report."""
     first, second = module.parts.get("lora_a"), module.parts.get("lora_b")
     if not (first and second and len(first.shape) == len(second.shape) >= 2):
         return

@@ -1,53 +1,64 @@
-"""An adapter's tensors, grouped by the module that they change."""
+"""An adapter's keys parsed, its tensors grouped by module, and other views of those tensors. No byte is moved."""
 
-from collections.abc import Iterable
+import math
+import struct
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
-from lorabake._adapters.tensors import renamed, transposed
-from lorabake._core import Tensor, parse_key
+from lorabake._adapters.algorithms import ALGORITHMS, Algorithm
+from lorabake._core import Source, Tensor, parse_key, same_bytes
 
-# The algorithms that have a scale, in PEFT's words, and the factors whose first axis is the rank.
-RANKED_FACTORS = {
-    "LORA": ("lora_A.weight", "lora_embedding_A"),
-    "LOHA": ("hada_w1_b",),
-    "LOKR": ("lokr_w2_b", "lokr_w1_b"),
-}
-_WHOLE_LOKR_FACTORS = ("lokr_w1", "lokr_w2")
+# Keys and modules
+
+
+class Key(NamedTuple):
+    """A tensor's name, as the core parses it."""
+
+    module: str  # the whole name, if it has no known suffix
+    suffix: str  # in its canonical spelling, such as "lora_down.weight"; empty for a bare parameter
+
+    @classmethod
+    def parse(cls, name: str) -> "Key":
+        return cls(*parse_key(name))
+
+    @property
+    def states_scale(self) -> bool:
+        return self.suffix in ("alpha", "scale")
+
+    def split(self) -> tuple[str, str]:
+        """The module and the suffix, where a bare parameter's suffix is its last component, such as "weight"."""
+        if self.suffix:
+            return self.module, self.suffix
+        module, _, last = self.module.rpartition(".")
+        return module, last
 
 
 @cache
-def _role(suffix: str) -> str:
-    return parse_key(f"module.{suffix}")[1] or suffix
-
-
-def split_key(key: str) -> tuple[str, str]:
-    """The module and the role. The role of a bare parameter is its last component, such as "weight"."""
-    module, role = parse_key(key)
-    if not role:
-        module, _, role = key.rpartition(".")
-    return module, role
+def _canonical(suffix: str) -> str:
+    return Key.parse(f"module.{suffix}").suffix or suffix
 
 
 @dataclass
 class Module:
-    """Parts are found by any spelling of their suffix, and keep the file's spelling until they are replaced."""
+    """The tensors that change one layer. Any spelling of a suffix finds a part, which keeps the file's own name."""
 
     name: str
     parts: dict[str, Tensor] = field(default_factory=dict)
     scale: float | None = None
 
     def get(self, suffix: str) -> Tensor | None:
-        return self.parts.get(_role(suffix))
+        return self.parts.get(_canonical(suffix))
 
     def pop(self, suffix: str) -> Tensor | None:
-        return self.parts.pop(_role(suffix), None)
+        return self.parts.pop(_canonical(suffix), None)
 
     def put(self, suffix: str, tensor: Tensor) -> None:
-        self.parts[_role(suffix)] = renamed(tensor, f"{self.name}.{suffix}")
+        self.parts[_canonical(suffix)] = renamed(tensor, f"{self.name}.{suffix}")
 
     def rename(self, name: str) -> None:
-        self.parts = {role: renamed(part, name + part.name[len(self.name) :]) for role, part in self.parts.items()}
+        self.parts = {suffix: renamed(part, name + part.name[len(self.name) :]) for suffix, part in self.parts.items()}
         self.name = name
 
     @property
@@ -55,19 +66,18 @@ class Module:
         return self.name.rpartition(".")[2]
 
     @property
-    def algorithm(self) -> str | None:
-        """Which of the algorithms that have a scale it uses, if any."""
-        found = (name for name, suffixes in RANKED_FACTORS.items() if any(map(self.get, suffixes)))
-        return next(found, "LOKR" if self.is_whole_lokr else None)
+    def algorithm(self) -> Algorithm | None:
+        """Its algorithm, if that is one with a scale."""
+        found = (row for row in ALGORITHMS.values() if any(map(self.get, row.ranked_factors)) or self._is_whole(row))
+        return next(found, None)
 
     @property
     def rank(self) -> int | None:
-        factors = (self.get(suffix) for suffixes in RANKED_FACTORS.values() for suffix in suffixes)
+        factors = (self.get(suffix) for row in ALGORITHMS.values() for suffix in row.ranked_factors)
         return next((factor.shape[0] for factor in factors if factor and factor.shape), None)
 
-    @property
-    def is_whole_lokr(self) -> bool:
-        return all(map(self.get, _WHOLE_LOKR_FACTORS))
+    def _is_whole(self, algorithm: Algorithm) -> bool:
+        return bool(algorithm.whole_factors) and all(map(self.get, algorithm.whole_factors))
 
     def matrix_pair(self) -> tuple[Tensor, Tensor] | None:
         """The down and up factors of a linear layer's LoRA."""
@@ -75,19 +85,20 @@ class Module:
         return (down, up) if down and up and len(down.shape) == len(up.shape) == 2 else None
 
     def transpose_product(self) -> None:
-        """(B·A)ᵀ = Aᵀ·Bᵀ."""
-        down, up = self.parts[_role("lora_A.weight")], self.parts[_role("lora_B.weight")]
+        """Makes the pair give the transposed change: (B·A)ᵀ = Aᵀ·Bᵀ."""
+        down, up = self.parts[_canonical("lora_A.weight")], self.parts[_canonical("lora_B.weight")]
         self.put("lora_A.weight", transposed(up))
         self.put("lora_B.weight", transposed(down))
 
 
-def group_by_module(tensors: Iterable[Tensor]) -> list[Module]:
+def group_by_module(tensors: Iterable[Tensor], keys: Iterable[Key]) -> list[Module]:
+    """The modules of these tensors, whose parsed names `keys` gives in the same order."""
     modules: dict[str, Module] = {}
-    for tensor in tensors:
-        name, role = split_key(tensor.name)
+    for tensor, key in zip(tensors, keys, strict=True):
+        name, suffix = key.split()
         parts = modules.setdefault(name, Module(name)).parts
-        # A role that is spelled twice keeps both tensors, for the core to report.
-        parts[tensor.name if role in parts else role] = tensor
+        # A suffix that is spelled twice keeps both tensors, for the core to report.
+        parts[tensor.name if suffix in parts else suffix] = tensor
     return list(modules.values())
 
 
@@ -97,3 +108,43 @@ def tensors_of(modules: Iterable[Module]) -> list[Tensor]:
 
 def scales_of(modules: Iterable[Module]) -> dict[str, float]:
     return {module.name: module.scale for module in modules if module.scale is not None}
+
+
+# Views of tensors
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.strides or contiguous_strides(tensor.shape)
+
+
+def renamed(tensor: Tensor, name: str) -> Tensor:
+    if name == tensor.name:
+        return tensor
+    return Tensor(name, tensor.type, tensor.shape, tensor.source, tensor.offset, tensor.strides)
+
+
+def strided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    return Tensor(tensor.name, tensor.type, shape, tensor.source, tensor.offset, strides)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """A view with the last two axes exchanged."""
+    *outer, rows, columns = tensor.shape
+    *outer_strides, row_stride, column_stride = strides_of(tensor)
+    return strided(tensor, (*outer, columns, rows), (*outer_strides, column_stride, row_stride))
+
+
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    return (first.type, first.shape) == (second.type, second.shape) and same_bytes(first, second)
+
+
+def integers(name: str, values: Sequence[int]) -> Tensor:
+    return Tensor(name, "I32", (len(values),), Source.memory(struct.pack(f"<{len(values)}i", *values), name))
+
+
+def scalar(name: str, value: float) -> Tensor:
+    return Tensor(name, "F64", (), Source.memory(struct.pack("<d", value), name))

@@ -1,22 +1,21 @@
-"""From a path to the adapter that it holds."""
+"""Opens an adapter: checks its files, and tells which trainer's convention they follow."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lorabake._adapters.fields import MAX_CONFIG_VALUES
-from lorabake._adapters.folders import display_name, find_weights, own_config, unclaimed_config
+from lorabake._adapters.files import WeightsFile, display_name, find_weights, own_config, read_weights, unclaimed_config
 from lorabake._adapters.mlx import MlxAdapter
 from lorabake._adapters.opened import OpenedAdapter
 from lorabake._adapters.peft import PeftAdapter
 from lorabake._adapters.single_file import LlamaCppAdapter, SingleFileAdapter
 from lorabake._adapters.voxcpm import VoxCpmAdapter
-from lorabake._adapters.weights import Weights, read_weights
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
 from lorabake._base.json_files import read_json
 from lorabake._base.text import quoted
-from lorabake._core import check_adapter_header, check_adapter_keys, parse_key
+from lorabake._core import check_adapter_header, check_adapter_keys
 from lorabake._models.hub import locate
 
 MAX_NAME_PARTS = 32  # every ending of a key is looked up
@@ -72,7 +71,7 @@ def _weights_path(source: Path) -> Path:
     return find_weights(source.parent) if source.name.lower().endswith("_config.json") else source
 
 
-def _check_weights(weights: Weights) -> None:
+def _check_weights(weights: WeightsFile) -> None:
     check_adapter_header(str(weights.path), len(weights.tensors), weights.metadata)
     if deep := next((tensor for tensor in weights.tensors if tensor.name.count(".") >= MAX_NAME_PARTS), None):
         problem = f"the key {quoted(deep.name)} is over the limit of {MAX_NAME_PARTS} dotted parts"
@@ -80,21 +79,21 @@ def _check_weights(weights: Weights) -> None:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    if path.exists() and not path.is_file():  # an archive can bring a named pipe, on which we would wait for ever
+    if path.exists() and not path.is_file():  # an archive can bring a named pipe, whose reader would wait for ever
         raise LorabakeError("invalid_config", f"{path} is not a regular file.")
     return read_json(path, max_values=MAX_CONFIG_VALUES)
 
 
-def _config_path(weights: Weights) -> Path | None:
+def _config_path(weights: WeightsFile) -> Path | None:
     if weights.container == "GGUF":
         return None
     if config := own_config(weights.path):
         return config
-    has_own_scales = any(parse_key(tensor.name)[1] in ("alpha", "scale") for tensor in weights.tensors)
+    has_own_scales = any(key.states_scale for key in weights.keys)
     return None if has_own_scales else unclaimed_config(weights.path)
 
 
-def _convention(weights: Weights, config_path: Path | None, config: Mapping[str, Any]) -> type[OpenedAdapter]:
+def _convention(weights: WeightsFile, config_path: Path | None, config: Mapping[str, Any]) -> type[OpenedAdapter]:
     if config_path and "peft_type" not in config:
         if config_path.name.lower() == "lora_config.json":
             return VoxCpmAdapter
@@ -108,7 +107,7 @@ def _convention(weights: Weights, config_path: Path | None, config: Mapping[str,
     return SingleFileAdapter
 
 
-def _has_lower_case_pairs(weights: Weights) -> bool:
+def _has_lower_case_pairs(weights: WeightsFile) -> bool:
     return any(tensor.name.endswith((".lora_a", ".lora_b")) for tensor in weights.tensors)
 
 

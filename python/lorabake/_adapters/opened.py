@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from lorabake._adapters.files import WeightsFile
 from lorabake._adapters.targets import ModelTargets
-from lorabake._adapters.weights import Weights
 from lorabake._base.remedies import Message
 from lorabake._core import AdapterData, Tensor
 from lorabake._families.layout import Layout
@@ -36,7 +36,7 @@ class OpenedAdapter(ABC):
     name: str  # for people and for naming outputs: the folder's name, or the file's without its extension
     path: Path  # the folder if a config lies beside the weights, otherwise the file
     files: tuple[Path, ...]  # the weights, then the config: all that the result depends on
-    weights: Weights
+    weights: WeightsFile
     config: Mapping[str, Any]
     declared_base: str | None
 
@@ -63,6 +63,10 @@ class OpenedAdapter(ABC):
         """Resolves the adapter for this model, or refuses it. Without a model, it resolves what needs none."""
         resolved = self._resolve(ModelTargets(layout, views))
         return replace(resolved, warnings=(*self.weights.warnings, *resolved.warnings))
+
+    def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
+        """Why `resolved`, which was resolved without a model, may be wrong for some model. None if it suits all."""
+        return None
 
     def _parsable_tensors(self) -> Sequence[Tensor]:
         return self.tensors

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lorabake._adapters.fields import MAX_CONFIG_VALUES, Fields
-from lorabake._adapters.folders import doubtful_config
-from lorabake._adapters.modules import Module, group_by_module, scales_of, tensors_of
+from lorabake._adapters.files import doubtful_config
+from lorabake._adapters.modules import Module, are_equal, group_by_module, scales_of, tensors_of
 from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.peft import PeftConfig
 from lorabake._adapters.targets import ModelTargets
-from lorabake._adapters.tensors import are_equal
 from lorabake._base.errors import LorabakeError
 from lorabake._base.json_files import count_values, json_or_none, parse_json
 from lorabake._base.names import DIFFUSERS_CONFIG_KEY, PEFT_PREFIX
@@ -34,7 +33,7 @@ class LlamaCppAdapter(OpenedAdapter):
 class SingleFileAdapter(OpenedAdapter):
     def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
         warnings: list[Message] = []
-        grouped = group_by_module(self.tensors)
+        grouped = group_by_module(self.tensors, self.weights.keys)
         if model.layout and model.layout.has_denoiser:
             grouped = self._without_copies(grouped, warnings)
         modules = [module for module in grouped if module.algorithm]
@@ -74,7 +73,7 @@ class SingleFileAdapter(OpenedAdapter):
 
 
 def _are_alike(first: Module, second: Module) -> bool:
-    pairs = ((part, second.parts[role]) for role, part in first.parts.items())
+    pairs = ((part, second.parts[suffix]) for suffix, part in first.parts.items())
     return first.parts.keys() == second.parts.keys() and all(are_equal(*pair) for pair in pairs)
 
 

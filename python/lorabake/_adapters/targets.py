@@ -35,7 +35,7 @@ class ModelTargets:
         return {name for table in self._tables for name in table}
 
     def stored(self, target: Target) -> list[Tensor]:
-        """The tensors that hold it."""
+        """The stored tensors that hold a target."""
         names = [placement.tensor for placement in target.placements]
         return [view.tensors[name] for view in self.views for name in names if name in view.tensors]
 
@@ -44,7 +44,7 @@ class ModelTargets:
 
     @property
     def has_own_gguf_head(self) -> bool:
-        """Some GGUFs of tied models store one all the same, and nothing in them tells."""
+        """Whether a GGUF stores an output head. Some GGUFs of tied models do, and nothing in them shows the tie."""
         return any(view.format == "gguf" and GGUF_HEAD in view.tensors for view in self.views)
 
 

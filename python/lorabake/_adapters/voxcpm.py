@@ -1,6 +1,6 @@
 """VoxCPM's own LoRA format: `lora_config.json`, and `T.lora_A` and `T.lora_B` for each base tensor `T.weight`.
 
-The checks are the ten that vllm-omni makes before it merges, in its order (docs/adapters.md numbers them).
+The checks are the ten that vllm-omni makes before it merges, in its order.
 """
 
 import math
@@ -12,6 +12,7 @@ from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.targets import ModelTargets
 from lorabake._base.dtypes import is_quantized
 from lorabake._base.errors import LorabakeError
+from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import listed
 from lorabake._core import AdapterData, Tensor
 from lorabake._families.layout import Target
@@ -140,16 +141,12 @@ def _listed_names(fields: Fields, group: _Group, model: ModelTargets) -> set[str
 
 def _no_such_layers(fields: Fields, group: _Group, root: str, missing: set[str], model: ModelTargets) -> LorabakeError:
     is_half_given = len(model.views) == 1 and model.views[0].format == "gguf"
-    remedy = (
-        "As GGUF, VoxCPM is two files: give the main one with -m and the other with --mmproj."
-        if is_half_given
-        else "Use the VoxCPM model that the adapter was trained on."
+    remedy: Remedy | str = (
+        Remedy("voxcpm_files") if is_half_given else "use the VoxCPM model that the adapter was trained on"
     )
     place = f"under {root}" if root else "at the model's root"
-    return LorabakeError(
-        "wrong_model",
-        f"{fields.label}: {group.name_list} has names that match no linear layer {place}: {listed(missing)}. {remedy}",
-    )
+    problem = f"{fields.label}: {group.name_list} has names that match no linear layer {place}: {listed(missing)}"
+    return LorabakeError("wrong_model", advise(problem, remedy))
 
 
 def _check_base(module: str, stored: Sequence[Tensor], is_gguf: bool) -> None:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
-from lorabake._base.patterns import Rule
+from lorabake._base.patterns import BoundedPattern
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def adapter_list(adapters: Adapters, strength: float = 1.0) -> list[Adapter]:
 
 def rule_factor(adapter: Adapter) -> Callable[[str], float] | None:
     """The factor that an adapter's rules give to each tensor name."""
-    rules = [(Rule(pattern), factor) for pattern, factor in adapter.rules]
+    rules = [(BoundedPattern(pattern), factor) for pattern, factor in adapter.rules]
     if not rules:
         return None
     return lambda name: next((factor for pattern, factor in rules if pattern.search(name)), 1.0)
@@ -74,7 +74,7 @@ def _checked_rule(rule: tuple[str, float]) -> tuple[str, float]:
         pattern, factor = rule
         if not isinstance(pattern, str):
             raise TypeError("give the expression as text, with any flags inline")
-        Rule(pattern)
+        BoundedPattern(pattern)
     except (TypeError, ValueError, re.error) as error:
         message = f"the rule {rule!r} is not a pair of a regular expression and a factor: {error}"
         raise LorabakeError("invalid_argument", message) from None

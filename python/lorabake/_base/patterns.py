@@ -22,7 +22,7 @@ _OTHER_SYNTAX = re.compile(r"\(\?(?![:=!]|<[=!]|P<|i[:)])|\(\*|\{|\[:")
 
 
 class ExpressionError(ValueError):
-    """Its text continues "The pattern P ..."."""
+    """A pattern that is invalid or past a limit. Its text continues "The pattern P ..."."""
 
 
 class Budget:
@@ -39,7 +39,7 @@ class Budget:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around all the work on one name."""
+        """Charges the block's time to the budget. One block spans all the work on one name."""
         self._deadline = time.thread_time() + self._seconds_left + _SECONDS_PER_NAME
         yield
         self._seconds_left = min(self._deadline - time.thread_time(), MAX_SECONDS)
@@ -68,8 +68,8 @@ class Budget:
         raise ExpressionError(f"takes too long to match (the limit is {MAX_SECONDS:g} s for all names)")
 
 
-class Rule:
-    """An expression that the user searches tensor names for. Making one raises `ValueError` or `re.error`."""
+class BoundedPattern:
+    """A user's expression, to search tensor names for in bounded time. A bad one raises `ValueError` or `re.error`."""
 
     def __init__(self, pattern: str) -> None:
         check_length(pattern)
@@ -99,6 +99,6 @@ def check_length(pattern: str) -> None:
 
 
 def _most_copies(pattern: str) -> int:
-    """Compiling unrolls each repeat to its least count, and once more."""
+    """A bound on how often compiling copies the pattern: it unrolls each repeat to its least count, and once more."""
     counted = math.prod(int(least or 0) + 1 for least in _COUNTED_REPEAT.findall(pattern))
     return counted << pattern.count(")+")

@@ -76,6 +76,15 @@ WORDINGS = {
         "merge into the safetensors folder with tokenizer_from=, and convert the result if you need a GGUF",
         "merge into the safetensors folder with apply_lora and tokenizer_from=, and load the result",
     ),
+    "voxcpm_files": Wording(
+        "give both of VoxCPM's GGUF files, the main one with -m and the other with --mmproj",
+        'give both of VoxCPM\'s GGUF files, under the roles "model" and "mmproj"',
+    ),
+    # Converting adapters
+    "convert_for_model": Wording("give the model with -m", "give the model"),
+    "convert_to_safetensors": Wording("write a file that needs no model with -o NAME.safetensors", "write safetensors"),
+    "convert_to_type": Wording("use --type {}", "use the type {}"),
+    "leave_tensor_out": Wording("leave the tensor out with --rules", "leave the tensor out with the Adapter's rules"),
     # Running and writing
     "check_driver": Wording("check its driver and `lorabake --list-backends`", "check its driver"),
     "cpu_backend": Wording("use --backend cpu", 'use backend="cpu"'),

@@ -3,8 +3,6 @@
 import json
 from collections.abc import Collection, Iterable
 
-SWAPPED_ADVICE = "If model and adapter were swapped, give this as the model (-m) and the other as the adapter."
-
 _LONGEST_QUOTATION = 120
 _LONGEST_LIST = 5
 _LONGEST_MESSAGE = 4000
@@ -15,11 +13,12 @@ def counted(count: int, noun: str) -> str:
 
 
 def first_of(names: Collection[str]) -> str:
-    """One name stands for them all, so that a message stays short."""
+    """The first name, and how many follow it."""
     return next(iter(names)) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 def listed(names: Iterable[str]) -> str:
+    """The first few names in sorted order, and how many follow them."""
     ordered = sorted(names)
     text = ", ".join(ordered[:_LONGEST_LIST])
     return text if len(ordered) <= _LONGEST_LIST else f"{text} and {len(ordered) - _LONGEST_LIST} more"
@@ -46,7 +45,7 @@ def printable(text: str) -> str:
 
 
 def displayable(message: str) -> str:
-    """One harmless line, whatever a file put into it. A long one loses its middle, since the remedy comes last."""
+    """The message as one printable line of bounded length. It loses its middle, since the remedy comes last."""
     return _without_middle(printable(_without_middle(message)))
 
 

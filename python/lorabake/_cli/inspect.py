@@ -16,8 +16,8 @@ from lorabake._cli.report_tables import headings, show_unmatched
 from lorabake._cli.terminal import Styled, Terminal, Text, large_number, percentage, size
 from lorabake._output.writing import write_safely
 from lorabake._tools.inspect import AdapterFacts, ModelFacts, inspect
+from lorabake._tools.inspect.adapter import Fit
 from lorabake._tools.inspect.blocks import BlockChange
-from lorabake._tools.inspect.fit import Fit
 
 _LONGEST_FACT = 200
 _MOST_VALUES = 4

@@ -11,8 +11,8 @@ from lorabake._adapters import OpenedAdapter, ResolvedAdapter, open_adapter
 from lorabake._base.adapter import Adapter, rule_factor
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
-from lorabake._base.patterns import Rule
-from lorabake._base.remedies import Message
+from lorabake._base.patterns import BoundedPattern
+from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._base.reports import UnmatchedKey
 from lorabake._base.stamps import Stamp, stamp
 from lorabake._base.text import sentence
@@ -40,6 +40,11 @@ class BoundAdapter:
     opened: OpenedAdapter
     resolved: ResolvedAdapter
     binding: _core.Binding
+
+    @property
+    def own_warnings(self) -> list[Message]:
+        """The warnings about the adapter's own tensors and scales."""
+        return [*self.resolved.warnings, *(sentence(f"{self.opened.name}: {text}") for text in self.binding.warnings)]
 
 
 @dataclass(frozen=True)
@@ -160,8 +165,7 @@ def _adapter_warnings(
 ) -> list[Message]:
     adapter, binding = bound.opened, bound.binding
     return [
-        *bound.resolved.warnings,
-        *(sentence(f"{adapter.name}: {warning}") for warning in binding.warnings),
+        *bound.own_warnings,
         *left_out_warnings(adapter, binding, layout),
         *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
         *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
@@ -169,11 +173,10 @@ def _adapter_warnings(
     ]
 
 
-def _idle_rule_warnings(adapter: Adapter, views: Sequence[ModelView], layout: Layout) -> list[str]:
+def _idle_rule_warnings(adapter: Adapter, views: Sequence[ModelView], layout: Layout) -> list[Message]:
     names = [*(name for view in views for name in view.tensors), *(tie.head for tie in layout.ties)]
-    idle = (pattern for pattern, _ in adapter.rules if not any(map(Rule(pattern).search, names)))
-    advice = "Rules see the model's names, which `lorabake inspect MODEL -v` lists"
-    return [f"The rule {pattern} matches no tensor. {advice}." for pattern in idle]
+    idle = (pattern for pattern, _ in adapter.rules if not any(map(BoundedPattern(pattern).search, names)))
+    return [advise(f"The rule {pattern} matches no tensor", Remedy("list_tensors")) for pattern in idle]
 
 
 def _check_request(views: Sequence[ModelView], adapters: Sequence[Adapter]) -> None:
@@ -187,7 +190,7 @@ def _check_request(views: Sequence[ModelView], adapters: Sequence[Adapter]) -> N
 
 
 def _with_heads(views: Sequence[ModelView], ties: Sequence[Tie]) -> dict[str, dict[str, _core.Tensor]]:
-    """A tied head is a second tensor over the embedding's bytes, so that each can be changed without the other."""
+    """The tensors by role and name. A tied head becomes a second one over the embedding's bytes, to change apart."""
     tensors = {view.role: dict(view.tensors) for view in views}
     for tie in ties:
         table = tensors[tie.role][tie.embedding]

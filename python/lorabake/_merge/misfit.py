@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lorabake import _core, _families
-from lorabake._adapters import ModelTargets, OpenedAdapter, ResolvedAdapter
+from lorabake._adapters import Key, ModelTargets, OpenedAdapter, ResolvedAdapter
 from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.remedies import Message, Remedy, advise, prefixed
@@ -71,16 +71,20 @@ def left_out_warnings(adapter: OpenedAdapter, binding: _core.Binding, layout: La
     for component, flag, count in binding.absent:
         problem = f"{adapter.name}: left out {counted(count, 'key')} for {component}, which no given file holds"
         warnings.append(advise(problem, _give_model(flag, layout)))
-    if binding.unmatched:
-        first = binding.unmatched[0]
-        skipped = counted(len(binding.unmatched), "key")
-        warnings.append(sentence(f"{adapter.name}: skipped {skipped}, first {first.key}: {first.reason}"))
-    return warnings
+    return warnings + skipped_warnings(adapter, binding)
+
+
+def skipped_warnings(adapter: OpenedAdapter, binding: _core.Binding) -> list[Message]:
+    """Of unmatched keys that were skipped."""
+    if not binding.unmatched:
+        return []
+    first, skipped = binding.unmatched[0], counted(len(binding.unmatched), "key")
+    return [sentence(f"{adapter.name}: skipped {skipped}, first {first.key}: {first.reason}")]
 
 
 def _vocabulary_advice(key: str, adapter: OpenedAdapter, model: ModelTargets) -> Message | None:
     """For a token table or head of the model's width, and of another length."""
-    module = _core.parse_key(key)[0].removesuffix(".weight")
+    module = Key.parse(key).module.removesuffix(".weight")
     target = model.weight(module)
     if target is None or len(target.shape) != 2 or not VOCABULARY_SIZED.search(module):
         return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from lorabake._base.dtypes import bits, fits_rows, is_decodable, is_quantized, type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import TOKEN_TABLES
-from lorabake._base.patterns import Rule
+from lorabake._base.patterns import BoundedPattern
 from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import first_of
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
@@ -50,7 +50,7 @@ class TypeRequest:
 
     type: str | None
     merged_type: str | None
-    rules: Sequence[tuple[Rule, str]]
+    rules: Sequence[tuple[BoundedPattern, str]]
 
     @classmethod
     def parse(
@@ -229,10 +229,10 @@ def _type_name(given: str) -> str:
     raise LorabakeError("invalid_argument", f"{problem}. The types are {', '.join(writable).lower()}.")
 
 
-def _rule(pair: Sequence[str]) -> tuple[Rule, str]:
+def _rule(pair: Sequence[str]) -> tuple[BoundedPattern, str]:
     try:
         pattern, type_name = pair
-        return Rule(pattern), _type_name(type_name)
+        return BoundedPattern(pattern), _type_name(type_name)
     except (TypeError, ValueError, re.error) as error:
         shown = "=".join(map(str, pair)) if isinstance(pair, list | tuple) else pair
         detail = f" ({error})" if isinstance(error, re.error) else ""

@@ -5,16 +5,20 @@ from dataclasses import replace
 from functools import cached_property
 
 from lorabake._adapters.fields import Fields
-from lorabake._adapters.modules import scales_of, tensors_of
+from lorabake._adapters.modules import Key, renamed, scales_of, tensors_of
 from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
-from lorabake._adapters.peft.config import PeftConfig
+from lorabake._adapters.peft.config import MODEL_DEPENDENT_FIELDS, PeftConfig
 from lorabake._adapters.peft.experts import resolve_parameters
-from lorabake._adapters.peft.keys import PeftModule, read_modules
-from lorabake._adapters.peft.methods import resolve_ia3, resolve_oft, resolve_tokens
-from lorabake._adapters.peft.orientation import orient_factors, orient_saved_weights
-from lorabake._adapters.peft.ties import lost_tie_warnings, resolve_tie
+from lorabake._adapters.peft.weights import (
+    PeftModule,
+    lost_tie_warnings,
+    orient_factors,
+    orient_saved_weights,
+    read_modules,
+    resolve_algorithms,
+    resolve_tie,
+)
 from lorabake._adapters.targets import ModelTargets
-from lorabake._adapters.tensors import renamed
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import PEFT_PREFIX
 from lorabake._base.patterns import Budget
@@ -49,10 +53,7 @@ class PeftAdapter(OpenedAdapter):
         for module in layers:
             if module.algorithm:
                 module.scale = _layer_scale(module, config)
-        resolve_tokens(modules, config)
-        resolve_ia3(modules, config)
-        if config.method == "OFT":
-            resolve_oft(modules, config, model)
+        resolve_algorithms(modules, config, model)
         warnings = _default_alpha_warnings(config)
         keeps_tied, new_tensors = False, []
         if model.layout:
@@ -67,6 +68,13 @@ class PeftAdapter(OpenedAdapter):
         scale_source = self.files[-1].name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")
         data = AdapterData(self.name, tensors_of(modules), scales_of(modules), scale_source)
         return ResolvedAdapter(data, tuple(warnings), keeps_tied, tuple(new_tensors))
+
+    def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
+        if field := next((name for name in MODEL_DEPENDENT_FIELDS if self.config.get(name)), None):
+            return f"its config sets {field}"
+        matrices = (tensor.name for tensor in resolved.data.tensors if len(tensor.shape) > 1)
+        saved = next((name for name in matrices if Key.parse(name).suffix in ("", "set_weight")), None)
+        return saved and f"it holds the whole of {saved}"
 
     def _read_config(self) -> PeftConfig:
         fields = Fields(str(self.files[-1]), self.config)
@@ -84,8 +92,9 @@ class PeftAdapter(OpenedAdapter):
 
 
 def _default_alpha_warnings(config: PeftConfig) -> list[str]:
-    if config.method in ("LORA", "LOHA", "LOKR") and config.alpha_field not in config.fields.values:
-        return [f"{config.fields.label} has no {config.alpha_field}, so PEFT's default of 8 is used."]
+    alpha_field = config.algorithm.alpha_field
+    if config.algorithm.ranked_factors and alpha_field not in config.fields.values:
+        return [f"{config.fields.label} has no {alpha_field}, so PEFT's default of 8 is used."]
     return []
 
 
@@ -99,14 +108,14 @@ def _layer_scale(module: PeftModule, config: PeftConfig) -> float:
 
 
 def _check_head(tensors: Sequence[Tensor], config: PeftConfig) -> None:
-    """Its weight's rows become the model's labels, and an empty tensor can claim any number of rows."""
+    """Refuses an empty weight, which could claim any number of rows, and so of the model's labels."""
     for tensor in tensors:
         if tensor.name.endswith(".weight") and not (tensor.shape and tensor.nbytes):
             raise config.disagreement(f"saves a new head, but {tensor.name} has the shape {list(tensor.shape)}")
 
 
 def _take_new_heads(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> list[Tensor]:
-    """Saved top-level modules of which the base has nothing."""
+    """Takes out of `modules`, and returns, the tensors of saved top-level modules that the base lacks."""
     task_heads = _TASK_HEADS.get(config.fields.text("task_type") or "", ())
     saved = (*config.fields.names("modules_to_save"), *task_heads)
     by_root: dict[str, list[PeftModule]] = {}

@@ -5,11 +5,10 @@ With E experts, A is `[E·r, in]` and B is `[out, E·r]`. Expert e has rows `e·
 
 from collections.abc import Sequence
 
+from lorabake._adapters.modules import strided, strides_of
 from lorabake._adapters.peft.config import PeftConfig
-from lorabake._adapters.peft.keys import PeftModule
-from lorabake._adapters.peft.orientation import is_held_transposed
+from lorabake._adapters.peft.weights import PeftModule, is_held_transposed
 from lorabake._adapters.targets import ModelTargets
-from lorabake._adapters.tensors import strided, strides_of
 from lorabake._base.errors import LorabakeError
 from lorabake._base.text import listed
 

@@ -8,15 +8,15 @@ from lorabake._adapters import OpenedAdapter, open_adapter
 from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
-from lorabake._base.remedies import Message, worded
+from lorabake._base.remedies import Message, Remedy, advise, worded
 from lorabake._base.reports import UnmatchedKey
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap, bind
+from lorabake._merge.misfit import skipped_warnings
 from lorabake._models.files import Models, OpenedModel
 from lorabake._output.headers import Framing, frame_gguf, frame_safetensors
 from lorabake._output.writing import write_safely
 from lorabake._tools.convert import llama_cpp, self_contained
-from lorabake._tools.convert.frozen_tables import WithoutFrozenTables
 from lorabake._tools.convert.outputs import input_files, output_path, write_tensors
 
 
@@ -75,13 +75,11 @@ def _for_llama_cpp(
     adapters: Sequence[Adapter], models: Sequence[OpenedModel], type: str, name_map: NameMap, skip_unmatched: bool
 ) -> _Contents:
     if len(models) != 1 or models[0].view.format != "gguf":
-        raise LorabakeError(
-            "invalid_argument",
-            "llama.cpp's adapters follow the layout of one GGUF model: give it with -m, in any quantization. "
-            "Or write a file that needs no model, with -o NAME.safetensors.",
-        )
+        problem = "llama.cpp's adapters follow the layout of one GGUF model, which may be in any quantization"
+        advice = advise(problem, Remedy("convert_for_model"), Remedy("convert_to_safetensors"))
+        raise LorabakeError("invalid_argument", advice)
     view = models[0].view
-    bound = bind([view], adapters, name_map, skip_unmatched, cache=WithoutFrozenTables())
+    bound = bind([view], adapters, name_map, skip_unmatched, cache=llama_cpp.WithoutFrozenTables())
     sources = [adapter.opened for adapter in bound.adapters]
     metadata = llama_cpp.metadata(bound, view, models[0].title)
     tensors = llama_cpp.tensors(bound, view, type)
@@ -102,14 +100,21 @@ def _check_is_plain_copy(adapters: Sequence[Adapter], type: str | None) -> None:
 def _self_contained(
     adapter: Adapter, models: Sequence[OpenedModel], name_map: NameMap, skip_unmatched: bool
 ) -> _Contents:
+    """Keys for a component that no given model holds stay in the file: only the unmatched ones are skipped."""
+    unmatched: list[UnmatchedKey] = []
     if models:
-        views = [model.view for model in models]
-        bound = bind(views, [adapter], name_map, skip_unmatched)
-        opened, resolved = bound.adapters[0].opened, bound.adapters[0].resolved
+        bound = bind([model.view for model in models], [adapter], name_map, skip_unmatched)
+        (only,) = bound.adapters
+        opened, resolved, unmatched = only.opened, only.resolved, bound.unmatched
+        warnings = only.own_warnings + skipped_warnings(opened, only.binding)
     else:
         opened = open_adapter(adapter.source)
         resolved = opened.resolve()
-        self_contained.check_needs_no_model(opened, resolved.data)
-    tensors = self_contained.tensors(opened, resolved)
+        self_contained.check_needs_no_model(opened, resolved)
+        warnings = list(resolved.warnings)
+        if skip_unmatched or name_map is not None:
+            problem = "Without a model, no key is matched, renamed or skipped"
+            warnings.append(advise(problem, Remedy("convert_for_model")))
+    tensors = self_contained.tensors(opened, resolved, {entry.key for entry in unmatched})
     framing = frame_safetensors(tensors, self_contained.metadata(opened))
-    return _Contents("safetensors", [opened], tensors, framing, [], resolved.warnings)
+    return _Contents("safetensors", [opened], tensors, framing, unmatched, warnings)

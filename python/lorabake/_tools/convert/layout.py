@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from lorabake import _families
+from lorabake._base.remedies import worded
 from lorabake._families.layout import Component, Layout
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap
@@ -36,11 +37,12 @@ def write_layout(model: Models, output: str | None, name_map: NameMap, overwrite
     with write_safely(path, overwrite=overwrite, inputs=inputs, size=len(content)) as file:
         file.write(content)
     parameters = sum(len(component.targets) for component in layout.components)
-    return LayoutFile(str(path), models[0].title, layout.family, parameters, len(content), [*map(str, layout.warnings)])
+    warnings = [worded(warning, "command") for warning in layout.warnings]
+    return LayoutFile(str(path), models[0].title, layout.family, parameters, len(content), warnings)
 
 
 def _refusing_ties(layout: Layout) -> Layout:
-    """A change to one side of a tie would reach the other too, and an app has nowhere to put a second table."""
+    """The layout with a refusal on both sides of each tie: an app has nowhere to put a second table."""
     tied = {(tie.role, name) for tie in layout.ties for name in (tie.embedding, tie.head)}
     return replace(layout, components=[_refusing(component, tied) for component in layout.components])
 

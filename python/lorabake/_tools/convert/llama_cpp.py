@@ -8,17 +8,21 @@ differ between them, so every scale is folded into the factors and alpha is left
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorabake import _core
+from lorabake._adapters import ModelTargets, OpenedAdapter, ResolvedAdapter, lies_in
+from lorabake._base.dtypes import byte_count, is_decodable, most_noise
 from lorabake._base.errors import LorabakeError
-from lorabake._base.names import GGUF_EMBEDDING
+from lorabake._base.names import GGUF_EMBEDDING, TOKEN_TABLES
+from lorabake._base.remedies import Remedy, advise
 from lorabake._core import LowRankPiece, Touched
 from lorabake._families.language.gguf_model import MMPROJ_ARCHITECTURE
 from lorabake._families.layout import Layout
-from lorabake._merge.bind import Bound
+from lorabake._merge.bind import BindCache, Bound
 from lorabake._models.view import ModelView
 
 Factor = NDArray[np.float32]
@@ -32,11 +36,15 @@ _NEVER_ADAPTED = re.compile(
 # Architectures with latent attention have graphs of their own, which pass over these too.
 _NEVER_ADAPTED_WITH_LATENT_ATTENTION = re.compile(r"(?:^output|\.attn_q)\.weight$")
 
+_BAND_ROWS = 1024
+# Rows of tokens that never occurred are all but zero, and underflow: they count as this share of the mean norm.
+_LEAST_NORM = 0.01
+
 
 def metadata(bound: Bound, view: ModelView, model_name: str) -> dict[str, str]:
     if not bound.layout.architecture or bound.layout.architecture == MMPROJ_ARCHITECTURE:
         problem = f"{view.label} ({bound.layout.family}) is not a model to which llama.cpp applies adapters"
-        raise LorabakeError("unsupported", f"{problem}. Merge the adapter, or write it with -o NAME.safetensors.")
+        raise LorabakeError("unsupported", advise(problem, "merge the adapter", Remedy("convert_to_safetensors")))
     return {
         "general.architecture": bound.layout.architecture,
         "general.type": "adapter",
@@ -47,7 +55,7 @@ def metadata(bound: Bound, view: ModelView, model_name: str) -> dict[str, str]:
 
 
 def tensors(bound: Bound, view: ModelView, type: str) -> list[_core.Tensor]:
-    """Refuses what llama.cpp would reject, abort on or, worst of all, ignore."""
+    """The factors to write. Refuses a change that llama.cpp would reject, abort on or ignore."""
     for adapter in bound.adapters:
         if new_tensors := adapter.resolved.new_tensors:
             problem = f"{adapter.opened.name} adds {new_tensors[0].name}, and llama.cpp's format holds only changes"
@@ -59,8 +67,8 @@ def tensors(bound: Bound, view: ModelView, type: str) -> list[_core.Tensor]:
     written = []
     for (role, name), touched in bound.touched.items():
         if reason := _obstacle(touched, view, bound.layout):
-            remedy = "Merge the adapter instead, or leave the tensor out with --rules"
-            raise LorabakeError("unsupported", f"llama.cpp cannot apply an adapter to {name}: {reason}. {remedy}.")
+            problem = f"llama.cpp cannot apply an adapter to {name}: {reason}"
+            raise LorabakeError("unsupported", advise(problem, "merge the adapter instead", Remedy("leave_tensor_out")))
         for key, values in _factors(touched, bound.model.low_rank(role, name)).items():
             written.append(_encoded(key, values, type))
     return written
@@ -72,7 +80,9 @@ def _encoded(name: str, values: Factor, type: str) -> _core.Tensor:
             "not_finite", f"The factor {name} holds NaN or infinity. Check the adapter and its strength."
         )
     if type == "F16" and np.abs(values).max() > np.finfo(np.float16).max:
-        raise LorabakeError("overflow", f"The factor {name} is too large for F16. Use --type f32.")
+        raise LorabakeError(
+            "overflow", advise(f"The factor {name} is too large for F16", Remedy("convert_to_type", "f32"))
+        )
     data = _core.quantize(values.tobytes(), type, values.shape[-1])
     return _core.Tensor(name, type, values.shape, _core.Source.memory(data, name))
 
@@ -124,3 +134,52 @@ def _cut_between_matrices(piece: LowRankPiece, rows: int) -> Iterator[tuple[int,
     for matrix in range(piece.row // rows, (piece.row + piece.rows - 1) // rows + 1):
         first = max(piece.row, matrix * rows)
         yield matrix, first - matrix * rows, up[first - piece.row : (matrix + 1) * rows - piece.row]
+
+
+class WithoutFrozenTables(BindCache):
+    """Resolves adapters without the saved token tables that the model holds already.
+
+    PEFT saves the token table and the head whole once either has a pair, though training never changed them, and
+    llama.cpp's format has no place for them. They are compared row by row: a few tokens that were initialised anew
+    before training must not be lost among the many that were not.
+    """
+
+    def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> ResolvedAdapter:
+        resolved = super().resolve(adapter, layout, views)
+        data = resolved.data
+        if adapter.convention != "PEFT":
+            return resolved
+        model, trained = ModelTargets(layout, views), tuple(adapter.config.get("modules_to_save") or ())
+        tables = [view.tensors[name] for view in views for name in TOKEN_TABLES if name in view.tensors]
+
+        def is_frozen_copy(saved: _core.Tensor) -> bool:
+            if saved.name.removesuffix(".weight").endswith(trained):
+                return False
+            target = model.parameter(saved.name)
+            return any(lies_in(target, table.name) and _agree(saved, table) for table in tables)
+
+        needed = [tensor for tensor in data.tensors if not is_frozen_copy(tensor)]
+        return replace(
+            resolved, data=_core.AdapterData(data.name, needed, data.scales, data.scale_source, data.architecture)
+        )
+
+
+def _agree(saved: _core.Tensor, stored: _core.Tensor) -> bool:
+    """Whether they differ by no more than their types explain."""
+    if saved.shape != stored.shape or not all(is_decodable(one.type) for one in (saved, stored)):
+        return False
+    tolerance = most_noise(saved.type) + most_noise(stored.type)
+    for first in range(0, saved.shape[0], _BAND_ROWS):
+        rows, stored_rows = _band(saved, first), _band(stored, first)
+        norms, errors = np.linalg.norm(rows, axis=1), np.linalg.norm(rows - stored_rows, axis=1)
+        if not np.all(errors <= tolerance * np.maximum(norms, _LEAST_NORM * norms.mean())):
+            return False
+    return True
+
+
+def _band(tensor: _core.Tensor, first: int) -> NDArray[np.float32]:
+    rows, columns = tensor.shape
+    shape = (min(_BAND_ROWS, rows - first), columns)
+    offset = tensor.offset + first * byte_count(tensor.type, [tensor.strides[0] if tensor.strides else columns])
+    band = _core.Tensor(tensor.name, tensor.type, shape, tensor.source, offset, tensor.strides)
+    return np.frombuffer(band.read_f32(), np.float32).reshape(shape)

@@ -1,38 +1,20 @@
 """An adapter as one safetensors file that needs no config: its tensors as the core reads them, and its scales."""
 
-import re
 import struct
+from collections.abc import Collection
 
 from lorabake import _core
-from lorabake._adapters import OpenedAdapter, ResolvedAdapter, renamed
+from lorabake._adapters import Key, OpenedAdapter, ResolvedAdapter, renamed
 from lorabake._base.dtypes import type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ADAPTER_VERSION, ADAPTER_VERSION_KEY, DIFFUSERS_CONFIG_KEY
-
-_SCALE_ROLES = ("alpha", "scale")
-# With any of these in its config, what a PEFT adapter's tensors mean depends on the model.
-_MODEL_DEPENDENT_FIELDS = (
-    "fan_in_fan_out",
-    "target_parameters",
-    "modules_to_save",
-    "trainable_token_indices",
-    "token_indices",
-    "ensure_weight_tying",
-    "block_share",
-)
-_EMBEDDING = re.compile(r"emb|wte")
+from lorabake._base.remedies import Remedy, advise
 
 
-def check_needs_no_model(adapter: OpenedAdapter, data: _core.AdapterData) -> None:
-    causes = [f"its config sets {field}" for field in _MODEL_DEPENDENT_FIELDS if adapter.config.get(field)]
-    if adapter.convention == "PEFT":
-        saved = (t.name for t in data.tensors if len(t.shape) > 1 and _core.parse_key(t.name)[1] in ("", "set_weight"))
-        causes += [f"it holds the whole of {name}" for name in saved]
-    if adapter.convention == "MLX":  # which changes the head of a tied model with it
-        causes += [f"it changes {tensor.name}" for tensor in adapter.tensors if _EMBEDDING.search(tensor.name)]
-    if causes:
-        problem = f"What {adapter.path} means depends on the model, since {causes[0]}"
-        raise LorabakeError("invalid_argument", f"{problem}. Give the model with -m.")
+def check_needs_no_model(adapter: OpenedAdapter, resolved: ResolvedAdapter) -> None:
+    if cause := adapter.why_needs_model(resolved):
+        problem = f"What {adapter.path} means depends on the model, since {cause}"
+        raise LorabakeError("invalid_argument", advise(problem, Remedy("convert_for_model")))
 
 
 def metadata(adapter: OpenedAdapter) -> dict[str, str]:
@@ -46,19 +28,22 @@ def metadata(adapter: OpenedAdapter) -> dict[str, str]:
     return {"format": "pt", **base, **entries, ADAPTER_VERSION_KEY: ADAPTER_VERSION}
 
 
-def tensors(adapter: OpenedAdapter, resolved: ResolvedAdapter) -> list[_core.Tensor]:
+def tensors(adapter: OpenedAdapter, resolved: ResolvedAdapter, skipped: Collection[str]) -> list[_core.Tensor]:
+    """The tensors to write: the adapter's own, without the `skipped` keys, and with each module's scale."""
     _check_expressible(adapter, resolved)
-    data = resolved.data
-    restated = {(module, role) for module in data.scales for role in _SCALE_ROLES}
-    written = [_storable(tensor) for tensor in data.tensors if _core.parse_key(tensor.name) not in restated]
-    if not any(_core.parse_key(tensor.name)[1] for tensor in written):  # bare names alone would pass for a model
+    scales = resolved.data.scales
+    kept = [(tensor, Key.parse(tensor.name)) for tensor in resolved.data.tensors if tensor.name not in skipped]
+    data = _core.AdapterData(adapter.name, [tensor for tensor, _ in kept], scales)
+    kept = [(tensor, key) for tensor, key in kept if not (key.states_scale and key.module in scales)]
+    written = [_storable(tensor) for tensor, _ in kept]
+    if not any(key.suffix for _, key in kept):  # bare names alone would pass for a model
         return [renamed(tensor, f"{tensor.name}.set_weight") for tensor in written]
-    wanted = {info.module: info for info in _core.describe(data) if info.module in data.scales}
+    wanted = {info.module: info for info in _core.describe(data) if info.module in scales}
     # Every loader knows alpha. But it cannot say 0, or serve without a rank, and alpha / rank may round differently.
     written += [_scalar(f"{name}.alpha", i.scale * i.rank) for name, i in wanted.items() if i.scale and i.rank]
     for info in _core.describe(_core.AdapterData(data.name, written)):
         if info.module in wanted and (info.scale != wanted[info.module].scale or not info.rank):
-            written.append(_scalar(f"{info.module}.scale", data.scales[info.module]))
+            written.append(_scalar(f"{info.module}.scale", scales[info.module]))
     return written
 
 

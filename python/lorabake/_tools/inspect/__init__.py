@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from lorabake import _core
 from lorabake._adapters import OpenedAdapter, open_adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
@@ -42,6 +41,6 @@ def _as_model(path: Path, name_map: NameMap, refusal_as_adapter: LorabakeError) 
 
 
 def _is_model_with_some_factors(adapter: OpenedAdapter) -> bool:
-    """A few models have low-rank layers of their own."""
-    patches = sum(bool(_core.parse_key(tensor.name)[1]) for tensor in adapter.tensors)
+    """Whether so few keys are an adapter's that this is a model with low-rank layers of its own."""
+    patches = sum(bool(key.suffix) for key in adapter.weights.keys)
     return not adapter.convention and 10 * patches < len(adapter.tensors)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lorabake import _core, _families
-from lorabake._base.errors import LorabakeError
+from lorabake._base.errors import LorabakeError, unworded
+from lorabake._base.remedies import worded
+from lorabake._base.text import displayable
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap
 from lorabake._models.files import open_models
@@ -51,13 +53,13 @@ def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
     tensors = [tensor for model in models for tensor in model.view.tensors.values()]
     try:
         layout = _families.build_layout([model.view for model in open_bases(path).values()], name_map)
-        warnings = list(map(str, layout.warnings))
+        warnings = [worded(warning, "command") for warning in layout.warnings]
     except LorabakeError as refusal:
-        layout, warnings = None, [refusal.message]
+        layout, warnings = None, [refusal_text(refusal)]
     try:
         merged = [entry for model in models for entry in recorded(model.view)]
     except LorabakeError as refusal:
-        merged, warnings = [], [*warnings, refusal.message]
+        merged, warnings = [], [*warnings, refusal_text(refusal)]
     return ModelFacts(
         kind="model",
         name=models[0].title,
@@ -84,3 +86,8 @@ def type_shares(tensors: Iterable[_core.Tensor]) -> list[TypeShare]:
         for name, group in by_type.items()
     ]
     return sorted(shares, key=lambda share: -share.bytes)
+
+
+def refusal_text(refusal: LorabakeError) -> str:
+    """A refusal as the command would print it, to be reported instead of raised."""
+    return displayable(worded(unworded(refusal), "command"))

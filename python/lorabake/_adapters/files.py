@@ -1,13 +1,19 @@
-"""Which files of a folder are the adapter, and which config belongs to a weights file."""
+"""Finds an adapter's weights file and its config, and reads the headers of the weights."""
 
 import os
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from lorabake._adapters.modules import Key
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ADAPTER_CONFIGS, MODEL_CONFIGS
-from lorabake._base.text import SWAPPED_ADVICE, listed
-from lorabake._core import check_no_partial_download
+from lorabake._base.remedies import Remedy, advise
+from lorabake._base.text import listed
+from lorabake._core import Header, Source, Tensor, check_download_finished, check_no_partial_download, read_header
 from lorabake._models.hub import cached_name
 
 # The names that trainers give their weights, best first, and the config that each writes beside them.
@@ -24,14 +30,22 @@ _MLX_STEP = re.compile(r"^\d+_(?=adapters\.safetensors$)")
 _WEIGHTS_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pt", ".pth", ".ckpt", ".bin")
 _TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|\.")
 
+_ZIP_SIGNATURE = b"PK\3\4"
+# The number that PyTorch before 1.6 pickles first.
+_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+
+
+# Finding the files
+
 
 def find_weights(folder: Path) -> Path:
+    """The weights file of the adapter in a folder. Refuses a folder that has none, or several."""
     entries = _entries(folder)
     if standard := next((name for name in _CONFIG_BY_WEIGHTS if name in entries), None):
         return entries[standard]
     candidates = _weights_files(entries)
     if any(name in entries for name in MODEL_CONFIGS) and not any(name in entries for name in ADAPTER_CONFIGS):
-        raise LorabakeError("invalid_file", f"{folder} is a whole model, not an adapter. {SWAPPED_ADVICE}")
+        raise LorabakeError("invalid_file", advise(f"{folder} is a whole model, not an adapter", Remedy("swap_inputs")))
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -63,6 +77,7 @@ def doubtful_config(weights: Path) -> Path | None:
 
 
 def display_name(weights: Path) -> str:
+    """The adapter's name: its file's, or its folder's where the file has a trainer's standard name."""
     if weights.name.lower() not in _CONFIG_BY_WEIGHTS:
         return weights.stem if weights.suffix.lower() in _WEIGHTS_SUFFIXES else weights.name
     folder = Path(os.path.normpath(weights.absolute())).parent  # not resolved: the hub's cache links to hashes
@@ -70,7 +85,7 @@ def display_name(weights: Path) -> str:
 
 
 def _entries(folder: Path) -> dict[str, Path]:
-    """By lower-case name. A folder that cannot be listed may still let its files be read."""
+    """A folder's entries by lower-case name. One that cannot be listed may still let known files be read."""
     try:
         names = sorted(path.name for path in folder.iterdir())
     except OSError:
@@ -101,3 +116,53 @@ def _no_weights(folder: Path, entries: dict[str, Path]) -> LorabakeError:
         expected = next(weights for weights, its_config in _CONFIG_BY_WEIGHTS.items() if its_config == config)
         return LorabakeError("not_found", f"{folder} has {config} but no weights. Put {expected} beside it.")
     return LorabakeError("not_found", f"{folder} holds no adapter: no safetensors, GGUF or PyTorch file is in it.")
+
+
+# Reading the weights
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    """A file of tensors, in whichever container its first bytes show."""
+
+    path: Path
+    container: str
+    tensors: Sequence[Tensor]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    gguf_header: Header | None = None
+    warnings: Sequence[str] = ()
+
+    @cached_property
+    def keys(self) -> Sequence[Key]:
+        """The tensors' names, parsed, in the order of `tensors`."""
+        return [Key.parse(tensor.name) for tensor in self.tensors]
+
+
+def pytorch_keys(path: Path) -> list[str]:
+    """The names of a PyTorch file's tensors. Empty for any other file, or one that cannot be read."""
+    try:
+        is_zip = Source.file(str(path)).read(0, len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
+        return [tensor.name for tensor in read_weights(path).tensors] if is_zip else []
+    except LorabakeError:
+        return []
+
+
+def read_weights(path: Path) -> WeightsFile:
+    check_download_finished(path)
+    source = Source.file(str(path))
+    start = source.read(0, min(source.size, 32))
+    if start.startswith(_ZIP_SIGNATURE):
+        from lorabake._adapters.torch_file import read_torch_zip
+
+        tensors, warnings = read_torch_zip(path, source)
+        return WeightsFile(path, "PyTorch", tensors, warnings=warnings)
+    if start.startswith(b"\x80") and _OLD_TORCH_MAGIC in start:
+        raise LorabakeError(
+            "unsupported",
+            f"{path} is in the format of PyTorch before 1.6. Load it with torch.load(..., weights_only=True) and "
+            "save it again, as safetensors or with a current PyTorch.",
+        )
+    header = read_header(source)
+    if header.format == "gguf":
+        return WeightsFile(path, "GGUF", header.tensors, header.metadata, header)
+    return WeightsFile(path, "safetensors", header.tensors, header.metadata)
