@@ -18,6 +18,7 @@ from support.language_models import (
     rope,
     stored,
 )
+from support.merging import hf_folder, up_adapter
 
 LAYER = "layers.0.self_attn.q_proj"
 STEP_LAYER = "vision_model.transformer.resblocks.0"
@@ -301,3 +302,9 @@ def test_adapter_family(key, family):
 def test_a_model_type_has_one_architecture():
     listed = [*architectures.ARCHITECTURES.values(), *architectures._CHECKPOINTS_ONLY]
     assert all(architectures.of_model_type(name)[1] is entry for entry in listed for name in entry.model_types)
+
+
+def test_a_null_model_type_is_no_model_type(tmp_path):
+    base = hf_folder(tmp_path / "base")
+    (base / "config.json").write_text('{"architectures": ["Novel"], "model_type": null}')
+    assert lorabake.apply_lora(base, up_adapter(tmp_path / "style")[0], tmp_path / "out").family == "unknown"

@@ -31,7 +31,7 @@ _NO_ARCHITECTURE = (
 def build_layout(view: ModelView, hints: Hints) -> Layout:
     """The layout of one checkpoint. Its config tells its quirks; without one, names and shapes tell what they can."""
     config = view.text_config
-    model_type = str(config.get("model_type", ""))
+    model_type = str(config.get("model_type") or "")
     name, architecture = of_model_type(model_type)
     parameters = direct.own_parameters(view)
     has_conv1d = _transpose_conv1d(parameters, architecture)
