@@ -48,7 +48,7 @@ class FileSource final : public Source {
   Error became_shorter() const { return Error(code::kTruncated, label(), " became shorter while it was being read"); }
 
   int descriptor_;
-  uint64_t modified_;
+  int64_t modified_;
 };
 
 class MemorySource final : public Source {

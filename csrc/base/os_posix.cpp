@@ -9,8 +9,6 @@
 
 #include <cerrno>
 
-#include "base/os_staging.h"
-
 namespace lorabake::os {
 namespace {
 
@@ -23,7 +21,21 @@ auto uninterrupted(Call call) {
   return result;
 }
 
-FileId id_in(const struct stat& status) { return {static_cast<uint64_t>(status.st_dev), status.st_ino}; }
+Status status_from(const struct stat& status) {
+#ifdef __APPLE__
+  const timespec modified = status.st_mtimespec;
+#else
+  const timespec modified = status.st_mtim;
+#endif
+  const uint64_t nanoseconds = static_cast<uint64_t>(modified.tv_sec) * 1'000'000'000 + modified.tv_nsec;
+  return {.is_regular = S_ISREG(status.st_mode),
+          .is_folder = S_ISDIR(status.st_mode),
+          .size = status.st_size,
+          .allocated = int64_t{512} * status.st_blocks,
+          .modified = static_cast<int64_t>(nanoseconds),
+          .id = {static_cast<uint64_t>(status.st_dev), status.st_ino},
+          .owner = status.st_uid};
+}
 
 }  // namespace
 
@@ -38,6 +50,15 @@ int open_for_reading(const std::filesystem::path& path) {
   return uninterrupted([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
 }
 
+int create(const std::filesystem::path& path) {
+  return uninterrupted([&] { return ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666); });
+}
+
+int open_for_locking(const std::filesystem::path& path) {
+  // NFS gives an exclusive lock only on a file that is open for writing.
+  return uninterrupted([&] { return ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK); });
+}
+
 int64_t read_at(int descriptor, int64_t offset, int64_t size, uint8_t* out) {
   return uninterrupted([&] { return ::pread(descriptor, out, std::min(size, kLargestTransfer), offset); });
 }
@@ -49,70 +70,46 @@ int64_t write_at(int descriptor, int64_t offset, int64_t size, const uint8_t* da
 std::optional<Status> status_of(int descriptor) {
   struct stat status{};
   if (uninterrupted([&] { return ::fstat(descriptor, &status); }) != 0) return std::nullopt;
-#ifdef __APPLE__
-  const timespec modified = status.st_mtimespec;
-#else
-  const timespec modified = status.st_mtim;
-#endif
-  const uint64_t nanoseconds = static_cast<uint64_t>(modified.tv_sec) * 1'000'000'000 + modified.tv_nsec;
-  return Status{S_ISREG(status.st_mode), status.st_size, nanoseconds};
+  return status_from(status);
 }
+
+std::optional<Status> status_by_name(const std::filesystem::path& path, Links links) {
+  struct stat status{};
+  const auto look = [&] {
+    return links == Links::kFollow ? ::stat(path.c_str(), &status) : ::lstat(path.c_str(), &status);
+  };
+  if (uninterrupted(look) != 0) return std::nullopt;
+  return status_from(status);
+}
+
+uint64_t current_user() { return ::geteuid(); }
+
+bool is_writable(const std::filesystem::path& folder) { return ::access(folder.c_str(), W_OK | X_OK) == 0; }
 
 void close(int descriptor) { ::close(descriptor); }
 
-std::optional<FileId> id_of(int descriptor) {
-  struct stat status{};
-  return ::fstat(descriptor, &status) == 0 ? std::optional(id_in(status)) : std::nullopt;
+bool flush(int descriptor) {
+  return uninterrupted([&] { return ::fsync(descriptor); }) == 0;
 }
 
-std::optional<FileId> id_at(const std::filesystem::path& path) {
-  struct stat status{};
-  return ::stat(path.c_str(), &status) == 0 ? std::optional(id_in(status)) : std::nullopt;
+bool flush_folder(const std::filesystem::path& folder) {
+  const int descriptor = open_for_reading(folder);
+  const int cause = descriptor >= 0 && flush(descriptor) ? 0 : errno;
+  if (descriptor >= 0) ::close(descriptor);
+  errno = cause;
+  return cause == 0 || cause == EINVAL || cause == ENOTSUP || cause == EACCES;
 }
 
-int create_locked(const std::filesystem::path& path) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666);
-  if (descriptor < 0) return -1;
-  // A file system without locks fails in another way, and is written all the same.
-  const bool is_taken = ::flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-  if (!is_taken && is_file_at(descriptor, path)) return descriptor;
-  ::close(descriptor);
-  errno = EEXIST;
-  return -1;
-}
-
-void remove_unless_locked(const std::filesystem::path& path) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
-  if (descriptor < 0) return;
-  if (::flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
-    remove_locked(descriptor, path);
-  } else {
-    ::close(descriptor);
-  }
-}
-
-void remove_locked(int descriptor, const std::filesystem::path& path) {
-  // After a rename the name is free, and may be another run's already.
-  if (is_file_at(descriptor, path)) ::unlink(path.c_str());
-  ::close(descriptor);
-}
-
-bool flush(int descriptor) { return ::fsync(descriptor) == 0; }
-
-bool rename_locked(int /*descriptor*/, const std::filesystem::path& from, const std::filesystem::path& to) {
-  return ::rename(from.c_str(), to.c_str()) == 0;
-}
-
-bool rename_locked_if_free(int /*descriptor*/, const std::filesystem::path& from, const std::filesystem::path& to) {
+bool rename_if_free(const std::filesystem::path& from, const std::filesystem::path& to) {
   return ::link(from.c_str(), to.c_str()) == 0;
 }
 
-void flush_folder(const std::filesystem::path& folder) {
-  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  ::fsync(descriptor);
-  ::close(descriptor);
+Locking try_lock(int descriptor) {
+  if (uninterrupted([&] { return ::flock(descriptor, LOCK_EX | LOCK_NB); }) == 0) return Locking::kLocked;
+  return errno == EWOULDBLOCK || errno == EACCES ? Locking::kInUse : Locking::kUnsupported;
 }
+
+bool means_in_use(const std::error_code& cause) { return cause == std::errc::operation_would_block; }
 
 #ifdef __linux__
 
@@ -132,11 +129,20 @@ void start_write_back(int descriptor, Range bytes) {
   ::sync_file_range(descriptor, bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
 }
 
+bool wait_for_write_back(int descriptor, Range bytes) {
+  constexpr unsigned kWriteAndWait = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+  if (::sync_file_range(descriptor, bytes.begin, bytes.size(), kWriteAndWait) == 0) return true;
+  // The kernel reports a lost write only once, so a later flush would not. These causes mean that none was lost.
+  return errno == ENOSYS || errno == EINVAL || errno == EPERM || errno == EOPNOTSUPP || errno == EINTR;
+}
+
 #else
 
 int64_t copy_directly(int, int64_t, int, int64_t, int64_t) { return 0; }
 
 void start_write_back(int, Range) {}
+
+bool wait_for_write_back(int, Range) { return true; }
 
 #endif
 

@@ -7,11 +7,6 @@
 #endif
 #include <windows.h>
 
-#include <cstring>
-#include <vector>
-
-#include "base/os_staging.h"
-
 namespace lorabake::os {
 namespace {
 
@@ -30,17 +25,17 @@ void close_handle(HANDLE handle) {
   ::SetLastError(cause);
 }
 
-// By its handle, since the lock forbids a rename by name.
-bool rename(int descriptor, const std::filesystem::path& to, bool replaces) {
-  std::error_code unknown;
-  const std::wstring name = std::filesystem::absolute(to, unknown).native();
-  const size_t name_bytes = name.size() * sizeof(wchar_t);
-  std::vector<uint8_t> storage(sizeof(FILE_RENAME_INFO) + name_bytes);
-  auto* request = reinterpret_cast<FILE_RENAME_INFO*>(storage.data());
-  request->ReplaceIfExists = replaces;
-  request->FileNameLength = static_cast<DWORD>(name_bytes);
-  std::memcpy(storage.data() + offsetof(FILE_RENAME_INFO, FileName), name.data(), name_bytes);
-  return ::SetFileInformationByHandle(handle_of(descriptor), FileRenameInfo, request, storage.size()) != 0;
+// Nobody else may write, rename or remove the file while it is open.
+int open_exclusively(const std::filesystem::path& path, DWORD disposition) {
+  return descriptor_of(::CreateFileW(path.c_str(), GENERIC_WRITE | FILE_READ_ATTRIBUTES, FILE_SHARE_READ, nullptr,
+                                     disposition, FILE_ATTRIBUTE_NORMAL, nullptr));
+}
+
+// A symbolic link or a junction. Other reparse points, such as a cloud folder's, are files in their own right.
+bool is_link(HANDLE file) {
+  FILE_ATTRIBUTE_TAG_INFO facts{};
+  return ::GetFileInformationByHandleEx(file, FileAttributeTagInfo, &facts, sizeof(facts)) != 0 &&
+         (facts.FileAttributes & FILE_ATTRIBUTE_REPARSE_POINT) != 0 && IsReparseTagNameSurrogate(facts.ReparseTag);
 }
 
 // ReadFile or WriteFile at a position, whether or not the file was opened for overlapped use. Each call waits on an
@@ -87,6 +82,10 @@ int open_for_reading(const std::filesystem::path& path) {
   return descriptor_of(::CreateFileW(path.c_str(), GENERIC_READ, kShareAll, nullptr, OPEN_EXISTING, kFlags, nullptr));
 }
 
+int create(const std::filesystem::path& path) { return open_exclusively(path, CREATE_NEW); }
+
+int open_for_locking(const std::filesystem::path& path) { return open_exclusively(path, OPEN_EXISTING); }
+
 int64_t read_at(int descriptor, int64_t offset, int64_t size, uint8_t* out) {
   const int64_t count = transfer(descriptor, offset, size, [&](HANDLE file, DWORD bytes, OVERLAPPED* request) {
     return ::ReadFile(file, out, bytes, nullptr, request);
@@ -105,57 +104,56 @@ std::optional<Status> status_of(int descriptor) {
   if (::GetFileType(file) != FILE_TYPE_DISK) return Status{};
   BY_HANDLE_FILE_INFORMATION facts{};
   if (::GetFileInformationByHandle(file, &facts) == 0) return std::nullopt;
-  return Status{(facts.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) == 0,
-                static_cast<int64_t>(joined(facts.nFileSizeHigh, facts.nFileSizeLow)),
-                joined(facts.ftLastWriteTime.dwHighDateTime, facts.ftLastWriteTime.dwLowDateTime)};
+  constexpr uint64_t kTicksBefore1970 = 116'444'736'000'000'000;  // of 100 ns, from 1601
+  const uint64_t ticks = joined(facts.ftLastWriteTime.dwHighDateTime, facts.ftLastWriteTime.dwLowDateTime);
+  const bool is_folder = (facts.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) != 0;
+  const auto size = static_cast<int64_t>(joined(facts.nFileSizeHigh, facts.nFileSizeLow));
+  return Status{.is_regular = !is_folder,
+                .is_folder = is_folder,
+                .size = size,
+                .allocated = size,
+                .modified = static_cast<int64_t>((ticks - kTicksBefore1970) * 100),
+                .id = {facts.dwVolumeSerialNumber, joined(facts.nFileIndexHigh, facts.nFileIndexLow)}};
 }
+
+std::optional<Status> status_by_name(const std::filesystem::path& path, Links links) {
+  const DWORD flags = FILE_FLAG_BACKUP_SEMANTICS | (links == Links::kKeep ? FILE_FLAG_OPEN_REPARSE_POINT : 0);
+  // Asking for no access gets past a lock.
+  const HANDLE file = ::CreateFileW(path.c_str(), 0, kShareAll, nullptr, OPEN_EXISTING, flags, nullptr);
+  if (file == INVALID_HANDLE_VALUE) return std::nullopt;
+  std::optional<Status> status = status_of(descriptor_of(file));
+  if (status && links == Links::kKeep && is_link(file)) status->is_regular = status->is_folder = false;
+  close_handle(file);
+  return status;
+}
+
+uint64_t current_user() { return 0; }
+
+// Only an attempt tells: a folder's read-only attribute does not forbid writing in it.
+bool is_writable(const std::filesystem::path&) { return true; }
 
 void close(int descriptor) { ::CloseHandle(handle_of(descriptor)); }
 
-std::optional<FileId> id_of(int descriptor) {
-  BY_HANDLE_FILE_INFORMATION facts{};
-  if (::GetFileInformationByHandle(handle_of(descriptor), &facts) == 0) return std::nullopt;
-  return FileId{facts.dwVolumeSerialNumber, joined(facts.nFileIndexHigh, facts.nFileIndexLow)};
-}
-
-std::optional<FileId> id_at(const std::filesystem::path& path) {
-  // Asking for no access gets past a lock.
-  const HANDLE file =
-      ::CreateFileW(path.c_str(), 0, kShareAll, nullptr, OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, nullptr);
-  if (file == INVALID_HANDLE_VALUE) return std::nullopt;
-  const std::optional<FileId> id = id_of(descriptor_of(file));
-  close_handle(file);
-  return id;
-}
-
-// The lock is that nobody else may write, rename or remove the file.
-int create_locked(const std::filesystem::path& path) {
-  return descriptor_of(::CreateFileW(path.c_str(), GENERIC_WRITE | FILE_READ_ATTRIBUTES | DELETE, FILE_SHARE_READ,
-                                     nullptr, CREATE_NEW, FILE_ATTRIBUTE_NORMAL, nullptr));
-}
-
-void remove_unless_locked(const std::filesystem::path& path) { ::DeleteFileW(path.c_str()); }
-
-void remove_locked(int descriptor, const std::filesystem::path& path) {
-  close(descriptor);
-  remove_unless_locked(path);  // if the name is another run's by now, its lock stops this
-}
-
 bool flush(int descriptor) { return ::FlushFileBuffers(handle_of(descriptor)) != 0; }
 
-bool rename_locked(int descriptor, const std::filesystem::path& /*from*/, const std::filesystem::path& to) {
-  return rename(descriptor, to, true);
+bool flush_folder(const std::filesystem::path&) { return true; }
+
+bool rename_if_free(const std::filesystem::path& from, const std::filesystem::path& to) {
+  return ::MoveFileExW(from.c_str(), to.c_str(), 0) != 0;
 }
 
-bool rename_locked_if_free(int descriptor, const std::filesystem::path& /*from*/, const std::filesystem::path& to) {
-  return rename(descriptor, to, false);
-}
+Locking try_lock(int) { return Locking::kLocked; }
 
-void flush_folder(const std::filesystem::path&) {}
+// Access is denied to a file whose removal is pending.
+bool means_in_use(const std::error_code& cause) {
+  return cause.value() == ERROR_SHARING_VIOLATION || cause.value() == ERROR_ACCESS_DENIED;
+}
 
 int64_t copy_directly(int, int64_t, int, int64_t, int64_t) { return 0; }
 
 void start_write_back(int, Range) {}
+
+bool wait_for_write_back(int, Range) { return true; }
 
 }  // namespace lorabake::os
 

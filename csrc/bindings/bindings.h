@@ -18,6 +18,7 @@ void bind_files(py::module_& module);
 void bind_adapters(py::module_& module);
 void bind_checks(py::module_& module);
 void bind_merging(py::module_& module);
+void bind_output(py::module_& module);
 void bind_timing(py::module_& module);  // in tests/hooks
 void bind_devices(py::module_& module);
 

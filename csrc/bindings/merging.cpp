@@ -1,6 +1,5 @@
 #include <pybind11/functional.h>
 
-#include "base/drain.h"
 #include "bindings/bindings.h"
 #include "bindings/interruptible.h"
 #include "merge/run.h"
@@ -109,15 +108,6 @@ void bind_tasks(py::module_& module) {
             return Sink::memory(PyLong_AsVoidPtr(address.ptr()), size, hold_object(owner));
           },
           "address"_a, "size"_a, "owner"_a);
-  module.def(
-      "drain",
-      [](int descriptor, int64_t size, const py::str& label) {
-        const std::string name = label_from(label);
-        const int file = system_descriptor(descriptor);
-        const Interruptible interruptible;
-        drain(file, size, name);
-      },
-      "descriptor"_a, "size"_a, "label"_a);
   py::class_<ValueScale>(module, "ValueScale")
       .def(py::init<std::vector<float>, int64_t, int64_t>(), "values"_a, "block_rows"_a, "block_columns"_a);
   py::class_<NamedTask>(module, "Task")

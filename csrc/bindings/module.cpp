@@ -97,6 +97,7 @@ PYBIND11_MODULE(_core, module) {
   bind_adapters(module);
   bind_checks(module);
   bind_merging(module);
+  bind_output(module);
   bind_devices(module);
 #ifdef LORABAKE_TEST_HOOKS
   bind_timing(module);

@@ -3,10 +3,11 @@
 #include "base/cancellation.h"
 #include "base/os.h"
 #include "c_api/handles.h"
-#include "c_api/staged_file.h"
 #include "checks/weight_scales.h"
 #include "device/cuda/memory.h"
 #include "merge/run.h"
+#include "output/metadata.h"
+#include "output/staging.h"
 
 namespace lorabake::c_api {
 namespace {
@@ -108,27 +109,27 @@ void apply_to_tensor(const lorabake_merge& merge, const Tensor& given, void* des
   run(model, {task}, run_options(merge, model, options));
 }
 
-void write_file(const lorabake_merge& merge, const std::string& path, bool overwrite, const RunOptions& options) {
-  if (!merge.model_file) throw Error(code::kInvalidArgument, "only a model from lorabake_model_open can be written");
-  std::vector<std::shared_ptr<const Source>> inputs = merge.adapter_files;
-  inputs.push_back(merge.model_file);
-  StagedFile file(os::path_named(path), overwrite, inputs, merge.model_file->size());
-  const std::shared_ptr<Sink> sink = Sink::file(file.descriptor(), path);
+// Writes `header`, and behind it the model's data with each tensor in its place; then flushes the file.
+void write_model(const lorabake_merge& merge, const std::string& header, int64_t data_offset, int descriptor,
+                 const std::string& label, const RunOptions& options) {
+  const Source& model = *merge.model_file;
+  const std::shared_ptr<Sink> sink = Sink::file(descriptor, label);
+  sink->write(0, std::ssize(header), reinterpret_cast<const uint8_t*>(header.data()));
+  const int64_t shift = std::ssize(header) - data_offset;
 
-  // Every tensor stays at its offset, and all that lies around them is copied: the header and the padding.
   std::vector<Task> tasks;
-  int64_t end = 0;
+  int64_t end = data_offset;
   int64_t total = 0;
-  const auto copy_up_to = [&](int64_t next) { sink->copy(end, next - end, *merge.model_file, end); };
+  const auto copy_padding_up_to = [&](int64_t next) { sink->copy(end + shift, next - end, model, end); };
   for (size_t index = 0; index < merge.bound.tensors().size(); ++index) {
     const Tensor& tensor = merge.bound.tensors()[index].tensor;
     if (tensor.bytes() == 0) continue;
-    copy_up_to(tensor.offset());
-    tasks.push_back(task_for(index, sink, tensor.offset()));
+    copy_padding_up_to(tensor.offset());
+    tasks.push_back(task_for(index, sink, tensor.offset() + shift));
     end = tensor.offset() + tensor.bytes();
     total += tensor.bytes();
   }
-  copy_up_to(merge.model_file->size());
+  copy_padding_up_to(model.size());
   run(merge.bound, tasks, options);
 
   // On a slow disk the flush is the longest part, and can be cancelled too.
@@ -136,7 +137,28 @@ void write_file(const lorabake_merge& merge, const std::string& path, bool overw
   const CancellationScope scope(now_and_then([&] {
     if (options.progress) options.progress(last, total, total);
   }));
-  file.commit();
+  output::flush_file(descriptor, model.size() + shift, label);
+}
+
+void write_file(const lorabake_merge& merge, const std::string& path, bool overwrite, const RunOptions& options) {
+  if (!merge.model_file) throw Error(code::kInvalidArgument, "only a model from lorabake_model_open can be written");
+  const Source& model = *merge.model_file;
+  const Header header = read_header(merge.model_file);
+  output::Output target;
+  target.path = os::path_named(path);
+  target.names = {os::name_of(target.path.filename())};
+  target.size = model.size();
+  target.inputs = {{model.label(), model.descriptor()}};
+  for (const auto& adapter : merge.adapter_files) target.inputs.push_back({adapter->label(), adapter->descriptor()});
+  target.overwrite = overwrite;
+
+  output::StagedOutput staged(target);
+  {
+    const output::NewFile file(staged.root() / target.path.filename());
+    write_model(merge, output::header_without_stale_keys(header), std::min(header.data_offset, model.size()),
+                file.descriptor(), path, options);
+  }
+  staged.commit();
 }
 
 }  // namespace

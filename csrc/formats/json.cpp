@@ -137,7 +137,7 @@ Value::Object JsonReader::object(int64_t& count, const Taker& take_member) {
   for (const Member& member : members) sorted.push_back(&member);
   std::ranges::sort(sorted, {}, &Member::key);
   const auto repeated = std::ranges::adjacent_find(sorted, [this](const Member* first, const Member* second) {
-    return first->key == second->key && (dialect_ == JsonDialect::kStrict || first->value != second->value);
+    return first->key == second->key && (dialect_ != JsonDialect::kPython || first->value != second->value);
   });
   if (repeated != sorted.end()) fail(text("the key ", (*repeated)->key.substr(0, limit::kName.most), " is repeated"));
   return members;
@@ -156,7 +156,12 @@ std::string JsonReader::string() {
     if (letter == '"') return result;
     if (letter != '\\') fail("a string holds a control character");
     if (take("u")) {
-      append_utf8(result, code_point());
+      const uint32_t unit = code_unit();
+      if (dialect_ == JsonDialect::kFileNames && unit >= 0xDC80 && unit <= 0xDCFF) {
+        result += static_cast<char>(unit - 0xDC00);
+      } else {
+        append_utf8(result, code_point(unit));
+      }
     } else if (const size_t escape = kEscapes.find(next()); escape != std::string_view::npos) {
       result += kMeanings[escape];
     } else {
@@ -175,8 +180,7 @@ uint32_t JsonReader::code_unit() {
 }
 
 // UTF-16 spells a point above 0xFFFF as one unit from 0xD800 and one from 0xDC00, with ten bits in each.
-uint32_t JsonReader::code_point() {
-  const uint32_t first = code_unit();
+uint32_t JsonReader::code_point(uint32_t first) {
   if (first < 0xD800 || first > 0xDFFF) return first;
   const uint32_t second = first < 0xDC00 && take("\\u") ? code_unit() : 0;
   if (second < 0xDC00 || second > 0xDFFF) fail("half a surrogate pair");

@@ -12,6 +12,7 @@ namespace lorabake {
 enum class JsonDialect : uint8_t {
   kStrict,
   kPython,  // also NaN and Infinity, which Python's json module writes, and a key that is repeated with the same value
+  kFileNames,  // strict, but a lone \udc80 to \udcff is the byte 0x80 to 0xFF, as in Python's file names
 };
 
 // A `Value` takes up to twenty times the memory of its text, so a large document is read part by part. Each call reads
@@ -31,6 +32,8 @@ class JsonReader {
   void skip();
   // Throws unless the document ends here.
   void finish();
+  // The number of bytes read so far.
+  size_t position() const { return at_; }
 
  private:
   [[noreturn]] void fail(std::string_view why) const;
@@ -46,7 +49,7 @@ class JsonReader {
   Value::Object object(int64_t& count, const Taker& take_member);
   std::string string();
   uint32_t code_unit();
-  uint32_t code_point();
+  uint32_t code_point(uint32_t first);
   void digits();
   Value number();
 

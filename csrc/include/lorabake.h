@@ -227,10 +227,11 @@ LORABAKE_API lorabake_status lorabake_merge_apply_cuda(const lorabake_merge* mer
                                                        void* destination, size_t size, void* stream,
                                                        const lorabake_run_options* options);
 
-/* Writes the merged model to a file, with its header and types as they are. The model must come from
- * lorabake_model_open(). The file is written beside `path` and renamed when it is whole, so a failure leaves nothing.
- * Free space is checked first. A killed process leaves .NAME.lorabake-part, which the next write there removes.
- * An existing file is replaced only with `overwrite`, and the model or an adapter never. */
+/* Writes the merged model to a file, with its types and metadata as they are, but for a stale hash of the base. The
+ * model must come from lorabake_model_open(). The file is built in a hidden folder beside `path` and renamed when it is
+ * whole, so a failure leaves nothing. Free space is checked first. A killed process leaves .lorabake-HASH.partial,
+ * which the next write there removes. An existing file is replaced only with `overwrite`; the model, an adapter, a
+ * folder or an output that another run is writing never is. All of these give LORABAKE_OUTPUT_EXISTS. */
 LORABAKE_API lorabake_status lorabake_merge_write(const lorabake_merge* merge, const char* path, bool overwrite,
                                                   const lorabake_run_options* options);
 

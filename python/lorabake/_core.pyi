@@ -5,6 +5,7 @@ Shapes are row-major, as in PyTorch, for GGUF too. Types are named in upper case
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, NoReturn, final
 
 from typing_extensions import Buffer
@@ -231,9 +232,6 @@ def check_adapter_scales(
 
 # Merging
 
-def drain(descriptor: int, size: int, label: str) -> None:
-    """Waits for a file's data to reach the disk, as a flush would, but answers Ctrl-C. The flush must still follow."""
-
 @final
 class Sink:
     """Where results go."""
@@ -370,3 +368,36 @@ def choose_backend(asked: str, model: LoraModel, threads: int) -> Backend:
 
 def kernel_sets() -> list[str]:
     """The vector code that this processor can run, best first."""
+
+# Safe writing
+
+@final
+class Output:
+    """An output's place, with what may be replaced there. csrc/output/staging.h has the rules."""
+
+    def __init__(
+        self,
+        path: str,
+        is_folder: bool,
+        names: Sequence[str],
+        size: int,
+        inputs: Sequence[str],
+        overwrite: bool,
+        is_output: Callable[[Path], bool],
+    ) -> None: ...
+    def check(self) -> None:
+        """Raises what staging would, and changes nothing."""
+    def staged(self) -> Staging: ...
+
+@final
+class Staging:
+    def __enter__(self) -> Path:
+        """Clears leftovers, checks the place, takes the lock, and gives the folder to write in."""
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        """Moves the files into place if there is no error, and removes the staging folder."""
+
+def flush_file(descriptor: int, size: int, label: str) -> None:
+    """Makes a file's data durable. Ctrl-C stops the wait."""
+
+def stale_keys() -> list[str]:
+    """The metadata keys that an output must not inherit from its base."""

@@ -45,6 +45,15 @@ def test_fault_at_every_call(tmp_path, sweep, kind, replaces, names):
     sweep(names, **jobs.set_up(tmp_path, kind, replaces))
 
 
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("c_is_rival", [False, True])
+def test_rival_from_the_other_front_end_at_every_call(tmp_path, sweep, replaces, c_is_rival):
+    arguments = jobs.set_up(tmp_path, c_library, replaces)
+    changed = "job" if c_is_rival else "rival"
+    arguments[changed] = jobs.through_python(arguments[changed])
+    sweep(["rival"], **arguments)
+
+
 def test_fault_while_recovering_from_a_kill(tmp_path, sweep):
     """Renames 1 and 2 take the earlier parts away, and 3 brings the first new one."""
     sweep(["write error", "SIGKILL"], killed_at=4, **jobs.set_up(tmp_path, jobs.split, True))

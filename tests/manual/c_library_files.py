@@ -61,13 +61,13 @@ def test_an_earlier_output_is_replaced_only_on_request_and_by_a_whole_file(folde
 def test_an_input_is_never_replaced(folder):
     os.link(folder / "base ü.gguf", folder / "link.gguf")
     for name in ("base ü.gguf", "墨.safetensors", "link.gguf"):
-        assert_refused("invalid_argument", folder, name, overwrite=True)
+        assert_refused("output_exists", folder, name, overwrite=True)
 
 
 def test_a_missing_folder_and_a_folder_for_a_file(folder):
     (folder / "inner").mkdir()
     assert_refused("not_found", folder, "missing/out.gguf")
-    assert_refused("invalid_argument", folder, "inner", overwrite=True)
+    assert_refused("output_exists", folder, "inner", overwrite=True)
 
 
 def test_what_killed_runs_left_is_cleared(folder):

@@ -284,19 +284,20 @@ def test_failed_write_changes_nothing(library, model, adapter, tmp_path):
     library.refusal("output_exists", model, adapter, output=output)
     for call in (1, 2):
         library.refusal("cancelled", model, adapter, output=output, overwrite=True, cancels_at=call)
-    for target in (model, adapter, tmp_path / "link.gguf", tmp_path, ""):
-        library.refusal("invalid_argument", model, adapter, output=target, overwrite=True)
+    for target in (model, adapter, tmp_path / "link.gguf", tmp_path):
+        library.refusal("output_exists", model, adapter, output=target, overwrite=True)
+    library.refusal("invalid_argument", model, adapter, output="", overwrite=True)
     library.refusal("not_found", model, adapter, output=tmp_path / "absent" / "out.gguf")
     assert contents(tmp_path) == before
 
 
-def test_another_run_and_its_leftover(library, model, adapter, tmp_path):
+def test_run_of_the_first_release_and_its_leftover(library, model, adapter, tmp_path):
     output, leftover = tmp_path / "out.gguf", tmp_path / ".out.gguf.lorabake-part"
     output.write_bytes(b"earlier")
     leftover.write_bytes(bytes(100_000))
     with leftover.open("rb") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        assert "another merge" in library.refusal("output_exists", model, adapter, output=output, overwrite=True)
+        assert "another run" in library.refusal("output_exists", model, adapter, output=output, overwrite=True)
     assert leftover.exists()
     library.merge(model, adapter, output=output, overwrite=True)
     assert not leftover.exists()

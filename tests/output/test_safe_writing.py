@@ -13,8 +13,9 @@ import pytest
 
 from lorabake import LorabakeError, apply_lora
 from lorabake._cli.console import Console
-from support import command, fault_jobs, fault_sweep
-from support.files import lora_pair, read_tensors, write_peft
+from support import command, fault_jobs, fault_sweep, leftovers
+from support.fault_sweep import FLUSHES, RENAMES, Fault
+from support.files import lora_pair, normal, read_tensors, write_peft
 from support.merging import (
     HF_DOWN,
     HF_UP,
@@ -26,6 +27,7 @@ from support.merging import (
     hf_tensors,
     llama_gguf,
     refusal,
+    split_gguf,
     up_adapter,
 )
 
@@ -43,6 +45,18 @@ def job(request, tmp_path, adapter):
     return hf_folder(tmp_path / "base", shards=3), adapter, "out"
 
 
+@pytest.fixture(scope="module")
+def shim(tmp_path_factory):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("it compiles a library to preload")
+    return fault_sweep.build_shim(tmp_path_factory.mktemp("shim"))
+
+
+def call(tmp_path, job, **options):
+    """`run`, in the form that fault_sweep.py takes."""
+    return ["apply_lora", {"model": job[0], "adapter": job[1], "output": tmp_path / job[2], **options}]
+
+
 def run(tmp_path, job, **options):
     return apply_lora(job[0], job[1], tmp_path / job[2], **options)
 
@@ -50,8 +64,8 @@ def run(tmp_path, job, **options):
 def test_existing_output_is_replaced_only_on_request(tmp_path, job):
     run(tmp_path, job)
     first = contents(tmp_path)
-    assert "--force" in refusal(tmp_path, "output_exists", *job, strength=2)
-    assert "--force" in refusal(tmp_path, "output_exists", *job, dry_run=True)
+    assert "overwrite=True" in refusal(tmp_path, "output_exists", *job, strength=2)
+    assert "overwrite=True" in refusal(tmp_path, "output_exists", *job, dry_run=True)
     run(tmp_path, job, strength=2, overwrite=True)
     assert contents(tmp_path).keys() == first.keys()
     assert contents(tmp_path) != first
@@ -77,104 +91,117 @@ def test_failure_in_the_last_shard_leaves_no_folder(tmp_path):
     assert "up_proj" in refusal(tmp_path, "overflow", base, write_peft(tmp_path / "huge", tensors, r=4), "out")
 
 
-def test_full_disk_is_seen_up_front(tmp_path, job, monkeypatch):
-    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    for dry_run in (False, True):
-        assert "0.1 MB free" in refusal(tmp_path, "io_error", *job, dry_run=dry_run)
+@pytest.mark.parametrize(("disk", "words"), [("is_full", "0.0 MB free"), ("is_read_only", "not writable")])
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_full_disk_or_read_only_folder_is_seen_up_front(tmp_path, job, shim, disk, words, dry_run):
+    before = contents(tmp_path)
+    outcome = fault_sweep.inject(shim, tmp_path, call(tmp_path, job, dry_run=dry_run), **{disk: True})
+    assert (outcome.code, words in outcome.message, contents(tmp_path)) == ("io_error", True, before)
 
 
-def test_read_only_folder_is_seen_up_front(tmp_path, job, monkeypatch):
-    monkeypatch.setattr(os, "access", lambda _, mode: not mode & os.W_OK)  # permissions would not stop root
-    for dry_run in (False, True):
-        assert "not writable" in refusal(tmp_path, "io_error", *job, dry_run=dry_run)
-
-
-def test_error_at_the_flush(tmp_path, job, monkeypatch):
-    def fail(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
+def test_error_at_the_flush(tmp_path, job, shim):
     run(tmp_path, job, strength=2)
-    monkeypatch.setattr(os, "fsync", fail)
-    assert "No space left" in refusal(tmp_path, "io_error", *job, overwrite=True)
+    before = contents(tmp_path)
+    outcome = fault_sweep.inject(shim, tmp_path, call(tmp_path, job, overwrite=True), Fault(FLUSHES, errno.ENOSPC), 2)
+    assert (outcome.code, "No space left" in outcome.message, contents(tmp_path)) == ("io_error", True, before)
 
 
-@pytest.mark.parametrize("failing_move", range(10))
-def test_failure_while_swapping_restores_the_earlier_folder(tmp_path, adapter, monkeypatch, failing_move):
+def test_failure_while_swapping_restores_the_earlier_folder(tmp_path, adapter, shim):
     job = hf_folder(tmp_path / "base", shards=3), adapter, "out"
     run(tmp_path, job, strength=2)
-    rename, moves = Path.rename, iter(range(100))
-
-    def flaky(source, target):
-        if next(moves) == failing_move:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return rename(source, target)
-
-    monkeypatch.setattr(Path, "rename", flaky)
-    refusal(tmp_path, "io_error", *job, overwrite=True)
+    injected = fault_sweep.sweep(shim, tmp_path, call(tmp_path, job, overwrite=True), ["rename error"])
+    assert injected == {"rename error": ["rename"] * 10}
 
 
-def test_earlier_output_survives_even_a_failed_restoration(tmp_path, adapter, monkeypatch):
-    job = hf_folder(tmp_path / "base"), adapter, "out"
-    earlier = (run(tmp_path, job, strength=2).output / "model.safetensors").read_bytes()
-    rename = Path.rename
-
-    def only_into_staging(source, target):
-        if target.parent.name == "out":
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return rename(source, target)
-
-    monkeypatch.setattr(Path, "rename", only_into_staging)
-    for _ in range(2):
-        with pytest.raises(LorabakeError):
-            run(tmp_path, job, overwrite=True)
+@pytest.mark.parametrize("name", ["out", 'ü"\\😀', os.fsdecode(b"caf\xe9") if sys.platform == "linux" else "é"])
+def test_earlier_output_survives_even_a_failed_restoration(tmp_path, adapter, shim, name):
+    job = (
+        split_gguf(tmp_path, {UP: normal(1, INNER, WIDTH), "x": normal(2, 4)}, 2)[0],
+        adapter,
+        f"{name}-00001-of-00002.gguf",
+    )
+    earlier = run(tmp_path, job, strength=2).output.read_bytes()
+    before = contents(tmp_path)
+    for first_failure in (4, 1):  # of the swap's last rename, and then of the next run's first
+        fault = Fault(RENAMES, errno.EIO, lasts=True)
+        outcome = fault_sweep.inject(shim, tmp_path, call(tmp_path, job, overwrite=True), fault, first_failure)
+        assert outcome.code == "io_error"
+        assert not (tmp_path / job[2]).exists()
         assert earlier in contents(tmp_path).values()
-    monkeypatch.undo()
-    with pytest.raises(LorabakeError, match="--force"):
+    assert_restored_by_a_refused_run(tmp_path, job)
+    assert contents(tmp_path) == before
+
+
+def assert_restored_by_a_refused_run(tmp_path, job):
+    with pytest.raises(LorabakeError, match="overwrite=True"):
         run(tmp_path, job)
-    assert (tmp_path / "out" / "model.safetensors").read_bytes() == earlier
 
 
 @pytest.fixture
-def half_swapped(tmp_path, adapter, monkeypatch):
+def half_swapped(tmp_path, adapter):
     """An earlier output whose replacement was cut off after its config had come, and before its weights had."""
     job = hf_folder(tmp_path / "base"), adapter, "out"
     earlier = contents(run(tmp_path, job, strength=2).output)
-    rename, moves = Path.rename, iter(range(100))
-
-    def three_moves(source, target):
-        if next(moves) >= 3:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return rename(source, target)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "rename", three_moves)
-        with pytest.raises(LorabakeError):
-            run(tmp_path, job, overwrite=True)
-    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["config.json"]
+    leftovers.cut_off_swap(tmp_path / "out", "", ["model.safetensors", "config.json"])
     return job, earlier
 
 
-def test_dry_run_puts_an_earlier_output_back(tmp_path, half_swapped):
+def test_dry_run_foresees_the_recovery_and_leaves_it_to_a_real_run(tmp_path, half_swapped):
     job, earlier = half_swapped
+    before = contents(tmp_path)
     run(tmp_path, job, dry_run=True, overwrite=True)
+    assert contents(tmp_path) == before
+    assert "overwrite=True" in refusal(tmp_path, "output_exists", *job, dry_run=True)
+    assert_restored_by_a_refused_run(tmp_path, job)
     assert contents(tmp_path / "out") == earlier
+
+
+def test_dry_run_is_not_refused_for_what_a_killed_run_had_placed(tmp_path, adapter):
+    job = hf_folder(tmp_path / "base"), adapter, "out"
+    (tmp_path / "out").mkdir()
+    leftovers.cut_off_swap(tmp_path / "out", "", ["model.safetensors", "config.json"])
+    before = contents(tmp_path)
+    run(tmp_path, job, dry_run=True)
+    assert contents(tmp_path) == before
+    assert set(contents(run(tmp_path, job).output)) == {"config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize("leftover", [".lorabake-00000001.partial/new/other.gguf", ".other.gguf.lorabake-part"])
+def test_dry_run_counts_a_leftover_as_free_space(tmp_path, job, shim, leftover):
+    size = run(tmp_path, job, dry_run=True).bytes_out
+    (tmp_path / leftover).parent.mkdir(parents=True, exist_ok=True)
+    for written, code in ((size // 2, "io_error"), (size, "ok")):
+        (tmp_path / leftover).write_bytes(os.urandom(written))
+        before = contents(tmp_path)
+        assert fault_sweep.inject(shim, tmp_path, call(tmp_path, job, dry_run=True), is_full=True).code == code
+        assert contents(tmp_path) == before
+    run(tmp_path, job)
+    assert not any(tmp_path.glob(".*"))
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_recovery_spares_what_the_user_has_put_there_since(tmp_path, half_swapped, name):
     job, earlier = half_swapped
     (tmp_path / "out" / name).write_text("mine")
-    assert ".partial" in refusal(tmp_path, "io_error", *job, overwrite=True)
+    for dry_run in (False, True):
+        assert ".partial" in refusal(tmp_path, "io_error", *job, overwrite=True, dry_run=dry_run)
     (tmp_path / "out" / name).unlink()
-    run(tmp_path, job, dry_run=True, overwrite=True)
+    assert_restored_by_a_refused_run(tmp_path, job)
     assert contents(tmp_path / "out") == earlier
 
 
-@pytest.mark.parametrize("journal", ["", "[]", '{"../base": {}}'])
+@pytest.mark.parametrize(
+    "journal", ["", "[]", '{"../base": {}}', '{"..": {}}', '{"config.json": {"config.json": [1]}}']
+)
 def test_damaged_journal_moves_nothing(tmp_path, half_swapped, journal):
     next(tmp_path.glob("out/*/journal")).write_text(journal)
     assert "journal is damaged" in refusal(tmp_path, "io_error", *half_swapped[0], overwrite=True)
+
+
+def test_staging_folder_has_the_name_that_released_versions_lock(tmp_path, job):
+    seen = set()
+    run(tmp_path, job, progress=lambda _: seen.update(tmp_path.glob(".*/lock")))
+    assert seen == {leftovers.staging_folder(tmp_path, job[2]) / "lock"}
 
 
 def test_leftover_that_holds_an_input_stays(tmp_path, adapter):
@@ -237,7 +264,7 @@ def test_second_run_for_one_output_is_refused_and_the_first_completes(tmp_path, 
     codes = []
 
     def start_another(event):
-        with pytest.raises(LorabakeError, match="Another run") as caught:
+        with pytest.raises(LorabakeError, match="nother run is writing") as caught:
             run(tmp_path, job, overwrite=True)
         codes.append(caught.value.code)
 
@@ -277,11 +304,10 @@ def test_input_that_is_written_during_the_merge(tmp_path, adapter, victim, kept_
     assert {path.name for path in tmp_path.iterdir()} == {"base", "style"}
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it compiles a library to preload")
-def test_kill_at_any_point_of_replacing_a_split(tmp_path):
+def test_kill_at_any_point_of_replacing_a_split(tmp_path, shim):
     """`pytest --faults` does this for every fault and every kind of output."""
     arguments = fault_jobs.set_up(tmp_path, fault_jobs.split, replaces=True)
-    injected = fault_sweep.sweep(fault_sweep.build_shim(tmp_path), names=["SIGKILL"], **arguments)
+    injected = fault_sweep.sweep(shim, names=["SIGKILL"], **arguments)
     assert injected["SIGKILL"].count("rename") == 4
 
 

@@ -69,7 +69,14 @@ class Library:
         """
         progress = []
         cancels_at = options.pop("cancels_at", None)
-        callback = Progress(lambda _, done, total, __: progress.append((done, total)) or len(progress) != cancels_at)
+        meanwhile = options.pop("meanwhile", lambda: None)
+
+        def go_on(_tensor, done, total, _user_data):
+            progress.append((done, total))
+            meanwhile()
+            return len(progress) != cancels_at
+
+        callback = Progress(go_on)
         run = _options(RunOptions, options.pop("threads", 0), callback)
         with ExitStack() as handles:
             merge = self._bind(handles, model, adapters, **options)

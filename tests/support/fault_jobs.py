@@ -112,6 +112,13 @@ def c_library(path):
     return write
 
 
+def through_python(c_job):
+    """The same merge as a job of `c_library`, by `apply_lora`."""
+    arguments = dict(c_job[-1])
+    ((adapter, strength),) = arguments.pop("adapters")
+    return ["apply_lora", arguments | {"adapter": adapter, "strength": strength}]
+
+
 def set_up(tmp_path, kind, replaces, victim=None):
     """`sweep`'s arguments. With `replaces`, an earlier output is there. `victim` is an input's name."""
     (root := tmp_path / "work").mkdir()

@@ -26,12 +26,13 @@ enum { kNameLength = 24, kMostCalls = 4096, kMostDescriptors = 1024 };
 // It lies in shared memory, and so outlasts a killed process.
 typedef struct {
   char root[4096];
-  int kinds;     // which calls are counted
-  int position;  // of the fault among them, from 1; 0 for none
-  int lasts;     // whether all later ones meet it too
-  int error;     // an errno; or
-  int signal;    // raised just before the call; with neither, half of the bytes are transferred
-  int is_full;   // the disk reports no free space
+  int kinds;         // which calls are counted
+  int position;      // of the fault among them, from 1; 0 for none
+  int lasts;         // whether all later ones meet it too
+  int error;         // an errno; or
+  int signal;        // raised just before the call; with neither, half of the bytes are transferred
+  int is_full;       // the disk reports no free space
+  int is_read_only;  // no folder reports that it is writable
   int count;
   char calls[kMostCalls][kNameLength];
 } Plan;
@@ -111,13 +112,13 @@ CALL(lstat64, kLooks, watches_path(path), (const char* path, struct stat64* out)
 CALL(fstat, kLooks, watches(file), (int file, struct stat* out), (file, out))
 CALL(fstat64, kLooks, watches(file), (int file, struct stat64* out), (file, out))
 CALL(fstatat64, kLooks, watches_at(at, path), (int at, const char* path, struct stat64* out, int how), (at, path, out, how))
-CALL(access, kLooks, watches_path(path), (const char* path, int mode), (path, mode))
 CALL(mkdir, kCreates, watches_path(path), (const char* path, mode_t mode), (path, mode))
 CALL(ftruncate64, kCreates, watches(file), (int file, off64_t size), (file, size))
 CALL(rename, kRenames, watches_path(to), (const char* from, const char* to), (from, to))
 CALL(link, kRenames, watches_path(to), (const char* from, const char* to), (from, to))
 CALL(unlink, kRemoves, watches_path(path), (const char* path), (path))
 CALL(unlinkat, kRemoves, watches_at(at, path), (int at, const char* path, int how), (at, path, how))
+CALL(remove, kRemoves, watches_path(path), (const char* path), (path))
 CALL(rmdir, kRemoves, watches_path(path), (const char* path), (path))
 CALL(flock, kLocks, watches(file), (int file, int how), (file, how))
 
@@ -130,6 +131,13 @@ TRANSFER(pwrite64, kWrites, (int file, const void* data, size_t size, off64_t at
 TRANSFER(copy_file_range, kWrites, (int from, off64_t* from_at, int file, off64_t* at, size_t size, unsigned how),
          (from, from_at, file, at, size, how))
 // clang-format on
+
+int access(const char* path, int mode) {
+  if (fails(watches_path(path), kLooks, "access", NULL)) return -1;
+  if (!watches_path(path) || !plan->is_read_only || (mode & W_OK) == 0) return REAL(access)(path, mode);
+  errno = EROFS;
+  return -1;
+}
 
 // These two are never carried out: no test cuts the power, and thousands of runs would wait for the disk.
 int fsync(int file) {
@@ -154,6 +162,10 @@ DIR* opendir(const char* path) {
   DIR* folder = REAL(opendir)(path);
   if (folder != NULL) watch(dirfd(folder), watches_path(path));
   return folder;
+}
+
+struct dirent* readdir(DIR* folder) {
+  return fails(watches(dirfd(folder)), kLooks, "readdir", NULL) ? NULL : REAL(readdir)(folder);
 }
 
 struct dirent64* readdir64(DIR* folder) {

@@ -1,7 +1,7 @@
 """Runs one job again and again, with a fault at its first file-system call, then at its second, and so on.
 
 `sweep` starts this module as a process with fault_shim.c preloaded. That process checks what each run
-left, and forks for those that a signal would end.
+left, and forks for those that a signal would end. `inject` does the same for a single run.
 A job is a command line, `["apply_lora", ARGUMENTS]`, or `["merge_write", LIBRARY, ARGUMENTS]`.
 """
 
@@ -42,6 +42,7 @@ def faults():
     return {
         "error": Fault(ALL, errno.EIO),
         "write error": Fault(CHANGES | FLUSHES, errno.EIO),
+        "rename error": Fault(RENAMES, errno.EIO),
         "full disk": Fault(WRITES | CREATES | FLUSHES, errno.ENOSPC, lasts=True),
         "read-only": Fault(CHANGES, errno.EROFS, lasts=True),
         "no locks": Fault(LOCKS, errno.ENOLCK, lasts=True),
@@ -63,7 +64,8 @@ def faults():
 class Plan(c.Structure):
     _fields_ = (
         ("root", c.c_char * 4096),
-        *((name, c.c_int) for name in ("kinds", "position", "lasts", "error", "signal", "is_full", "count")),
+        *((name, c.c_int) for name in ("kinds", "position", "lasts", "error", "signal")),
+        *((name, c.c_int) for name in ("is_full", "is_read_only", "count")),
         ("calls", c.c_char * 24 * 4096),
     )
 
@@ -76,7 +78,16 @@ def build_shim(folder):
 
 def sweep(shim, root, job, names, **options):
     """For each fault's name, the calls that it was injected at. `root` holds the inputs, and the job writes in it."""
-    request = json.dumps({"root": root, "job": job, "names": names, **options}, default=os.fspath)
+    return _preloaded(shim, root=root, job=job, names=names, **options)
+
+
+def inject(shim, root, job, fault=None, position=0, **disk):
+    """The outcome of one run that meets `fault` at its call number `position`, on a disk that `Injector` describes."""
+    return Outcome(*_preloaded(shim, root=root, job=job, once=[fault or Fault(0), position], **disk))
+
+
+def _preloaded(shim, **arguments):
+    request = json.dumps(arguments, default=os.fspath)
     search = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"LD_PRELOAD": str(shim), "PYTHONPATH": search, "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-m", __name__]
@@ -110,6 +121,13 @@ def run(job):
     return Outcome("ok")
 
 
+def as_dry_run(job):
+    """None for a job that has no such form."""
+    if job[0] == "apply_lora":
+        return [job[0], job[1] | {"dry_run": True}]
+    return [*job, "--dry-run"] if job[0] == "-m" else None
+
+
 def read_tree(folder, prefix=""):
     """Every file with its bytes, and every folder with None. A folder comes before its contents."""
     tree = {}
@@ -130,18 +148,59 @@ def difference(tree, expected):
     return sorted(name for name in tree.keys() | expected.keys() if tree.get(name, 0) != expected.get(name, 0))
 
 
-class Sweep:
+class Injector:
+    """Runs `job` under the shim. The disk below `root` may say that it is full, or read-only."""
+
+    def __init__(self, root, job, is_full=False, is_read_only=False):
+        self.root, self.job = Path(root), job
+        self.plan = Plan.from_buffer(mmap.mmap(-1, c.sizeof(Plan)))
+        self.plan.root, self.plan.is_full, self.plan.is_read_only = os.fsencode(root), is_full, is_read_only
+        self.shim = c.CDLL(None)
+
+    def run_with(self, fault, position):
+        plan = self.plan
+        plan.kinds, plan.error, plan.signal, plan.lasts = fault[:4]
+        plan.position, plan.count = position, 0
+        # Forking doubles the time. Without it, a lock or a file that a failed run keeps open shows too.
+        return self.run_here() if fault.signal in (0, signal.SIGINT) else self.run_in_child(fault)
+
+    def run_here(self):
+        signal.alarm(_SECONDS_FOR_A_RUN)
+        self.shim.follow_plan(c.byref(self.plan))
+        try:
+            return run(self.job)
+        finally:
+            self.shim.follow_plan(None)
+
+    def run_in_child(self, fault):
+        reading, writing = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.write(writing, json.dumps(self.run_here()).encode())
+            finally:
+                os._exit(0)
+        os.close(writing)
+        while os.WIFSTOPPED(status := os.waitpid(child, os.WUNTRACED)[1]):
+            try:
+                getattr(self, fault.meanwhile)()
+            finally:
+                os.kill(child, signal.SIGCONT)
+        with os.fdopen(reading) as pipe:
+            if not os.WIFSIGNALED(status):
+                return Outcome(*json.loads(pipe.read()))
+        return Outcome("killed" if os.WTERMSIG(status) == fault.signal else "crash", str(status))
+
+
+class Sweep(Injector):
     """`job` starts from what is in `root`, or from what a kill before its rename number `killed_at` leaves.
 
     `rival` is a job that writes other bytes to the same place. `victim` is an input, and a file to take its place.
     """
 
     def __init__(self, root, job, rival=None, victim=None, killed_at=None, is_full=False):
-        self.root, self.job, self.rival, self.killed_at = Path(root), job, rival, killed_at
+        super().__init__(root, job, is_full)
+        self.rival, self.killed_at = rival, killed_at
         self.victim, self.substitute = victim and Path(victim[0]), victim and Path(victim[1]).read_bytes()
-        self.plan = Plan.from_buffer(mmap.mmap(-1, c.sizeof(Plan)))
-        self.plan.root, self.plan.is_full = os.fsencode(root), is_full
-        self.shim = c.CDLL(None)
         self.before = read_tree(root)
         self.first = run(job)  # this also imports what the children need
         self.after = read_tree(root)
@@ -189,39 +248,6 @@ class Sweep:
             (self.root / name).mkdir() if wanted[name] is None else (self.root / name).write_bytes(wanted[name])
         if self.victim:  # or the clock's next tick would be needed to tell a change
             os.utime(self.victim, (1e9, 1e9))
-
-    def run_with(self, fault, position):
-        plan = self.plan
-        plan.kinds, plan.error, plan.signal, plan.lasts = fault[:4]
-        plan.position, plan.count = position, 0
-        # Forking doubles the time. Without it, a lock or a file that a failed run keeps open shows too.
-        return self.run_here() if fault.signal in (0, signal.SIGINT) else self.run_in_child(fault)
-
-    def run_here(self):
-        signal.alarm(_SECONDS_FOR_A_RUN)
-        self.shim.follow_plan(c.byref(self.plan))
-        try:
-            return run(self.job)
-        finally:
-            self.shim.follow_plan(None)
-
-    def run_in_child(self, fault):
-        reading, writing = os.pipe()
-        if (child := os.fork()) == 0:
-            try:
-                os.write(writing, json.dumps(self.run_here()).encode())
-            finally:
-                os._exit(0)
-        os.close(writing)
-        while os.WIFSTOPPED(status := os.waitpid(child, os.WUNTRACED)[1]):
-            try:
-                getattr(self, fault.meanwhile)()
-            finally:
-                os.kill(child, signal.SIGCONT)
-        with os.fdopen(reading) as pipe:
-            if not os.WIFSIGNALED(status):
-                return Outcome(*json.loads(pipe.read()))
-        return Outcome("killed" if os.WTERMSIG(status) == fault.signal else "crash", str(status))
 
     def run_rival(self):
         self.rival_outcome = run(self.rival)
@@ -279,7 +305,12 @@ class Sweep:
             assert not left, f"left behind: {list(left)}"
 
     def check_next_run(self, tree):
-        """One that fails for want of space must have put the earlier output back, and one that works ends clean."""
+        """One that fails for want of space must have put the earlier output back, and one that works ends clean.
+
+        A dry run before them changes nothing, and foresees the outcome.
+        """
+        foreseen = as_dry_run(self.job) and run(as_dry_run(self.job))
+        assert not difference(read_tree(self.root), tree), "a dry run changed something"
         if visible(tree) not in (self.before, self.after):
             self.plan.is_full = True
             count = self.plan.count
@@ -288,6 +319,7 @@ class Sweep:
             assert "free" in outcome.message, outcome
             assert not difference(read_tree(self.root), self.before), "the earlier state was not recovered"
         outcome = run(self.job)
+        assert foreseen in (None, outcome), foreseen
         assert outcome.code == "ok" or (outcome.code == "output_exists" and visible(tree) == self.after), outcome
         assert not difference(read_tree(self.root), self.after), difference(read_tree(self.root), self.after)
 
@@ -311,6 +343,9 @@ class Sweep:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     request = json.load(sys.stdin)
+    if once := request.pop("once", None):
+        print(json.dumps(Injector(**request).run_with(Fault(*once[0]), once[1])))
+        sys.exit()
     names = request.pop("names")
     must_work = not request.pop("is_refused", False)
     sweeper = Sweep(**request)

@@ -1,20 +1,17 @@
-"""Where each model of a merge goes, in which format, and whether that place may be written."""
+"""Where each model of a merge goes, and in which format."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, user_path
-from lorabake._base.stamps import is_there, status
 from lorabake._models.files import Models, OpenedModel, name_of, open_model
 from lorabake._models.hub import locate
 from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
-from lorabake._output.staging import is_staging
 
 Format: TypeAlias = Literal["gguf", "safetensors"]
 
@@ -39,10 +36,6 @@ class Destination:
     @property
     def root(self) -> Path:
         return self.path if self.is_folder else self.path.parent
-
-    def home(self) -> Path:
-        """The existing folder that is written in."""
-        return self.path if self.is_folder and self.path.is_dir() else self.path.parent
 
 
 def choose_destination(
@@ -87,63 +80,6 @@ def open_counterparts(models: Mapping[str, OpenedModel], merged: Models) -> dict
             next(filter(Path.exists, candidates), candidates[0] if len(models) > 1 else path), role
         )
     return found
-
-
-def check_destination(
-    destination: Destination,
-    names: Collection[str],
-    inputs: Iterable[Path],
-    overwrite: bool,
-    is_output: Callable[[Path], bool],
-) -> None:
-    """Refuses a place that cannot be written, or whose contents must not be lost. `is_output` knows our own files."""
-    path, home = destination.path, destination.home()
-    if not home.is_dir():
-        raise LorabakeError("not_found", f"The folder {home} does not exist. Create it, or choose another output.")
-    present = _contents(path) if destination.is_folder else filter(is_there, (home / name for name in names))
-    existing = list(islice(present, len(names) + 1))  # one more is enough to refuse the folder
-    identities = {identity: source for source in inputs if (identity := _identity(source))}
-    for entry in (path, *existing):
-        if source := identities.get(_identity(entry) or (0, 0)):
-            relation = "is" if entry == path or not destination.is_folder else "holds"
-            message = f"The output {path} {relation} the input {source}, and inputs are never changed."
-            raise LorabakeError("output_exists", f"{message} Choose another output.")
-    if obstacle := _obstacle(destination, existing, names, is_output):
-        raise LorabakeError("output_exists", f"{obstacle}, so not even --force replaces it. Choose another output.")
-    if existing and not overwrite:
-        shown = path if destination.is_folder else existing[0]
-        raise LorabakeError("output_exists", f"{shown} exists. Replace it with --force, or choose another output.")
-    if not os.access(home, os.W_OK | os.X_OK):
-        raise LorabakeError("io_error", f"The folder {home} is not writable. Choose another output.")
-
-
-def _obstacle(
-    destination: Destination, existing: list[Path], names: Collection[str], is_output: Callable[[Path], bool]
-) -> str | None:
-    path = destination.path
-    if not destination.is_folder:
-        return next((f"{p} is not a plain file" for p in existing if p.exists() and not p.is_file()), None)
-    if is_there(path) and not path.is_dir():
-        return f"{path} is not a folder"
-    if existing and not any(map(is_output, existing)):
-        return f"The folder {path} is not empty, and is not an earlier output of lorabake"
-    foreign = [name for entry in existing if (name := entry.relative_to(path).as_posix()) not in names]
-    return f"The folder {path} holds {foreign[0]}, which this merge would not write" if foreign else None
-
-
-def _contents(folder: Path) -> Iterator[Path]:
-    for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if is_staging(entry) or entry.name == ".DS_Store" or entry.name.startswith("._"):  # macOS adds these
-            continue
-        if entry.is_symlink() or not entry.is_dir():
-            yield entry
-        else:
-            yield from _contents(entry)
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    found = status(path, follow_links=True)
-    return (found.st_dev, found.st_ino) if found else None
 
 
 def _alone(parent: Path, role: str, place: Place) -> Destination:

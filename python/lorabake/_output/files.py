@@ -22,24 +22,22 @@ from lorabake._models.pipeline import other_files
 from lorabake._models.view import TensorKey
 from lorabake._output import provenance
 from lorabake._output.destination import Destination
-from lorabake._output.headers import Framing, MetadataEdits, frame_gguf, frame_safetensors
-from lorabake._output.writing import SafeOutput, created
+from lorabake._output.headers import MetadataEdits, OutputHeader, gguf_header, safetensors_header
+from lorabake._output.staging import SafeOutput, created
 
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 # GGUF readers insist that these are numbers.
 _NUMERIC_KEYS = ("general.alignment", "general.file_type", "general.quantization_version", *_SPLIT_KEYS)
-# A hash of the base's tensors, by which model managers would take the output for the base.
-_STALE_KEYS = ("modelspec.hash_sha256",)
 
 
 class WeightsFile(NamedTuple):
     name: str
-    framing: Framing
+    header: OutputHeader
     tensors: Sequence[PlannedTensor]
 
 
 class FileOutput:
-    """The files that a plan comes to. Making one refuses a destination that cannot take them; only `write` writes.
+    """The files that a plan comes to. Only `write` writes; in a dry run, making one raises its refusals.
 
     Args:
         stamps: Of the adapters' files, taken before they were opened.
@@ -62,12 +60,13 @@ class FileOutput:
             self._side_files |= {name: pipeline / name for name in rest}
         sides = self._side_files.values()
         self._side_size = sum(len(side) if isinstance(side, bytes) else side.stat().st_size for side in sides)
-        self._size = sum(file.framing.size for file in self._weights) + self._side_size
+        self._size = sum(file.header.size for file in self._weights) + self._side_size
         stamps.take(self._opened_again())
         names = [*(file.name for file in self._weights), *self._side_files]
         overwrite = plan.options.overwrite
         self._output = SafeOutput(destination, names, self._size, self._inputs(), overwrite, provenance.is_output)
-        self._output.check()
+        if plan.options.dry_run:  # `write` makes the same checks, after it has cleared what killed runs left
+            self._output.check()
 
     def write(self) -> Measured:
         with self._output.staged() as root:
@@ -91,7 +90,11 @@ class FileOutput:
         groups: list[list[PlannedTensor]] = [[] for _ in names]
         for tensor in model.tensors.values():
             groups[0 if is_joined else tensor.shard].append(tensor)
-        edits = {**model.metadata, **dict.fromkeys(_STALE_KEYS), provenance.KEY: self._provenance.text(model.view)}
+        edits = {
+            **model.metadata,
+            **dict.fromkeys(_core.stale_keys()),
+            provenance.KEY: self._provenance.text(model.view),
+        }
         files = []
         for number, (name, tensors) in enumerate(zip(names, groups, strict=True)):
             if model.format == "gguf":
@@ -154,7 +157,7 @@ class FileOutput:
             for model in self._plan.models:
                 for file in self._weights_files(model):
                     opened[file.name].seek(0)
-                    opened[file.name].write(file.framing.header)
+                    opened[file.name].write(file.header.content)
         return measured
 
     def _write_side_files(self, root: Path) -> None:
@@ -169,10 +172,10 @@ class FileOutput:
 
 def _prepare(file: BinaryIO, weights: WeightsFile, label: str) -> dict[TensorKey, _core.Task]:
     """Sizes the file, writes the tensors that are given outright, and returns the core's tasks for the others."""
-    file.truncate(weights.framing.size)
+    file.truncate(weights.header.size)
     sink, tasks = _core.Sink.file(file.fileno(), label), {}
     for tensor in weights.tensors:
-        offset = weights.framing.offsets[tensor.name]
+        offset = weights.header.offsets[tensor.name]
         if tensor.content is None:
             tasks[tensor.key] = tensor.task(sink, offset)
         else:
@@ -184,12 +187,12 @@ def _prepare(file: BinaryIO, weights: WeightsFile, label: str) -> dict[TensorKey
 
 def _safetensors_header(
     model: ModelPlan, shard: Shard, tensors: Sequence[PlannedTensor], edits: MetadataEdits
-) -> Framing:
+) -> OutputHeader:
     own = shard.header.metadata
     # transformers accepts a file with no metadata, and one whose metadata names the framework.
     marked = {"format": "pt"} if model.is_converted or not own else {}
     metadata = {key: value for key, value in {**marked, **own, **edits}.items() if isinstance(value, str)}
-    return frame_safetensors(tensors, metadata)
+    return safetensors_header(tensors, metadata)
 
 
 def _gguf_header(
@@ -199,15 +202,15 @@ def _gguf_header(
     is_split: bool,
     tensors: Sequence[PlannedTensor],
     edits: MetadataEdits,
-) -> Framing:
+) -> OutputHeader:
     shard = shards[number]
     if model.is_converted:
         carried = {key: value for key, value in shard.header.metadata.items() if key and key not in _NUMERIC_KEYS}
-        return frame_gguf(tensors, None, {**carried, **edits})
+        return gguf_header(tensors, None, {**carried, **edits})
     own = dict(edits) if number == 0 else {}  # only the first shard has the model's metadata
     if is_split:
-        return frame_gguf(tensors, shard, own, split_tensors=len(model.tensors))
-    return frame_gguf(tensors, shard, own | dict.fromkeys(_SPLIT_KEYS if shards[1:] else ()))
+        return gguf_header(tensors, shard, own, split_tensors=len(model.tensors))
+    return gguf_header(tensors, shard, own | dict.fromkeys(_SPLIT_KEYS if shards[1:] else ()))
 
 
 def _index(original: Mapping[str, Any], weight_map: Mapping[str, str], plan: ModelPlan) -> dict[str, Any]:

@@ -23,16 +23,19 @@ class Entry(Protocol):
     shape: tuple[int, ...]
 
 
-class Framing(NamedTuple):
-    """All of a file but its tensors' bytes. What lies between those is zero."""
+class OutputHeader(NamedTuple):
+    """A file's header, each tensor's offset in the file, and the file's size. What lies between tensors is zero."""
 
-    header: bytes
+    content: bytes
     offsets: dict[str, int]
     size: int
 
 
-def frame_safetensors(entries: Sequence[Entry], metadata: Mapping[str, str]) -> Framing:
-    """A u64 length, JSON padded to 8 bytes, then the data with no gaps: wider types first, so that all is aligned."""
+def safetensors_header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> OutputHeader:
+    """Lays out a safetensors file: a u64 length, JSON padded to 8 bytes, then the data with no gaps.
+
+    Wider types come first, so that every tensor is aligned.
+    """
     document: dict[str, object] = {"__metadata__": dict(metadata)}
     starts, end = {}, 0
     for entry in sorted(entries, key=lambda entry: -type_table()[entry.type].block_bytes):
@@ -40,13 +43,13 @@ def frame_safetensors(entries: Sequence[Entry], metadata: Mapping[str, str]) -> 
         document[entry.name] = {"dtype": entry.type, "shape": entry.shape, "data_offsets": (starts[entry.name], end)}
     text = json.dumps(document, separators=(",", ":")).encode()
     header = _sized(text.ljust(_padded(len(text), 8)))
-    return Framing(header, {name: len(header) + start for name, start in starts.items()}, len(header) + end)
+    return OutputHeader(header, {name: len(header) + start for name, start in starts.items()}, len(header) + end)
 
 
-def frame_gguf(
+def gguf_header(
     entries: Sequence[Entry], original: Shard | None, edits: MetadataEdits, split_tensors: int | None = None
-) -> Framing:
-    """The original's key-value records byte for byte and in their order, but for `edits`; then the tensor records."""
+) -> OutputHeader:
+    """Lays out a GGUF file: the original's key-value records byte for byte, but for `edits`; then the tensors'."""
     alignment = original.header.alignment if original else _DEFAULT_ALIGNMENT
     records = {key: original.source.read(at, size) for key, at, size in original.header.records} if original else {}
     records |= {key: _record(key, value) for key, value in edits.items()}
@@ -65,7 +68,7 @@ def frame_gguf(
         )
     header = b"".join(pieces)
     data = _padded(len(header), alignment)
-    return Framing(header, {name: data + start for name, start in starts.items()}, data + end)
+    return OutputHeader(header, {name: data + start for name, start in starts.items()}, data + end)
 
 
 def _record(key: str, value: str | int | list[str] | None) -> bytes:

@@ -7,9 +7,9 @@ that the same inputs give the same bytes anywhere.
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
 from lorabake import _core
@@ -40,6 +40,7 @@ def recorded(view: ModelView) -> list[dict[str, Any]]:
 
 
 def is_output(path: Path) -> bool:
+    """Whether this is a model's file with a record of a merge."""
     try:
         return path.is_file() and KEY in read_shard(path).header.metadata
     except LorabakeError:
@@ -70,17 +71,15 @@ class Provenance:
 
     @contextmanager
     def hashing(self) -> Iterator[None]:
-        """Hashes beside the work of the block, since a large adapter takes a second."""
-        thread = Thread(target=self._try_to_hash_all)
-        thread.start()
-        try:
-            yield
-            thread.join()
-        except BaseException:
-            self._is_cancelled = True
-            thread.join()
-            raise
-        self._hash_all()  # whatever stopped the thread is raised here
+        """Hashes the adapters on a thread during the block, since a large one takes a second."""
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                hashed = pool.submit(self._hash_all)
+                yield
+                hashed.result()
+            except BaseException:
+                self._is_cancelled = True
+                raise
 
     def _adapters_for(self, view: ModelView) -> Iterator[BoundAdapter]:
         for index, adapter in enumerate(self._bound.adapters):
@@ -99,10 +98,6 @@ class Provenance:
             "rounding": self._rounding,
             "lorabake": _core.__version__,
         }
-
-    def _try_to_hash_all(self) -> None:
-        with suppress(OSError, LorabakeError):
-            self._hash_all()
 
     def _hash_all(self) -> None:
         for adapter in self._bound.adapters:

@@ -14,8 +14,8 @@ from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap, bind
 from lorabake._merge.misfit import skipped_warnings
 from lorabake._models.files import Models, OpenedModel
-from lorabake._output.headers import Framing, frame_gguf, frame_safetensors
-from lorabake._output.writing import write_safely
+from lorabake._output.headers import OutputHeader, gguf_header, safetensors_header
+from lorabake._output.staging import write_safely
 from lorabake._tools.convert import llama_cpp, self_contained
 from lorabake._tools.convert.outputs import input_files, output_path, write_tensors
 
@@ -36,7 +36,7 @@ class _Contents:
     format: str
     sources: Sequence[OpenedAdapter]
     tensors: Sequence[_core.Tensor]
-    framing: Framing
+    header: OutputHeader
     unmatched: list[UnmatchedKey]
     warnings: Sequence[Message]
 
@@ -64,9 +64,9 @@ def convert_adapter(
     names = [source.name for source in contents.sources]
     path = output_path(output, f"{'-'.join(names)}-lora.gguf")
     inputs = [*input_files(models, name_map), *(p for source in contents.sources for p in source.files)]
-    size = contents.framing.size
+    size = contents.header.size
     with write_safely(path, overwrite=overwrite, inputs=inputs, size=size) as file:
-        write_tensors(file, contents.framing, contents.tensors)
+        write_tensors(file, contents.header, contents.tensors)
     warnings = [worded(warning, "command") for warning in contents.warnings]
     return Conversion(str(path), contents.format, names, len(contents.tensors), size, contents.unmatched, warnings)
 
@@ -83,8 +83,8 @@ def _for_llama_cpp(
     sources = [adapter.opened for adapter in bound.adapters]
     metadata = llama_cpp.metadata(bound, view, models[0].title)
     tensors = llama_cpp.tensors(bound, view, type)
-    framing = frame_gguf(tensors, None, metadata)
-    return _Contents("llama.cpp (GGUF)", sources, tensors, framing, bound.unmatched, bound.warnings)
+    header = gguf_header(tensors, None, metadata)
+    return _Contents("llama.cpp (GGUF)", sources, tensors, header, bound.unmatched, bound.warnings)
 
 
 def _check_is_plain_copy(adapters: Sequence[Adapter], type: str | None) -> None:
@@ -116,5 +116,5 @@ def _self_contained(
             problem = "Without a model, no key is matched, renamed or skipped"
             warnings.append(advise(problem, Remedy("convert_for_model")))
     tensors = self_contained.tensors(opened, resolved, {entry.key for entry in unmatched})
-    framing = frame_safetensors(tensors, self_contained.metadata(opened))
-    return _Contents("safetensors", [opened], tensors, framing, unmatched, warnings)
+    header = safetensors_header(tensors, self_contained.metadata(opened))
+    return _Contents("safetensors", [opened], tensors, header, unmatched, warnings)

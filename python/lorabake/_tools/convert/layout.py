@@ -9,7 +9,7 @@ from lorabake._families.layout import Component, Layout
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap
 from lorabake._models.files import Models
-from lorabake._output.writing import write_safely
+from lorabake._output.staging import write_safely
 from lorabake._tools.convert.outputs import input_files, output_path
 
 _TIED = (

@@ -9,7 +9,7 @@ from lorabake import _core
 from lorabake._base.files import user_path
 from lorabake._merge.bind import NameMap
 from lorabake._models.files import OpenedModel
-from lorabake._output.headers import Framing
+from lorabake._output.headers import OutputHeader
 
 
 def output_path(output: str | None, default_name: str) -> Path:
@@ -27,9 +27,9 @@ def input_files(models: Iterable[OpenedModel], name_map: NameMap) -> list[Path]:
     return paths
 
 
-def write_tensors(file: BinaryIO, framing: Framing, tensors: Sequence[_core.Tensor]) -> None:
-    file.write(framing.header)
-    for tensor in sorted(tensors, key=lambda tensor: framing.offsets[tensor.name]):
-        file.seek(framing.offsets[tensor.name])
+def write_tensors(file: BinaryIO, header: OutputHeader, tensors: Sequence[_core.Tensor]) -> None:
+    file.write(header.content)
+    for tensor in sorted(tensors, key=lambda tensor: header.offsets[tensor.name]):
+        file.seek(header.offsets[tensor.name])
         file.write(tensor.read())
-    file.truncate(framing.size)
+    file.truncate(header.size)

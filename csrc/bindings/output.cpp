@@ -1,0 +1,86 @@
+#include <pybind11/stl/filesystem.h>
+
+#include "bindings/bindings.h"
+#include "bindings/interruptible.h"
+#include "output/metadata.h"
+#include "output/staging.h"
+
+namespace lorabake::bindings {
+namespace {
+
+using namespace py::literals;
+using output::Output;
+using output::Path;
+using output::StagedOutput;
+
+// pybind11's own conversion would report a Ctrl-C during it as a TypeError.
+py::object python_path(const Path& path) {
+  const py::object name = py::module_::import("os").attr("fsdecode")(py::bytes(os::name_of(path)));
+  return py::module_::import("pathlib").attr("Path")(name);
+}
+
+Output make_output(const Path& path, bool is_folder, const std::vector<Path>& names, int64_t size,
+                   const std::vector<Path>& inputs, bool overwrite, const py::function& is_output) {
+  Output output{path, is_folder, {}, size, {}, overwrite, nullptr};
+  for (const Path& name : names) output.names.insert(os::name_of(name));
+  for (const Path& input : inputs) output.inputs.push_back({os::name_of(input)});
+  output.is_output = [held = hold_object(is_output)](const Path& file) {
+    const py::gil_scoped_acquire gil;
+    return py::handle(static_cast<PyObject*>(held.get()))(python_path(file)).cast<bool>();
+  };
+  return output;
+}
+
+// A context manager. No Python code runs in its clean-up, so a second Ctrl-C cannot cut that short.
+class Staging {
+ public:
+  explicit Staging(Output output) : output_(std::move(output)) {}
+
+  py::object enter() {
+    std::unique_ptr<StagedOutput> staged;
+    {
+      const py::gil_scoped_release unlocked;
+      staged = std::make_unique<StagedOutput>(output_);
+    }
+    py::object root = python_path(staged->root());
+    staged_ = std::move(staged);
+    return root;
+  }
+
+  void exit(const py::object& error_type, const py::object& /*error*/, const py::object& /*traceback*/) {
+    std::unique_ptr<StagedOutput> staged = std::move(staged_);
+    const bool commits = staged && error_type.is_none();
+    if (commits) check_signals();
+    const py::gil_scoped_release unlocked;
+    if (commits) staged->commit();
+    staged.reset();
+  }
+
+ private:
+  Output output_;
+  std::unique_ptr<StagedOutput> staged_;
+};
+
+void flush_file(int descriptor, int64_t size, const py::str& label) {
+  const std::string name = label_from(label);
+  const int file = system_descriptor(descriptor);
+  const Interruptible interruptible;
+  output::flush_file(file, size, name);
+}
+
+}  // namespace
+
+void bind_output(py::module_& module) {
+  py::class_<Staging>(module, "Staging")
+      .def("__enter__", &Staging::enter)
+      .def("__exit__", &Staging::exit, "error_type"_a, "error"_a, "traceback"_a);
+  py::class_<Output>(module, "Output")
+      .def(py::init(&make_output), "path"_a, "is_folder"_a, "names"_a, "size"_a, "inputs"_a, "overwrite"_a,
+           "is_output"_a)
+      .def("check", &output::check_output, py::call_guard<py::gil_scoped_release>())
+      .def("staged", [](const Output& output) { return Staging(output); });
+  module.def("flush_file", flush_file, "descriptor"_a, "size"_a, "label"_a);
+  module.def("stale_keys", [] { return output::kStaleKeys; });
+}
+
+}  // namespace lorabake::bindings
