@@ -10,8 +10,7 @@
 namespace lorabake::c_api {
 namespace {
 
-// Throws for NaN or infinity. A merge would find it too, but only when the tensors before that one have changed
-// already.
+// Throws for NaN or infinity. A merge would find it too, but only after changing the tensors before it.
 void check_finite(const Tensor& tensor) {
   constexpr int64_t kChunk = 1 << 18;
   for (int64_t begin = 0; begin < tensor.elements() && tensor.type().decodable; begin += kChunk) {

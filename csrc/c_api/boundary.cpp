@@ -9,7 +9,7 @@
 namespace lorabake::c_api {
 namespace {
 
-// By status.
+// The error codes, indexed by status.
 constexpr std::array<std::string_view, LORABAKE_INTERNAL_ERROR + 1> kStatusNames = {"ok",
                                                                                     code::kInvalidArgument,
                                                                                     code::kNotFound,
@@ -30,7 +30,7 @@ constexpr std::array<std::string_view, LORABAKE_INTERNAL_ERROR + 1> kStatusNames
                                                                                     code::kCancelled,
                                                                                     "internal_error"};
 
-// A plain array needs no memory at the moment of failure, and no destructor that would pin the library in the process.
+// This thread's last message. An array needs no memory when a call fails, and no destructor that would pin the library.
 thread_local std::array<char, 4096> last_error;
 
 class NoBytes final : public Source {
@@ -68,7 +68,7 @@ Tensor checked_tensor(const lorabake_tensor& given, const std::string& label) {
   return {given.name, type, std::move(shape), source, 0};
 }
 
-// Wording the remedies takes memory, so without any the problem stands alone.
+// Records the error with its remedies, or without them if there is no memory to word them.
 lorabake_status fail_with_remedies(lorabake_status status, const Error& error) noexcept {
   try {
     return lorabake_fail(status, worded(error).c_str());

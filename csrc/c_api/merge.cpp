@@ -18,6 +18,7 @@ Rounding read_rounding(int32_t given) {
   return kByNumber[given];
 }
 
+// Throws unless the adapter changes the model, and all of its keys land or may be skipped.
 void check_fit(const std::string& adapter, const Binding& binding, const lorabake_model& model, bool skips_unmatched) {
   // Keys for another of the layout's models are merged when the app binds the adapter to that one.
   const bool applies = binding.applied_keys + binding.excluded_keys > 0;
@@ -29,7 +30,7 @@ void check_fit(const std::string& adapter, const Binding& binding, const lorabak
   if (fits) return;
   if (unmatched.empty()) throw Error(code::kWrongModel, adapter, " changes nothing that ", model.label, " holds");
 
-  // A known cause says more.
+  // The first key with a known cause, which says more than an unknown name.
   const Unmatched& first =
       *std::ranges::min_element(unmatched, {}, [](const Unmatched& each) { return each.code == code::kUnmatchedKeys; });
   const bool is_unknown_name = first.code == code::kUnmatchedKeys;
@@ -42,7 +43,7 @@ void check_fit(const std::string& adapter, const Binding& binding, const lorabak
               " of its keys cannot be merged into ", model.label, ", first ", first.key, ": ", first.reason, remedy);
 }
 
-// Each follows the adapter's name.
+// The warnings of binding. Each follows the adapter's name.
 std::vector<std::string> warnings_of(const Binding& binding) {
   std::vector<std::string> warnings(binding.warnings.begin(), binding.warnings.end());
   for (const auto& [component, count] : binding.absent) {
@@ -84,6 +85,7 @@ void check_has_the_other_parts(const ModelTensor& stored, const LoraModel& model
   }
 }
 
+// Throws if this library cannot write the result, or would lose the change in it.
 void check_can_change(const ModelTensor& stored, const lorabake_merge& merge) {
   const Tensor& tensor = stored.tensor;
   if (stored.shape != tensor.shape()) {

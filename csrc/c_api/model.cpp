@@ -77,8 +77,7 @@ std::map<std::string, Error> refused_tensors(const ModelInfo& info, const Tensor
   return refusals;
 }
 
-// Writes the refusals into the layout. There, a refusal is like any other reason for a key to be unmatched, and can be
-// skipped.
+// Writes the refusals into the layout. There each leaves keys unmatched, which the app may skip.
 void add_refusals(Layout& layout, const std::string& role, const std::map<std::string, Error>& refusals) {
   for (Component& component : layout.components) {
     if (component.role != role) continue;

@@ -56,9 +56,9 @@ Value read_note(const Tensor& note) {
 }
 
 // The config's `weight_block_size`, if blocks of that size, the last ones cut short, give these two counts.
-std::optional<std::pair<int64_t, int64_t>> declared_block(const Value& config, std::span<const int64_t> sizes,
+std::optional<std::pair<int64_t, int64_t>> declared_block(const Value& block_size, std::span<const int64_t> sizes,
                                                           std::span<const int64_t> counts) {
-  const auto* sides = config["quantization_config"]["weight_block_size"].as<Value::Array>();
+  const auto* sides = block_size.as<Value::Array>();
   if (sides == nullptr || sides->size() != 2) return std::nullopt;
   int64_t block[2] = {};
   for (size_t axis = 0; axis < 2; ++axis) {
@@ -76,7 +76,8 @@ WeightScales::WeightScales(ModelInfo model, Lookup find)
     : model_(std::move(model)),
       find_(std::move(find)),
       architecture_(model_.architecture()),
-      has_quantization_config_(model_.config.contains("quantization_config")) {
+      has_quantization_config_(model_.config.contains("quantization_config")),
+      block_size_(model_.config["quantization_config"]["weight_block_size"]) {
   const Value& written = model_.metadata[kComfyMetadata];
   const Value parsed = object_in(written);
   has_unreadable_comfy_metadata_ = written.is_truthy() && parsed.is_null();
@@ -190,7 +191,7 @@ std::pair<int64_t, int64_t> WeightScales::block_shape(const Tensor& weight, cons
     if (grid.size() == shape.size() && std::equal(grid.begin(), grid.end() - 2, shape.begin())) {
       const auto sizes = std::span(shape).last(2);
       const auto counts = std::span(grid).last(2);
-      const auto declared = declared_block(model_.config, sizes, counts);
+      const auto declared = declared_block(block_size_, sizes, counts);
       // In a stack of experts, a block that is cut short would run on into the next expert's rows.
       if (declared && (grid.size() == 2 || sizes[0] % declared->first == 0)) return *declared;
       if (sizes[0] % counts[0] == 0 && sizes[1] % counts[1] == 0) return {sizes[0] / counts[0], sizes[1] / counts[1]};

@@ -47,6 +47,7 @@ class WeightScales {
   Lookup find_;
   std::string architecture_;
   bool has_quantization_config_;
+  Value block_size_;                           // the config's `weight_block_size`
   std::map<std::string, Value> comfy_layers_;  // ComfyUI's settings in the header, by layer
   bool has_unreadable_comfy_metadata_ = false;
 };

@@ -32,7 +32,7 @@ struct Longest {
 constexpr Longest kReadAtOnce = {4096, 8 << 20};
 constexpr Longest kReadOnRequest = {INT64_MAX, INT64_MAX};
 
-// A hash table's buckets could be chosen by the file's writer.
+// A set of names. It is a tree, since the file's writer could choose a hash table's buckets.
 using Names = std::set<std::string>;
 
 class Reader {

@@ -55,8 +55,8 @@ enum {
   LORABAKE_NOT_FOUND = 2,           /* a file or folder does not exist */
   LORABAKE_IO_ERROR = 3,            /* the system refused a read or a write */
   LORABAKE_INVALID_FILE = 4,        /* not the format that it should be, or malformed */
-  LORABAKE_TRUNCATED = 5,           /* shorter than its header says */
-  LORABAKE_INVALID_CONFIG = 6,      /* a bad layout, or an adapter that needs its config */
+  LORABAKE_TRUNCATED = 5,           /* shorter than its header says, or an unfinished download */
+  LORABAKE_INVALID_CONFIG = 6,      /* a bad layout or config.json, or an adapter that needs its config */
   LORABAKE_UNSUPPORTED = 7,         /* understood, but there is no right way to merge it here */
   LORABAKE_WRONG_MODEL = 8,         /* the adapter or the layout was made for another model */
   LORABAKE_UNMATCHED_KEYS = 9,      /* some of the adapter lands nowhere */
@@ -105,8 +105,8 @@ typedef struct lorabake_adapter lorabake_adapter;
 /* Opens a safetensors or GGUF adapter and checks that its values are finite. The file stays open, and is read again as
  * tensors are merged, so it must not be rewritten while the adapter or a merge of it lives.
  *
- * The library reads no config. An adapter whose scale lies in one (PEFT's, MLX's, VoxCPM's, or one in the header that
- * gives another scale than the tensors do) fails with LORABAKE_INVALID_CONFIG.
+ * The library applies no adapter's config. An adapter whose scale lies in one (PEFT's, MLX's, VoxCPM's, or one in the
+ * header that gives another scale than the tensors do) fails with LORABAKE_INVALID_CONFIG.
  * `lorabake convert --lora ADAPTER -o NAME.safetensors` makes a file that stands alone. */
 LORABAKE_API lorabake_status lorabake_adapter_open(const char* path, lorabake_adapter** adapter);
 
@@ -136,7 +136,8 @@ typedef struct lorabake_model_options {
 
 /* Opens one GGUF or safetensors file and reads its header. The file stays open as the source of pristine bytes, so it
  * must not be rewritten while the model or a merge of it lives. Prefer this when there is a file: its metadata shows
- * weights that cannot take a change, such as rotated ones. */
+ * weights that cannot take a change, such as rotated ones. So does the config.json beside model.safetensors,
+ * diffusion_pytorch_model.safetensors or a shard: it is read, and if it cannot be, that is LORABAKE_INVALID_CONFIG. */
 LORABAKE_API lorabake_status lorabake_model_open(const char* path, const lorabake_model_options* options,
                                                  lorabake_model** model);
 

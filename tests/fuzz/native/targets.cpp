@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "checks/downloads.h"
 #include "formats/header.h"
 #include "fuzzing.h"
 #include "quant/codec.h"
@@ -50,7 +51,7 @@ void require_sound(const lorabake::Header& header) {
 
 std::optional<lorabake::Header> read(std::string_view file) {
   try {
-    return lorabake::read_header(lorabake::Source::memory(file.data(), std::ssize(file), nullptr, "the file"));
+    return lorabake::read_checked_header(lorabake::Source::memory(file.data(), std::ssize(file), nullptr, "the file"));
   } catch (const lorabake::Error&) {
     return std::nullopt;
   }
