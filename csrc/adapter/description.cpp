@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "adapter/algorithms/algorithms.h"
 #include "adapter/patch.h"
 #include "base/cancellation.h"
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "adapter/algorithms/algorithms.h"
 #include "adapter/shape_checks.h"
 #include "base/limits.h"
 
@@ -80,16 +81,6 @@ void grow(ModelTensor& stored, const ModuleShape& shape, Binding& binding) {
 }
 
 }  // namespace
-
-bool ModelTensor::is_replaced() const {
-  return std::ranges::any_of(patches, [](const AppliedPatch& each) { return each.bound->patch.replaces; });
-}
-
-std::set<size_t> ModelTensor::adapters() const {
-  std::set<size_t> result;
-  for (const AppliedPatch& applied : patches) result.insert(applied.bound->adapter);
-  return result;
-}
 
 LoraModel::LoraModel(const std::map<std::string, std::vector<Tensor>>& tensors_by_role,
                      std::shared_ptr<const Layout> layout)

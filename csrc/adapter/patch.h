@@ -102,7 +102,4 @@ struct Patch {
   std::string warning;
 };
 
-// Every patch that the module holds. Throws if its tensors make none, or if any is left over.
-std::vector<Patch> recognise(Module& module);
-
 }  // namespace lorabake

@@ -1,7 +1,8 @@
 // Whether a patch fits its target, and whether the target fits the stored tensor.
 #pragma once
 
-#include "adapter/lora_model.h"
+#include "adapter/model_tensor.h"
+#include "layout/layout.h"
 
 namespace lorabake {
 

@@ -7,6 +7,9 @@
 
 namespace lorabake {
 
+// Every patch that the module holds. Throws if its tensors make none, or if any is left over.
+std::vector<Patch> recognise(Module& module);
+
 // Takes its own suffixes from the module, checks that their shapes fit one another, and appends its patches.
 using Recogniser = void (*)(Module& module, std::vector<Patch>& patches);
 
