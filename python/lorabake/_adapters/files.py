@@ -76,6 +76,11 @@ def doubtful_config(weights: Path) -> Path | None:
     return None if is_taken else entries.get("adapter_config.json")
 
 
+def neighbours(weights: Path) -> Mapping[str, Path]:
+    """All that lies in the folder of these weights, by lower-case name."""
+    return _entries(weights.parent)
+
+
 def display_name(weights: Path) -> str:
     """The adapter's name: its file's, or its folder's where the file has a trainer's standard name."""
     if weights.name.lower() not in _CONFIG_BY_WEIGHTS:

@@ -5,11 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from lorabake._adapters.fields import MAX_CONFIG_VALUES
-from lorabake._adapters.files import WeightsFile, display_name, find_weights, own_config, read_weights, unclaimed_config
+from lorabake._adapters.files import (
+    WeightsFile,
+    display_name,
+    find_weights,
+    neighbours,
+    own_config,
+    read_weights,
+    unclaimed_config,
+)
 from lorabake._adapters.mlx import MlxAdapter
 from lorabake._adapters.opened import OpenedAdapter
 from lorabake._adapters.peft import PeftAdapter
 from lorabake._adapters.single_file import LlamaCppAdapter, SingleFileAdapter
+from lorabake._adapters.trainers import Evidence, recognise
 from lorabake._adapters.voxcpm import VoxCpmAdapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
@@ -48,6 +57,8 @@ def _open(path: Path) -> OpenedAdapter:
     _check_weights(weights)
     config_path = _config_path(weights)
     config = _read_config(config_path) if config_path else {}
+    keys = [tensor.name for tensor in weights.tensors]
+    trainers = recognise(Evidence(config, weights.metadata, keys, neighbours(weights.path) if config_path else ()))
     convention = _convention(weights, config_path, config)
     return convention(
         name=display_name(weights.path),
@@ -56,6 +67,7 @@ def _open(path: Path) -> OpenedAdapter:
         weights=weights,
         config=config,
         declared_base=_declared_base(config, weights.metadata),
+        trainers=trainers,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from lorabake._adapters.files import WeightsFile
 from lorabake._adapters.targets import ModelTargets
+from lorabake._adapters.trainers import Trainer
 from lorabake._base.remedies import Message
 from lorabake._core import AdapterData, Tensor
 from lorabake._families.layout import Layout
@@ -39,6 +40,12 @@ class OpenedAdapter(ABC):
     weights: WeightsFile
     config: Mapping[str, Any]
     declared_base: str | None
+    trainers: tuple[Trainer, ...] = ()  # the rows of the table that fit it
+
+    @property
+    def trainer(self) -> str | None:
+        """The name of the program that wrote it, where that can be told."""
+        return self.trainers[0].name if self.trainers else None
 
     @property
     def format(self) -> str:

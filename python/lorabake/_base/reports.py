@@ -34,6 +34,7 @@ class AdapterReport:
     tensors: int  # how many of the model's tensors it changes
     kept: float | None
     verdict: Verdict | None  # None in a dry run, or where the change is zero
+    trainer: str | None = None  # the program that wrote it, where its files show that
 
 
 @dataclass(frozen=True)

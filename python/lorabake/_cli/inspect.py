@@ -95,6 +95,7 @@ def _show_adapter(adapter: AdapterFacts, out: Terminal, verbose: bool) -> None:
     facts = {
         "format": f"{adapter.format}, {', '.join(share.type for share in adapter.types)}",
         "family": adapter.family,
+        "made by": adapter.trainer,
         "made for": adapter.declared_base,
         "algorithm": ", ".join(f"{name} on {counted(count, 'module')}" for name, count in adapter.algorithms.items()),
         "rank": _tally(module.rank for module in adapter.modules),

@@ -23,6 +23,8 @@ def type_change(before: str | None, after: str) -> str:
 def adapter_rows(adapter: AdapterReport) -> list[list[Text]]:
     what = f"{', '.join(adapter.algorithms)} on {counted(adapter.tensors, 'tensor')}".removeprefix(" on ")
     rows: list[list[Text]] = [[Styled("adapter", "dim"), f"{adapter.name} at strength {adapter.strength:g} ({what})"]]
+    if adapter.trainer:
+        rows.append([Styled("  made by", "dim"), adapter.trainer])
     if adapter.declared_base:
         rows.append([Styled("  made for", "dim"), adapter.declared_base])
     if adapter.scale_source:

@@ -88,6 +88,7 @@ def adapter_reports(bound: Bound, result: _core.RunResult | None) -> list[Adapte
                 tensors=sum(index in touched.adapters for touched in bound.touched.values()),
                 kept=share.kept if share else None,
                 verdict=verdict(share),
+                trainer=opened.trainer,
             )
         )
     return reports

@@ -136,6 +136,7 @@ class AdapterFacts:
     bytes: int
     family: str | None
     declared_base: str | None
+    trainer: str | None
     algorithms: dict[str, int]  # with the number of modules
     scale_sources: list[str]
     trigger_words: list[str]
@@ -175,6 +176,7 @@ def adapter_facts(adapter: OpenedAdapter, model: Models | None, name_map: NameMa
         bytes=sum(path.stat().st_size for path in adapter.files),
         family=_families.adapter_family({t.name: t.shape for t in data.tensors} if data else _shapes(adapter)),
         declared_base=adapter.declared_base,
+        trainer=adapter.trainer,
         algorithms=dict(Counter(module.algorithm for module in modules if module.algorithm).most_common()),
         scale_sources=list(dict.fromkeys(info.scale_source for info in infos if info.scale_source and has_scales)),
         trigger_words=_trigger_words(metadata),
