@@ -19,7 +19,7 @@ void cancellation_point() {
   if (current_check != nullptr) (*current_check)();
 }
 
-std::function<void()> now_and_then(std::function<void()> check) {
+std::function<void()> throttle(std::function<void()> check) {
   using Clock = std::chrono::steady_clock;
   return [check = std::move(check), last = Clock::now()]() mutable {
     if (Clock::now() - last < std::chrono::milliseconds(100)) return;

@@ -18,10 +18,10 @@ class CancellationScope {
   const std::function<void()>* outer_;
 };
 
-// Belongs in every loop that can run for a tenth of a second.
+// Throws if the work is cancelled. It belongs in every loop that can run for a tenth of a second.
 void cancellation_point();
 
-// For a `check` that is costly: calls it ten times a second at most, and first after a tenth of a second.
-std::function<void()> now_and_then(std::function<void()> check);
+// Wraps a costly `check`, so that it runs at most ten times a second, and first after a tenth of a second.
+std::function<void()> throttle(std::function<void()> check);
 
 }  // namespace lorabake

@@ -42,7 +42,6 @@ inline constexpr std::string_view kCpuBackend = "cpu_backend";
 inline constexpr std::string_view kCheckDriver = "check_driver";
 inline constexpr std::string_view kOverwrite = "overwrite";
 inline constexpr std::string_view kSwapInputs = "swap_inputs";
-inline constexpr std::string_view kSwapWith = "swap_with";        // what was given as the adapter
 inline constexpr std::string_view kGiveConfig = "give_config";    // the name of the adapter's config file
 inline constexpr std::string_view kWriteConfig = "write_config";  // the JSON of a config that gives scale 1
 inline constexpr std::string_view kGiveScale = "give_scale";      // the name of the missing scale tensor

@@ -12,7 +12,7 @@ inline void check_signals() {
 
 // A call guard for long work on the caller's thread: other threads run meanwhile, and Ctrl-C stops it.
 class Interruptible {
-  CancellationScope scope_{now_and_then([] {
+  CancellationScope scope_{throttle([] {
     const py::gil_scoped_acquire gil;
     check_signals();
   })};

@@ -134,7 +134,7 @@ void write_model(const lorabake_merge& merge, const std::string& header, int64_t
 
   // On a slow disk the flush is the longest part, and can be cancelled too.
   const std::string last = tasks.empty() ? "" : merge.bound.tensors()[tasks.back().tensor].tensor.name();
-  const CancellationScope scope(now_and_then([&] {
+  const CancellationScope scope(throttle([&] {
     if (options.progress) options.progress(last, total, total);
   }));
   output::flush_file(descriptor, model.size() + shift, label);

@@ -154,9 +154,10 @@ std::optional<ForeignScheme> find_foreign_scheme(const ModelInfo& model, const T
   if (is_rotated(model)) return ForeignScheme{refusal("rotated weights (a Hadamard transform)")};
   const std::string method = foreign_method(model.config);
   const PackedFormat* packed = model.is_gguf ? nullptr : find_packed_format(tensors);
-  if (method.empty() && packed == nullptr) return std::nullopt;
-  return ForeignScheme{refusal("weights quantized with ", method.empty() ? packed->name : std::string_view(method)),
-                       packed != nullptr && packed->spares_other_layers};
+  const bool spares_other_layers = packed != nullptr && packed->spares_other_layers;
+  if (!method.empty()) return ForeignScheme{refusal("weights quantized with ", method), spares_other_layers};
+  if (packed != nullptr) return ForeignScheme{refusal("weights quantized with ", packed->name), spares_other_layers};
+  return std::nullopt;
 }
 
 Value read_model_config(const std::string& weights_path, bool has_fp8) {

@@ -8,7 +8,7 @@ from support.input_table import flags_in
 
 CSRC = Path(__file__).parents[2] / "csrc"
 ONLY_FOR_C = {"convert_adapter", "give_layout", "use_command"}
-ONLY_FOR_PYTHON = {"swap_with", "write_config"}
+ONLY_FOR_PYTHON = {"write_config"}
 
 
 def remedy_codes():

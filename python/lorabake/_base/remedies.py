@@ -43,7 +43,6 @@ WORDINGS = {
         "if model and adapter were swapped, give the model first",
         "give the model's arrays first, and the adapter's path second",
     ),
-    "swap_with": Wording("if the two were swapped, give {} with -m", "if the two were swapped, give {} first"),
     "give_config": Wording(_GIVE_CONFIG, _GIVE_CONFIG),
     "write_config": Wording(_WRITE_CONFIG, _WRITE_CONFIG),
     "give_scale": Wording(_GIVE_SCALE, _GIVE_SCALE),
