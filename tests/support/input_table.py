@@ -51,6 +51,7 @@ class Row:
     code: str | None  # None: it merges
     words: str  # in the error's message or in a warning, on every route
     model: Mapping = field(default_factory=dict)  # tensors that join or replace the good ones; None removes one
+    stem: str = "model"  # of a safetensors model's file
     architecture: str | None = None  # makes it a GGUF
     metadata: Mapping = field(default_factory=dict)
     config: Mapping | None = None
@@ -70,7 +71,7 @@ class Row:
         if self.architecture:
             model = write_gguf(folder / "base/model.gguf", tensors, self.architecture, self.metadata)
         else:
-            model = write_safetensors(folder / "base/model.safetensors", tensors, self.metadata or None)
+            model = write_safetensors(folder / f"base/{self.stem}.safetensors", tensors, self.metadata or None)
         if self.config is not None:
             model.with_name("config.json").write_text(json.dumps(self.config))
         adapter = write_safetensors(folder / "lora/ink.safetensors", self.adapter, self.adapter_metadata)
@@ -128,6 +129,9 @@ BAD = {
         "unsupported", "Hadamard", architecture="any", metadata={"prism.hadamard.size": 32}, absent=NO_METADATA
     ),
     "rotated, by config": Row("unsupported", "Hadamard", config=ROTATION, absent=NO_METADATA),
+    "rotated, by the config beside a shard": Row(
+        "unsupported", "Hadamard", stem="model-00001-of-00001", config=ROTATION, absent=NO_FILE
+    ),
     "rotated, by a config in UTF-16": Row(
         "unsupported", "Hadamard", damage=_config(json.dumps(ROTATION).encode("utf-16")), absent=NO_FILE
     ),

@@ -115,7 +115,8 @@ def _open(path: Path, role: str, pipeline: Path | None = None) -> OpenedModel:
     path = weights.parent if is_folder else shards[0].path
     config_path = weights.parent / "config.json"
     # A config that merely lies beside a file of another name may be another model's.
-    has_config = (is_folder or weights.name.lower() in folder.STANDARD_WEIGHTS) and config_path.is_file()
+    is_shard = header.format == "safetensors" and ShardNames.parse(weights.name) is not None
+    has_config = (is_folder or is_shard or weights.name.lower() in folder.STANDARD_WEIGHTS) and config_path.is_file()
     config: dict[str, Any] = read_json(config_path) if has_config else {}
     view = ModelView(role, str(path), header.format, tensors, header.metadata, config, is_folder)
     return OpenedModel(path, view, shards, index, pipeline)
