@@ -1,4 +1,4 @@
-OPTIONAL_SETS = ("oracles", "native", "backends", "faults")
+OPTIONAL_SETS = ("oracles", "native", "backends", "faults", "calibrate")
 
 
 def pytest_addoption(parser):
@@ -6,6 +6,7 @@ def pytest_addoption(parser):
     parser.addoption("--native", action="store_true", help="also test the C library, built in $LORABAKE_NATIVE_BUILD")
     parser.addoption("--backends", action="store_true", help="also test on devices, real or stood in for")
     parser.addoption("--faults", action="store_true", help="also fail every call to the file system in turn")
+    parser.addoption("--calibrate", action="store_true", help="also run models with llama-cpp-python")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -17,8 +17,8 @@ PACKAGE, CORE = ROOT / "python" / "lorabake", ROOT / "csrc"
 # A layer may use only those before it. Names that share an entry may not use each other.
 LAYERS = {
     "python": [
-        "_core", "_base", "_models", "_families", "_adapters", "_merge", "_output", "_tools", "_api",
-        "__init__", "_cli", "cli", "__main__",
+        "_core", "_base", "_models", "_families", "_adapters", "_merge", "_output", "_calibrate", "_tools",
+        "_api", "__init__", "_cli", "cli", "__main__",
     ],
     "c++": [
         "include", "base", "formats", "layout", "quant", "device", "adapter", "checks", "merge", "output",
@@ -121,7 +121,11 @@ def test_no_module_imports_a_private_name_of_another():
 
 
 def test_the_package_imports_exactly_the_libraries_that_it_declares():
-    declared = re.findall(r"^(?:dependencies|hub|plot) = \[(.*)\]", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    declared = re.findall(
+        r"^(?:dependencies|hub|plot|calibrate) = \[(.*)\]", (ROOT / "pyproject.toml").read_text(), re.MULTILINE
+    )
     at_run_time = (names for module, names in imports().items() if module != ("_core",))  # which is a stub
     imported = {name.partition(".")[0] for names in at_run_time for name in names}
-    assert imported - {"lorabake", *sys.stdlib_module_names} == set(re.findall(r'"(\w+)[^"]*"', "".join(declared)))
+    assert imported - {"lorabake", *sys.stdlib_module_names} == {
+        name.removesuffix("-python").replace("-", "_") for name in re.findall(r'"([\w-]+)[^"]*"', "".join(declared))
+    }

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 # "checking" computes without writing (peaks of scaled tensors, a trial of a coarse type), and may not occur.
-Stage: TypeAlias = Literal["checking", "merging", "copying", "verifying"]
+Stage: TypeAlias = Literal["checking", "merging", "copying", "verifying", "preparing", "measuring"]
 Verdict: TypeAlias = Literal["present", "lost", "doubled", "inconclusive"]
 
 
 @dataclass(frozen=True)
 class Progress:
-    """One event. Each stage counts its own bytes, from 0 to `total`."""
+    """One event. Each stage counts its own bytes, or tokens where it runs the model, from 0 to `total`."""
 
     stage: Stage
     tensor: str  # or the name of the file that is being copied
@@ -57,6 +57,25 @@ class UnmatchedKey:
 
 
 @dataclass(frozen=True)
+class Effect:
+    """The base and the merged model beside the live adapter, on one text. Of a dialogue, only the answers count."""
+
+    kept: float | None  # 1 - kl_merged / kl_base; None if the adapters change nothing on this text
+    kl_base: float  # KL(live || base), in nats per token
+    kl_merged: float  # KL(live || merged)
+    agreement: float  # the share of tokens at which the merged model has the live adapter's top token
+    perplexity_base: float
+    perplexity_live: float
+    perplexity_merged: float
+    answers: int  # how many were scored
+    exact_base: int  # how many of them greedy decoding gives word for word
+    exact_live: int
+    exact_merged: int
+    tokens: int  # how many were scored
+    text: str | None  # the file; None if the adapted model wrote the text
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of a merge, into a file or in memory."""
 
@@ -95,6 +114,7 @@ class Verification:
     unmatched: list[UnmatchedKey]
     warnings: list[str]
     seconds: float
+    effect: Effect | None = None  # if a text was given
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""

@@ -132,6 +132,9 @@ def _add_verify(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--merged", action=_Once, required=True, metavar="PATH", help="the merged file or folder; it is only read"
     )
+    parser.add_argument(
+        "--text", action=_Once, metavar="FILE", help="also run the model on this text; needs lorabake[calibrate]"
+    )
     _add_computing(parser)
 
 

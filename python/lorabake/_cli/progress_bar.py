@@ -5,6 +5,7 @@ from lorabake._cli.terminal import Styled, Terminal, duration, size
 _ROOM_FOR_FIGURES = 58
 _LONGEST_BAR = 32
 _SECONDS_BEFORE_ESTIMATE = 0.2
+_STAGES_IN_TOKENS = ("running", "measuring")
 
 
 class ProgressBar:
@@ -24,7 +25,7 @@ class ProgressBar:
         self._terminal.redraw(
             label,
             Styled(self._terminal.bar(done / total, width), "cyan"),
-            f" {done / total:4.0%}  {size(done)} of {size(total)}",
+            f" {done / total:4.0%}  {self._amount(done)} of {self._amount(total)}",
             Styled(self._estimate(done, total, now), "dim"),
         )
 
@@ -33,9 +34,12 @@ class ProgressBar:
             self._stage = None
             self._terminal.redraw()
 
+    def _amount(self, count: float) -> str:
+        return f"{count:,.0f} tok" if self._stage in _STAGES_IN_TOKENS else size(count)
+
     def _estimate(self, done: int, total: int, now: float) -> str:
         seconds, advance = now - self._start[0], done - self._start[1]
         if seconds < _SECONDS_BEFORE_ESTIMATE or not advance:
             return ""
         rate = advance / seconds
-        return f"  {size(rate)}/s  {duration(max(round((total - done) / rate), 1))} left"
+        return f"  {self._amount(rate)}/s  {duration(max(round((total - done) / rate), 1))} left"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from lorabake._base.reports import AdapterReport, TensorReport, UnmatchedKey
+from lorabake._base.reports import AdapterReport, Effect, TensorReport, UnmatchedKey
 from lorabake._base.text import counted
 from lorabake._cli.terminal import Style, Styled, Terminal, Text, percentage
 
@@ -36,6 +36,25 @@ def adapter_rows(adapter: AdapterReport) -> list[list[Text]]:
         )
         rows.append([Styled("  kept", "dim"), kept])
     return rows
+
+
+def effect_rows(effect: Effect | None) -> list[list[Text]]:
+    if effect is None:
+        return []
+    text = f"{counted(effect.tokens, 'token')} of {effect.text or 'its own text'}"
+    kept = "none to keep" if effect.kept is None else f"{percentage(effect.kept, 1)} kept"
+    three = "{} merged, {} live, {} base".format
+    perplexities = (effect.perplexity_merged, effect.perplexity_live, effect.perplexity_base)
+    rows = {
+        "effect": f"{kept}, on {text}",
+        "  KL": f"{effect.kl_merged:.4f} merged, {effect.kl_base:.4f} base, from the live adapter",
+        "  top token": f"{percentage(effect.agreement, 1)} as with the live adapter",
+        "  perplexity": three(*(f"{value:,.2f}" for value in perplexities)),
+    }
+    if effect.answers:
+        exact = three(effect.exact_merged, effect.exact_live, effect.exact_base)
+        rows["  answers"] = f"of {effect.answers:,}, word for word: {exact}"
+    return [[Styled(label, "dim"), value] for label, value in rows.items()]
 
 
 def show_tensors(tensors: Sequence[TensorReport], out: Terminal) -> None:

@@ -6,7 +6,7 @@ from lorabake._base.reports import Verification
 from lorabake._base.text import counted
 from lorabake._cli import inputs
 from lorabake._cli.console import EXIT_FAILURE, Console
-from lorabake._cli.report_tables import adapter_rows, show_list, show_tensors, show_unmatched
+from lorabake._cli.report_tables import adapter_rows, effect_rows, show_list, show_tensors, show_unmatched
 from lorabake._cli.terminal import Styled, Terminal, percentage
 from lorabake._tools.verify import verify_files
 
@@ -34,7 +34,7 @@ def _show(result: Verification, merged: str, out: Terminal, verbose: bool) -> No
     rows.append(
         [Styled("the rest", "dim"), f"{counted(result.intact, 'tensor')} byte for byte as in the base{converted}"]
     )
-    out.table(rows)
+    out.table(rows + effect_rows(result.effect))
     show_list("tensor", "changed, though not by these adapters", result.altered, out, verbose)
     show_list("tensor", "missing", result.missing, out, verbose)
     show_unmatched(result.unmatched, out, verbose)

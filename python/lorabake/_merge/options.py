@@ -34,6 +34,7 @@ class Options:
     dry_run: bool = False
     overwrite: bool = False
     progress: ProgressCallback | None = None
+    text: PathLike | None = None  # of `verify`
 
     types: TypeRequest = field(init=False)  # the three options for types, parsed
 

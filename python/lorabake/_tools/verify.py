@@ -11,7 +11,7 @@ from lorabake import _core
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
 from lorabake._base.dtypes import fits_rows, is_decodable, most_noise
 from lorabake._base.errors import LorabakeError
-from lorabake._base.files import os_errors
+from lorabake._base.files import PathLike, os_errors
 from lorabake._base.names import DENOISER_PREFIX
 from lorabake._base.reports import Progress, ProgressCallback, TensorReport, Verification
 from lorabake._base.text import first_of
@@ -88,15 +88,21 @@ def verify(
     threads: int | None = None,
     name_map: NameMap = None,
     skip_unmatched: bool = False,
+    text: PathLike | None = None,
     progress: ProgressCallback | None = None,
 ) -> Verification:
     """Measures `merged` against `model` plus `adapter`, which are given as for `apply_lora`.
 
     A lost or doubled adapter, or a tensor that is missing or should not have changed, is a problem in the result,
-    not an exception.
+    not an exception. With `text`, a file, llama.cpp runs the models on it, and the result has an `effect`.
     """
     options = Options(
-        front_end="files", threads=threads, name_map=name_map, skip_unmatched=skip_unmatched, progress=progress
+        front_end="files",
+        threads=threads,
+        name_map=name_map,
+        skip_unmatched=skip_unmatched,
+        text=text,
+        progress=progress,
     )
     return verify_files(model, adapter_list(adapter, strength), merged, options)
 
@@ -108,6 +114,11 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
     with os_errors("read the files to compare"):
         results = open_counterparts(models, merged)
         bound = bind([opened.view for opened in models.values()], adapters, options.name_map, options.skip_unmatched)
+    effect = None
+    if options.text is not None:
+        from lorabake._calibrate.effect import effect_on_text  # which imports NumPy
+
+        effect = effect_on_text(options.text, models, bound, results, options)
     found = Comparison()
     for role, base in models.items():
         _compare(found, bound, base, results[role], options.progress)
@@ -134,6 +145,7 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
         unmatched=bound.unmatched,
         warnings=options.worded([*bound.warnings, *doubts]),
         seconds=time.perf_counter() - started,
+        effect=effect,
     )
 
 
