@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from lorabake import apply_lora
-from support.adapter_cases import decoder
-from support.files import normal, write_gguf, write_safetensors
+from support.adapter_cases import Base, decoder
+from support.files import normal, read_tensors, write_gguf, write_safetensors
 
 Q, K = (f"model.layers.0.self_attn.{name}" for name in ("q_proj", "k_proj"))
 EMBEDDING = "model.embed_tokens"
@@ -82,8 +82,105 @@ def test_full_fine_tuning_replaces(tmp_path, mlx):
 
 def test_refusals(tmp_path, mlx):
     base, (tensors, _) = decoder(tmp_path), pair(K, 16, 8)
-    base.refuses(mlx(tensors, lora_parameters={"rank": 8}), "invalid_config", '"rank" must be 4')
+    base.refuses(
+        mlx(tensors, lora_parameters={"rank": 8}),
+        "invalid_config",
+        "rank 8, but its factors have rank 4.*saved with them",
+    )
     base.refuses(mlx(tensors, fine_tune_type="qat"), "invalid_config", "fine_tune_type")
     early = mlx(tensors, fine_tune_type=None, lora_parameters={"rank": 4, "alpha": 16, "scale": 10})
     base.refuses(early, "unsupported", "both scale and alpha")
     base.refuses(write_safetensors(tmp_path / "alone.safetensors", tensors), "invalid_config", "MLX's keys")
+
+
+def test_an_early_config_merges_once_its_scale_is_the_whole_factor(tmp_path, mlx):
+    tensors, product = pair(K, 16, 8)
+    mended = mlx(tensors, fine_tune_type=None, lora_parameters={"rank": 4, "scale": 10 * 16 / 4})
+    decoder(tmp_path).check(mended, {f"{K}.weight": 40 * product.T})
+
+
+def test_a_magnitude_needs_dora(tmp_path, mlx):
+    adapter = mlx(pair(K, 16, 8)[0] | {f"{K}.m": normal(3, 8)})
+    decoder(tmp_path).refuses(adapter, "invalid_config", "is not for DoRA")
+
+
+def test_a_scale_of_zero_is_named(tmp_path, mlx):
+    base = decoder(tmp_path)
+    base.check(mlx(pair(K, 16, 8)[0], lora_parameters={"rank": 4, "scale": 0}))
+    (warning,) = base.report.warnings
+    assert "the scale in adapter_config.json (MLX) is 0" in warning
+
+
+class TestUnslothOnAMac:
+    FIELDS = (("peft_type", "LORA"), ("learning_rate", 2e-4), ("use_cce", True), ("rank", 4), ("scale", 0.5))
+
+    def test_the_keys_outrank_peft_type(self, tmp_path, mlx):
+        base, (tensors, product) = decoder(tmp_path), pair(K, 16, 8)
+        adapter = mlx(tensors, lora_parameters={"rank": 4, "scale": 0.5}, iters=None, **dict(self.FIELDS))
+        base.check(adapter, {f"{K}.weight": 0.5 * product.T})
+        assert base.report.adapters[0].trainer == "Unsloth on a Mac"
+
+    def test_each_module_may_have_its_own_rank_and_scale(self, tmp_path, mlx):
+        base, (tensors, product) = decoder(tmp_path), pair(K, 16, 8)
+        a, b = normal(3, 16, 2), normal(4, 2, 16)
+        own = {"unsloth_mlx_lora_module_ranks": {K: 4, Q: 2}, "unsloth_mlx_lora_module_scales": {K: 10, Q: 3}}
+        adapter = mlx(tensors | {f"{Q}.lora_a": a, f"{Q}.lora_b": b}, **own, **dict(self.FIELDS))
+        base.check(adapter, {f"{K}.weight": 10 * product.T, f"{Q}.weight": 3 * (a.astype(np.float64) @ b).T})
+
+    def test_a_table_saved_inside_its_wrapper(self, tmp_path, mlx):
+        (tensors, product), table = pair(EMBEDDING, 24, 16), normal(5, 24, 16)
+        adapter = mlx(tensors | {f"{EMBEDDING}.embedding.weight": table}, **dict(self.FIELDS))
+        decoder(tmp_path).check(adapter, {f"{EMBEDDING}.weight": 10 * product}, {f"{EMBEDDING}.weight": table})
+
+
+@pytest.mark.parametrize("scale", [6, 6 / 4])
+def test_mlx_vlm_has_two_scales_for_the_same_file(tmp_path, mlx, scale):
+    base, (tensors, product) = decoder(tmp_path), pair(K, 16, 8)
+    tensors = dict(zip((f"{K}.A", f"{K}.B"), tensors.values(), strict=True))
+    config = {"fine_tune_type": None, "iters": None, "rank": 4, "alpha": 6, "dropout": 0.1}
+    base.refuses(mlx(tensors, lora_parameters=None, **config), "unsupported", 'alpha / rank.*"lora_parameters"')
+    base.check(mlx(tensors, lora_parameters={"scale": scale}, **config), {f"{K}.weight": scale * product.T})
+    assert base.report.adapters[0].trainer == "mlx-vlm"
+
+
+class TestWeightsThatMlxChangesOnLoading:
+    NORM, GATED_NORM, KERNEL = (
+        f"model.layers.0.{name}.weight" for name in ("input_layernorm", "linear_attn.norm", "linear_attn.conv1d")
+    )
+    TRAINED = 1 + normal(1, 16)
+
+    @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe_text", "qwen3_next"])
+    def test_a_folder_gets_the_norm_without_its_one(self, tmp_path, mlx, model_type):
+        more = {self.NORM: (16,), self.GATED_NORM: (8,), self.KERNEL: (12, 1, 4)}
+        gated, kernel = normal(2, 8), normal(3, 12, 1, 4)
+        tensors = {self.NORM: self.TRAINED, self.GATED_NORM: gated, self.KERNEL: np.moveaxis(kernel, 2, 1)}
+        expected = {self.NORM: self.TRAINED.astype(np.float64) - 1, self.GATED_NORM: gated, self.KERNEL: kernel}
+        decoder(tmp_path, model_type=model_type, more=more).check(mlx(tensors, fine_tune_type="full"), {}, expected)
+
+    def test_a_gguf_has_the_one_already(self, tmp_path, mlx):
+        tensors = {"token_embd.weight": normal(0, 24, 16), "blk.0.attn_norm.weight": 1 + normal(2, 16)}
+        model = write_gguf(tmp_path / "base.gguf", tensors, "qwen35")
+        apply_lora(
+            model, mlx({f"language_model.{self.NORM}": self.TRAINED}, fine_tune_type="full"), tmp_path / "o.gguf"
+        )
+        np.testing.assert_array_equal(read_tensors(tmp_path / "o.gguf")["blk.0.attn_norm.weight"].values, self.TRAINED)
+
+    def test_so_has_a_folder_that_mlx_converted(self, tmp_path, mlx):
+        base = decoder(tmp_path, model_type="qwen3_5", more={self.NORM: (16,), self.KERNEL: (12, 4, 1)})
+        tensors = {self.NORM: self.TRAINED, self.KERNEL: normal(3, 12, 4, 1)}
+        base.check(mlx(tensors, fine_tune_type="full"), {}, tensors)
+
+    def test_a_file_without_its_config_may_be_such_a_model(self, tmp_path, mlx):
+        base = Base(tmp_path, {self.NORM: (16,), self.KERNEL: (12, 1, 4)})
+        base.refuses(mlx({self.NORM: self.TRAINED}, fine_tune_type="full"), "unsupported", "Merge into its folder")
+
+    def test_a_convolution_has_its_channels_last(self, tmp_path, mlx):
+        name, kernel = "tower.patches.weight", normal(1, 5, 3, 2, 3)
+        adapter = mlx({name: kernel.transpose(0, 2, 3, 1)}, fine_tune_type="full")
+        decoder(tmp_path, more={name: kernel.shape}).check(adapter, {}, {name: kernel})
+
+    def test_constants_folded_into_the_matrices(self, tmp_path, mlx):
+        base, (tensors, product) = decoder(tmp_path, model_type="falcon_h1"), pair(K, 16, 8)
+        base.refuses(mlx(tensors), "unsupported", "as MLX converted it")
+        write_safetensors(base.file, {name: w.astype("f") for name, w in base.weights.items()}, {"format": "mlx"})
+        base.check(mlx(tensors), {f"{K}.weight": 10 * product.T})

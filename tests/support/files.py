@@ -1,6 +1,7 @@
 """Model and adapter files, written and read with other people's libraries."""
 
 import json
+import re
 from typing import NamedTuple
 
 import gguf
@@ -77,7 +78,13 @@ def write_safetensors(path, tensors, metadata=None):
 
 
 def write_peft(folder, tensors, **config):
-    """A PEFT folder. Keys get PEFT's prefix; `config` completes adapter_config.json."""
+    """A PEFT folder. Keys get PEFT's prefix; `config` completes adapter_config.json.
+
+    Unless `config` has `modules_to_save`, that names the inner layers that are saved whole, as it would in PEFT.
+    """
+    whole = (key.rpartition(".")[0] for key in tensors if not _core.parse_key(key)[1])
+    if saved := [path for path in whole if "." in path and not re.search("emb|lm_head|wte|_layer$|modules_to", path)]:
+        config = {"modules_to_save": saved, **config}
     folder.mkdir(parents=True, exist_ok=True)
     write_safetensors(folder / "adapter_model.safetensors", {f"base_model.model.{k}": v for k, v in tensors.items()})
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **config}))

@@ -34,6 +34,14 @@ class Fields:
         found = quoted(self.values[name]) if name in self.values else "missing"
         return LorabakeError("invalid_config", f"{self.label}: {quoted(name)} must be {expected}, but is {found}.")
 
+    def disagreement(self, finding: str) -> LorabakeError:
+        """The error for a config that contradicts its weights. `finding` follows the config's name."""
+        return LorabakeError(
+            "invalid_config",
+            f"{self.label} {finding}, so it does not describe these weights. Put the config that was saved with them "
+            "beside them: one that is edited to fit need not have their scale.",
+        )
+
     def number(self, name: str, default: float | None = None) -> float:
         value = self.values.get(name, default)
         if not is_finite_number(value):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lorabake._adapters.modules import Key
+from lorabake._adapters.trainers import SIDE_FILES
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ADAPTER_CONFIGS, MODEL_CONFIGS
 from lorabake._base.remedies import Remedy, advise
@@ -28,7 +29,7 @@ _CONFIG_BY_WEIGHTS = {
 }
 _MLX_STEP = re.compile(r"^\d+_(?=adapters\.safetensors$)")
 _WEIGHTS_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pt", ".pth", ".ckpt", ".bin")
-_TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|\.")
+_TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|recipe_state|\.")
 
 _ZIP_SIGNATURE = b"PK\3\4"
 # The number that PyTorch before 1.6 pickles first.
@@ -43,7 +44,7 @@ def find_weights(folder: Path) -> Path:
     entries = _entries(folder)
     if standard := next((name for name in _CONFIG_BY_WEIGHTS if name in entries), None):
         return entries[standard]
-    candidates = _weights_files(entries)
+    candidates = _candidates(entries)
     if any(name in entries for name in MODEL_CONFIGS) and not any(name in entries for name in ADAPTER_CONFIGS):
         raise LorabakeError("invalid_file", advise(f"{folder} is a whole model, not an adapter", Remedy("swap_inputs")))
     if len(candidates) == 1:
@@ -64,7 +65,7 @@ def own_config(weights: Path) -> Path | None:
 def unclaimed_config(weights: Path) -> Path | None:
     """The config beside a renamed file, unless the folder holds other weights, to which it may belong."""
     entries = _entries(weights.parent)
-    if any(other.name != weights.name for other in _weights_files(entries)):
+    if any(other.name != weights.name for other in _candidates(entries)):
         return None
     return next((entries[name] for name in ADAPTER_CONFIGS if name in entries), None)
 
@@ -98,7 +99,13 @@ def _entries(folder: Path) -> dict[str, Path]:
     return {name.lower(): folder / name for name in names}
 
 
-def _weights_files(entries: dict[str, Path]) -> list[Path]:
+def _candidates(entries: Mapping[str, Path]) -> list[Path]:
+    """The files that could be an adapter."""
+    return [path for path in weights_files(entries) if path.name.lower() not in SIDE_FILES]
+
+
+def weights_files(entries: Mapping[str, Path]) -> list[Path]:
+    """Those of a folder's entries that are named like weights, and not like the state of a training run."""
     return [
         path
         for name, path in entries.items()
@@ -152,14 +159,14 @@ def pytorch_keys(path: Path) -> list[str]:
         return []
 
 
-def read_weights(path: Path) -> WeightsFile:
+def read_weights(path: Path, *, may_be_empty: bool = False) -> WeightsFile:
     check_download_finished(path)
     source = Source.file(str(path))
     start = source.read(0, min(source.size, 32))
     if start.startswith(_ZIP_SIGNATURE):
         from lorabake._adapters.torch_file import read_torch_zip
 
-        tensors, warnings = read_torch_zip(path, source)
+        tensors, warnings = read_torch_zip(path, source, may_be_empty=may_be_empty)
         return WeightsFile(path, "PyTorch", tensors, warnings=warnings)
     if start.startswith(b"\x80") and _OLD_TORCH_MAGIC in start:
         raise LorabakeError(

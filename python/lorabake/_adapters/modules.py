@@ -1,4 +1,4 @@
-"""An adapter's keys parsed, its tensors grouped by module, and other views of those tensors. No byte is moved."""
+"""An adapter's keys parsed, its tensors grouped by module, and other views of those tensors."""
 
 import math
 import struct
@@ -74,7 +74,8 @@ class Module:
     @property
     def rank(self) -> int | None:
         factors = (self.get(suffix) for row in ALGORITHMS.values() for suffix in row.ranked_factors)
-        return next((factor.shape[0] for factor in factors if factor and factor.shape), None)
+        axis = 1 if self.stack_pair() else 0
+        return next((factor.shape[axis] for factor in factors if factor and factor.shape), None)
 
     def _is_whole(self, algorithm: Algorithm) -> bool:
         return bool(algorithm.whole_factors) and all(map(self.get, algorithm.whole_factors))
@@ -83,6 +84,14 @@ class Module:
         """The down and up factors of a linear layer's LoRA."""
         down, up = self.get("lora_A.weight"), self.get("lora_B.weight")
         return (down, up) if down and up and len(down.shape) == len(up.shape) == 2 else None
+
+    def stack_pair(self) -> tuple[Tensor, Tensor] | None:
+        """The factors `[experts, r, in]` and `[experts, out, r]`, unless they could be a 1-D convolution's."""
+        down, up = self.get("lora_A.weight"), self.get("lora_B.weight")
+        if not (down and up and len(down.shape) == len(up.shape) == 3):
+            return None
+        is_convolution = up.shape[1:] == (down.shape[0], 1)
+        return (down, up) if up.shape[2] == down.shape[1] and not is_convolution else None
 
     def transpose_product(self) -> None:
         """Makes the pair give the transposed change: (B·A)ᵀ = Aᵀ·Bᵀ."""
@@ -129,6 +138,12 @@ def renamed(tensor: Tensor, name: str) -> Tensor:
 
 def strided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     return Tensor(tensor.name, tensor.type, shape, tensor.source, tensor.offset, strides)
+
+
+def copied(tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """A copy in memory, of the same shape, with the elements in the order of that view."""
+    content = strided(tensor, shape, strides).read()
+    return Tensor(tensor.name, tensor.type, tensor.shape, Source.memory(content, tensor.name))
 
 
 def transposed(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Opens an adapter: checks its files, and tells which trainer's convention they follow."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from lorabake._adapters.files import (
     unclaimed_config,
 )
 from lorabake._adapters.mlx import MlxAdapter
+from lorabake._adapters.neighbours import find_side_files, find_strays
 from lorabake._adapters.opened import OpenedAdapter
 from lorabake._adapters.peft import PeftAdapter
 from lorabake._adapters.single_file import LlamaCppAdapter, SingleFileAdapter
-from lorabake._adapters.trainers import Evidence, recognise
+from lorabake._adapters.trainers import TELLING_FILES, Evidence, Trainer, recognise, why_refused
 from lorabake._adapters.voxcpm import VoxCpmAdapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
@@ -47,7 +49,7 @@ _BASE_FIELDS = (
 
 def open_adapter(source: PathLike) -> OpenedAdapter:
     """Reads the headers and the config of the adapter that a file, a folder or a hub id names."""
-    path = locate(source, "adapter", _NOT_OF_AN_ADAPTER)
+    path = locate(source, "adapter", _NOT_OF_AN_ADAPTER, TELLING_FILES)
     with os_errors(f"read {path}"):
         return _open(path)
 
@@ -58,16 +60,23 @@ def _open(path: Path) -> OpenedAdapter:
     config_path = _config_path(weights)
     config = _read_config(config_path) if config_path else {}
     keys = [tensor.name for tensor in weights.tensors]
-    trainers = recognise(Evidence(config, weights.metadata, keys, neighbours(weights.path) if config_path else ()))
-    convention = _convention(weights, config_path, config)
+    folder = Path(os.path.normpath(weights.path.absolute())).parent.name if config_path else ""
+    evidence = Evidence(config, weights.metadata, keys, neighbours(weights.path) if config_path else (), folder)
+    trainers = recognise(evidence)
+    convention = _convention(weights, config_path, config, trainers)
+    side_files = find_side_files(weights, trainers) if convention.takes_side_files else ()
+    files = (weights.path, *([config_path] if config_path else []), *(file.path for file in side_files))
     return convention(
         name=display_name(weights.path),
         path=weights.path.parent if config_path else weights.path,
-        files=(weights.path, config_path) if config_path else (weights.path,),
+        files=files,
         weights=weights,
         config=config,
         declared_base=_declared_base(config, weights.metadata),
         trainers=trainers,
+        side_files=side_files,
+        strays=tuple(find_strays(weights, files, trainers)) if config_path else (),
+        refusal=why_refused(evidence, trainers),
     )
 
 
@@ -105,14 +114,16 @@ def _config_path(weights: WeightsFile) -> Path | None:
     return None if has_own_scales else unclaimed_config(weights.path)
 
 
-def _convention(weights: WeightsFile, config_path: Path | None, config: Mapping[str, Any]) -> type[OpenedAdapter]:
-    if config_path and "peft_type" not in config:
-        if config_path.name.lower() == "lora_config.json":
-            return VoxCpmAdapter
-        if config.keys() & {"lora_parameters", "fine_tune_type"}:
-            return MlxAdapter
+def _convention(
+    weights: WeightsFile, config_path: Path | None, config: Mapping[str, Any], trainers: Sequence[Trainer]
+) -> type[OpenedAdapter]:
     if config_path:
-        return PeftAdapter
+        if config_path.name.lower() == "lora_config.json" and "peft_type" not in config:
+            return VoxCpmAdapter
+        # A config may have the fields of both MLX and PEFT. Then the keys decide.
+        has_mlx_fields = bool(config.keys() & {"lora_parameters", "fine_tune_type"})
+        is_mlx = has_mlx_fields and ("peft_type" not in config or _has_lower_case_pairs(weights))
+        return MlxAdapter if is_mlx or any(trainer.factor_names for trainer in trainers) else PeftAdapter
     if weights.gguf_header and (weights.metadata.get("general.type") == "adapter" or _has_lower_case_pairs(weights)):
         return LlamaCppAdapter
     check_adapter_keys(str(weights.path), weights.tensors)

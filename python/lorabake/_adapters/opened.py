@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lorabake._adapters.files import WeightsFile
+from lorabake._adapters.neighbours import Stray, check_strays
 from lorabake._adapters.targets import ModelTargets
 from lorabake._adapters.trainers import Trainer
+from lorabake._base.errors import LorabakeError
 from lorabake._base.remedies import Message
 from lorabake._core import AdapterData, Tensor
 from lorabake._families.layout import Layout
@@ -33,14 +35,24 @@ class OpenedAdapter(ABC):
     """An adapter whose headers and config have been read. Each convention (PEFT, MLX, VoxCPM, ...) is a subclass."""
 
     convention: ClassVar[str] = ""
+    scale_name: ClassVar[str] = "alpha"  # what its config calls the number that sets the scale
+    takes_side_files: ClassVar[bool] = False
 
     name: str  # for people and for naming outputs: the folder's name, or the file's without its extension
     path: Path  # the folder if a config lies beside the weights, otherwise the file
-    files: tuple[Path, ...]  # the weights, then the config: all that the result depends on
+    files: tuple[Path, ...]  # the weights, the config, then any side files: all that the result depends on
     weights: WeightsFile
     config: Mapping[str, Any]
     declared_base: str | None
     trainers: tuple[Trainer, ...] = ()  # the rows of the table that fit it
+    side_files: tuple[WeightsFile, ...] = ()  # whole weights that were trained with it
+    strays: tuple[Stray, ...] = ()
+    refusal: str | None = None  # why a trainer's row forbids any merge
+
+    @property
+    def config_path(self) -> Path:
+        """Only of an adapter that has a config."""
+        return self.files[1]
 
     @property
     def trainer(self) -> str | None:
@@ -68,8 +80,19 @@ class OpenedAdapter(ABC):
 
     def resolve(self, layout: Layout | None = None, views: Sequence[ModelView] = ()) -> ResolvedAdapter:
         """Resolves the adapter for this model, or refuses it. Without a model, it resolves what needs none."""
-        resolved = self._resolve(ModelTargets(layout, views))
-        return replace(resolved, warnings=(*self.weights.warnings, *resolved.warnings))
+        if self.refusal:
+            raise LorabakeError("unsupported", f"{self.path} cannot be merged: {self.refusal}")
+        model = ModelTargets(layout, views)
+        resolved = self._resolve(model)
+        of_files = [warning for file in (self.weights, *self.side_files) for warning in file.warnings]
+        of_strays = check_strays(self.strays, model, takes_side_file=self.takes_side_files and not self.side_files)
+        return replace(resolved, warnings=(*of_files, *resolved.warnings, *of_strays, *self._zero_warnings(resolved)))
+
+    def _zero_warnings(self, resolved: ResolvedAdapter) -> list[str]:
+        scales = resolved.data.scales
+        if not scales or any(scales.values()):
+            return []
+        return [f"{self.path}: the {self.scale_name} in {resolved.data.scale_source} is 0, so its factors add nothing."]
 
     def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
         """Why `resolved`, which was resolved without a model, may be wrong for some model. None if it suits all."""

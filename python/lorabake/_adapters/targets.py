@@ -1,5 +1,6 @@
 """Looking into a layout, for the few decisions that depend on the model."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -7,6 +8,8 @@ from lorabake._base.names import GGUF_HEAD
 from lorabake._core import Tensor
 from lorabake._families.layout import Layout, Target
 from lorabake._models.view import ModelView
+
+_WRAPPERS = re.compile(r"(?:(?:module|base_model|model|_orig_mod|pretrained_model)\.)*")
 
 
 class ModelTargets:
@@ -30,6 +33,15 @@ class ModelTargets:
 
     def weight(self, module: str) -> Target | None:
         return self.parameter(f"{module}.weight") or self.parameter(module)
+
+    def has_under_any_prefix(self, key: str) -> bool:
+        """Whether the key names a parameter, once the levels that wrappers put before a path are dropped."""
+        path = _WRAPPERS.sub("", key.replace(".base_layer.", "."), count=1)
+        return any(self.parameter(prefix + path) for prefix in ("", "model.", "model.model."))
+
+    @property
+    def architecture(self) -> str | None:
+        return self.layout.architecture if self.layout else None
 
     def names(self) -> set[str]:
         return {name for table in self._tables for name in table}

@@ -321,7 +321,7 @@ def load_inert(content: bytes) -> tuple[object, set[str]]:
 # The state dict
 
 
-def read_torch_zip(path: Path, source: Source) -> tuple[list[Tensor], list[str]]:
+def read_torch_zip(path: Path, source: Source, *, may_be_empty: bool = False) -> tuple[list[Tensor], list[str]]:
     """The tensors, and a warning if the file names anything but tensors and containers."""
     with closing(Archive(path, source)) as archive:
         reader = _StateDictReader(archive)
@@ -329,7 +329,7 @@ def read_torch_zip(path: Path, source: Source) -> tuple[list[Tensor], list[str]]
         document, names = reader.load()
         tensors = reader.tensors(_weights_of(document))
     strange = [ascii(name) for name in names - _ORDINARY_NAMES]
-    if not tensors:
+    if not tensors and not (may_be_empty and _entries_of(document) == {}):
         named = f" It names {listed(strange)}, which was not run." if strange else ""
         raise LorabakeError("invalid_file", f"{path} holds no named tensors. Save the adapter's state dict.{named}")
     return tensors, [f"{path} names {listed(strange)}. Nothing was run: only its tensors were read."] if strange else []

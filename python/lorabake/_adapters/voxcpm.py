@@ -60,7 +60,7 @@ class VoxCpmAdapter(OpenedAdapter):
         return ResolvedAdapter(AdapterData(self.name, self.tensors, scales, "lora_config.json"))
 
     def _fields(self) -> Fields:
-        outer = Fields(str(self.files[-1]), self.config)
+        outer = Fields(str(self.config_path), self.config)
         if not isinstance(self.config.get("lora_config"), dict):
             raise outer.invalid("lora_config", "an object that holds r, alpha and the enable_* switches")
         return outer.section("lora_config")

@@ -18,6 +18,7 @@ from lorabake._base.stamps import Stamp, stamp
 from lorabake._base.text import sentence
 from lorabake._families.diffusion import mixups
 from lorabake._families.layout import Layout, Tie
+from lorabake._merge.declared_base import other_base_warnings
 from lorabake._merge.misfit import check_fit, left_out_warnings
 from lorabake._models.view import ModelView
 
@@ -166,6 +167,8 @@ def _adapter_warnings(
     adapter, binding = bound.opened, bound.binding
     return [
         *bound.own_warnings,
+        *([] if bound.request.strength else [f"{adapter.name} has the strength 0, so it changes nothing."]),
+        *other_base_warnings(adapter, layout, views),
         *left_out_warnings(adapter, binding, layout),
         *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
         *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),

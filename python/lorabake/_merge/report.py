@@ -11,7 +11,7 @@ from lorabake._base.dtypes import bits, is_quantized
 from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._base.reports import AdapterReport, Report, TensorReport
 from lorabake._base.text import first_of
-from lorabake._merge.bind import Bound
+from lorabake._merge.bind import Bound, BoundAdapter
 from lorabake._merge.options import Options
 from lorabake._merge.plan import Measured, Plan
 from lorabake._merge.tensors import PlannedTensor
@@ -113,10 +113,18 @@ def _loss_warnings(plan: Plan, measured: Measured, tensors: Sequence[TensorRepor
             problem = f"{name} was largely lost in rounding: {share.kept:.0%} of its change is there"
             warnings.append(advise(problem, *remedies))
         elif share.kept is None and _has_only_products(bound, index):
-            warnings.append(f"{name} changes none of the measured rows. It may be untrained, with zero factors.")
+            warnings += _zero_change_warnings(adapter)
         elif lost := affected_tensors(names, [own.adapters[index] for own in measured.tensors.values()], "lost"):
             warnings.append(advise(f"{name} was largely lost in rounding in {first_of(lost)}", *remedies))
     return warnings or ([] if bound.layout.has_denoiser else _noise_warnings(tensors))
+
+
+def _zero_change_warnings(adapter: BoundAdapter) -> list[str]:
+    """Names the cause, unless that is a config's scale, of which the adapter has its own warning."""
+    name, data = adapter.opened.name, adapter.resolved.data
+    if any(module.scale for module in _core.describe(data)):
+        return [f"{name} changes nothing, since its factors multiply to zero. It may be untrained."]
+    return [] if data.scales else [f"{name} changes nothing, since its scale tensors are 0."]
 
 
 def _noise_warnings(tensors: Sequence[TensorReport]) -> list[Message]:

@@ -13,8 +13,11 @@ _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.-
 _FILE_SUFFIXES = (*MODEL_SUFFIXES, ".bin", ".pt", ".ckpt", ".json")
 
 
-def locate(source: PathLike, what: str, ignored: tuple[str, ...] = OTHER_COPIES) -> Path:
-    """The path itself if it exists; otherwise the download of `ORG/NAME[@REVISION][/FILE]`, without `ignored` files."""
+def locate(source: PathLike, what: str, ignored: tuple[str, ...] = OTHER_COPIES, beside: tuple[str, ...] = ()) -> Path:
+    """The path itself if it exists; otherwise the download of `ORG/NAME[@REVISION][/FILE]`, without `ignored` files.
+
+    A single file comes with its configs, and with those of its neighbours that `beside` names.
+    """
     if not is_path(source):
         raise LorabakeError("invalid_argument", f"The {what} must be a path or a hub id, not {source!r:.60}.")
     path = user_path(source)
@@ -27,7 +30,7 @@ def locate(source: PathLike, what: str, ignored: tuple[str, ...] = OTHER_COPIES)
     # A mistyped local path should not reach the network.
     if not hub_id or Path(path.parts[0]).exists() or hub_id["repository"].lower().endswith(_FILE_SUFFIXES):
         raise LorabakeError("not_found", f"The {what} {path} does not exist.")
-    return _download(hub_id, what, ignored)
+    return _download(hub_id, what, ignored, beside)
 
 
 def cached_name(path: Path) -> str | None:
@@ -38,7 +41,7 @@ def cached_name(path: Path) -> str | None:
     return None
 
 
-def _download(hub_id: re.Match[str], what: str, ignored: tuple[str, ...]) -> Path:
+def _download(hub_id: re.Match[str], what: str, ignored: tuple[str, ...], beside: tuple[str, ...]) -> Path:
     missing = f"The {what} {hub_id[0]} does not exist on this disk"
     try:
         from huggingface_hub import snapshot_download
@@ -51,7 +54,7 @@ def _download(hub_id: re.Match[str], what: str, ignored: tuple[str, ...]) -> Pat
         snapshot = snapshot_download(
             hub_id["repository"],
             revision=hub_id["revision"],
-            allow_patterns=_wanted(inner, is_file),
+            allow_patterns=_wanted(inner, is_file, beside),
             ignore_patterns=None if is_file else list(ignored),
         )
     except Exception as error:  # the client's errors have no common base
@@ -63,8 +66,9 @@ def _download(hub_id: re.Match[str], what: str, ignored: tuple[str, ...]) -> Pat
     return path
 
 
-def _wanted(inner: str, is_file: bool) -> list[str] | None:
+def _wanted(inner: str, is_file: bool, beside: tuple[str, ...]) -> list[str] | None:
     if not is_file:
         return [f"{inner}/*"] if inner else None
     series = ShardNames.parse(inner)
-    return [*(series.names() if series else [inner]), (Path(inner).parent / "*config.json").as_posix()]
+    neighbours = ((Path(inner).parent / name).as_posix() for name in ("*config.json", *beside))
+    return [*(series.names() if series else [inner]), *neighbours]

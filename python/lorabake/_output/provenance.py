@@ -90,9 +90,11 @@ class Provenance:
     def _entry(self, adapter: BoundAdapter) -> dict[str, Any]:
         request, opened = adapter.request, adapter.opened
         hashes = [self._hashes.get(path, _NO_HASH) for path in opened.files]
+        sides = {file.path.name: self._hashes.get(file.path, _NO_HASH) for file in opened.side_files}
         return {
             "name": opened.name,
             **dict(zip(("sha256", "config_sha256"), hashes, strict=False)),
+            **({"side_files_sha256": sides} if sides else {}),
             "strength": request.strength,
             **({"rules": request.rules} if request.rules else {}),
             "rounding": self._rounding,

@@ -1,5 +1,6 @@
 """The steps from a PEFT folder to named tensors and explicit scales."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -7,8 +8,10 @@ from functools import cached_property
 from lorabake._adapters.fields import Fields
 from lorabake._adapters.modules import Key, renamed, scales_of, tensors_of
 from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
+from lorabake._adapters.peft.announced import check_announced
 from lorabake._adapters.peft.config import MODEL_DEPENDENT_FIELDS, PeftConfig
-from lorabake._adapters.peft.experts import resolve_parameters
+from lorabake._adapters.peft.experts import check_stacked_factors, resolve_parameters
+from lorabake._adapters.peft.rope import has_rope_rows, restore_rope_rows
 from lorabake._adapters.peft.weights import (
     PeftModule,
     lost_tie_warnings,
@@ -24,22 +27,28 @@ from lorabake._base.names import PEFT_PREFIX
 from lorabake._base.patterns import Budget
 from lorabake._core import AdapterData, Tensor
 
-# The heads that PEFT saves for these tasks, whether `modules_to_save` names them or not.
-_TASK_HEADS = {
-    "SEQ_CLS": ("classifier", "score"),
-    "TOKEN_CLS": ("classifier", "score"),
-    "QUESTION_ANS": ("qa_outputs",),
-}
 # Every language model has these, so one that is not found is a misfit, never a new head.
 _NEVER_NEW = ("lm_head", "embed_out", "embed_tokens", "output", "shared")
+_FACTOR = re.compile(r"lora_(down|up)\.weight|lora_embedding_[AB]|(hada|lokr)_\w+|oft_R\.weight")
+_SIDE_PREFIX = re.compile(r"^(module\.)?base_model\.(model\.)?")
 
 
 class PeftAdapter(OpenedAdapter):
     convention = "PEFT"
+    takes_side_files = True
+
+    @cached_property
+    def _own_modules(self) -> Sequence[PeftModule]:
+        return read_modules(self.tensors, str(self.files[0]))
 
     @cached_property
     def _modules(self) -> Sequence[PeftModule]:
-        return read_modules(self.tensors, str(self.files[0]))
+        """With the weights of the side files, whose keys come with all of PEFT's prefix, a part of it, or none."""
+        if not self.side_files:
+            return self._own_modules
+        sides = (tensor for file in self.side_files for tensor in file.tensors)
+        prefixed = (renamed(tensor, PEFT_PREFIX + _SIDE_PREFIX.sub("", tensor.name)) for tensor in sides)
+        return read_modules([*self.tensors, *prefixed], str(self.path))
 
     def _parsable_tensors(self) -> Sequence[Tensor]:
         return tensors_of(self._modules)
@@ -48,11 +57,15 @@ class PeftAdapter(OpenedAdapter):
         config = self._read_config()
         self._check_gathered()
         modules = [replace(module, parts=dict(module.parts)) for module in self._modules]  # the steps change them
-        resolve_parameters(modules, config, model)
+        check_stacked_factors(modules, model, str(self.files[0]))
+        resolve_parameters(modules, config, self.trainers, model)
         layers = [module for module in modules if module.scale is None]
         for module in layers:
             if module.algorithm:
                 module.scale = _layer_scale(module, config)
+        check_announced(self._own_modules, config, self.trainers, model)
+        for trainer in (trainer for trainer in self.trainers if trainer.rope_export):
+            restore_rope_rows(modules, trainer, model, str(self.path))
         resolve_algorithms(modules, config, model)
         warnings = _default_alpha_warnings(config)
         keeps_tied, new_tensors = False, []
@@ -65,30 +78,47 @@ class PeftAdapter(OpenedAdapter):
                 keeps_tied |= resolve_tie(modules, tie, saved_modules, model)
             warnings += lost_tie_warnings(modules, model, str(self.path))
             new_tensors = _take_new_heads(modules, config, model)
-        scale_source = self.files[-1].name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")
+        scale_source = self.config_path.name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")
         data = AdapterData(self.name, tensors_of(modules), scales_of(modules), scale_source)
         return ResolvedAdapter(data, tuple(warnings), keeps_tied, tuple(new_tensors))
 
     def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
         if field := next((name for name in MODEL_DEPENDENT_FIELDS if self.config.get(name)), None):
             return f"its config sets {field}"
+        if any(trainer.rope_export for trainer in self.trainers) and has_rope_rows(self._modules):
+            return "the order of its rows in q_proj and k_proj depends on the model"
         matrices = (tensor.name for tensor in resolved.data.tensors if len(tensor.shape) > 1)
         saved = next((name for name in matrices if Key.parse(name).suffix in ("", "set_weight")), None)
         return saved and f"it holds the whole of {saved}"
 
     def _read_config(self) -> PeftConfig:
-        fields = Fields(str(self.files[-1]), self.config)
+        fields = Fields(str(self.config_path), self.config)
         if not self.config.keys() & {"peft_type", "lora_alpha"}:
-            raise fields.invalid("peft_type", 'PEFT\'s name for the method, such as "LORA"')
-        return PeftConfig(fields, Budget())
+            raise LorabakeError(
+                "invalid_config",
+                f"{fields.label} has neither PEFT's peft_type nor MLX's lora_parameters, so nothing says how its "
+                "numbers make a scale. Merge it with the program that wrote it.",
+            )
+        return PeftConfig(fields, Budget(), [name for trainer in self.trainers for name in trainer.harmless_fields])
 
     def _check_gathered(self) -> None:
-        if empty := next((tensor for tensor in self.tensors if tensor.shape == (0,)), None):
+        if piece := next(filter(None, map(_sign_of_sharding, self._modules)), None):
             raise LorabakeError(
                 "invalid_file",
-                f"{self.files[0]}: {empty.name} is empty, as when a sharded training run saves without gathering the "
-                "weights. Save the adapter again from the gathered model.",
+                f"{self.path}: {piece}, as when a sharded training run saves without gathering the weights. Save the "
+                "adapter again from the gathered model.",
             )
+
+
+def _sign_of_sharding(module: PeftModule) -> str | None:
+    for suffix, part in module.parts.items():
+        if part.shape == (0,):
+            return f"{part.name} is empty"
+        if len(part.shape) == 1 and _FACTOR.fullmatch(suffix):
+            return f"{part.name} is a flat run of {part.shape[0]:,} numbers where a matrix belongs"
+    if (pair := module.matrix_pair()) and pair[0].shape[0] < pair[1].shape[1]:
+        return f"{pair[0].name} has {pair[0].shape[0]} rows for the {pair[1].shape[1]} columns of its lora_B"
+    return None
 
 
 def _default_alpha_warnings(config: PeftConfig) -> list[str]:
@@ -116,8 +146,7 @@ def _check_head(tensors: Sequence[Tensor], config: PeftConfig) -> None:
 
 def _take_new_heads(modules: Sequence[PeftModule], config: PeftConfig, model: ModelTargets) -> list[Tensor]:
     """Takes out of `modules`, and returns, the tensors of saved top-level modules that the base lacks."""
-    task_heads = _TASK_HEADS.get(config.fields.text("task_type") or "", ())
-    saved = (*config.fields.names("modules_to_save"), *task_heads)
+    saved = config.saved_modules
     by_root: dict[str, list[PeftModule]] = {}
     for module in modules:
         by_root.setdefault(module.path.partition(".")[0], []).append(module)

@@ -47,6 +47,15 @@ _ROUTED_METHODS = {"XLORA", "POLY"}
 _BASE_KEEPING_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _BASE_ALTERING_INITS = re.compile(r"pissa(_niter_\d+)?|olora|corda|astra|lora_ga|loftq")
 
+# The heads that PEFT saves for these tasks, whether `modules_to_save` names them or not.
+_TASK_HEADS = {
+    "SEQ_CLS": ("classifier", "score"),
+    "TOKEN_CLS": ("classifier", "score"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
+
+EXPERT_ORDER_FIELD = "lora_B_layout"  # Unsloth's name, which PEFT ignores
+
 # With any of these set, what the tensors mean depends on the model.
 MODEL_DEPENDENT_FIELDS = (
     *("fan_in_fan_out", "modules_to_save", "ensure_weight_tying"),
@@ -54,7 +63,7 @@ MODEL_DEPENDENT_FIELDS = (
 )
 _KNOWN_FIELDS = {
     # Those that are acted on.
-    *("peft_type", "r", "rank_pattern", "alpha_pattern", "bias"),
+    *("peft_type", "r", "rank_pattern", "alpha_pattern", "bias", EXPERT_ORDER_FIELD),
     *(name for row in ALGORITHMS.values() for name in (row.alpha_field, *row.fields)),
     *MODEL_DEPENDENT_FIELDS,
     *_UNMERGEABLE_FIELDS,
@@ -67,7 +76,8 @@ _KNOWN_FIELDS = {
 }
 # What other trainers note down of their runs.
 _BOOKKEEPING = re.compile(
-    r"_.*|.*(version|dropout|dtype|_lr|_lr_ratio)|model_type|base_model(_name)?|description|(comment|note|remark)s?"
+    r"_.*|.*((?<!con)(?<!in)version|dropout|dtype|_lr|_lr_ratio)"
+    r"|model_type|base_model(_name)?|description|(comment|note|remark)s?"
 )
 
 MAX_PATTERNS = 50_000
@@ -84,10 +94,10 @@ class Release(NamedTuple):
 class PeftConfig:
     """A config that has been found mergeable. All the configs of one adapter share a `budget` for their patterns."""
 
-    def __init__(self, fields: Fields, budget: Budget) -> None:
+    def __init__(self, fields: Fields, budget: Budget, harmless_fields: Collection[str] = ()) -> None:
         self.fields, self.budget = fields, budget
         method = (fields.text("peft_type") or "LORA").strip().upper().removeprefix("PEFTTYPE.")
-        _check_mergeable(fields, method)
+        _check_mergeable(fields, method, harmless_fields)
         self.algorithm = ALGORITHMS[method]
         if self.algorithm.alpha_field not in fields.values and fields.values.keys() & {"alpha", "lora_alpha"}:
             raise fields.invalid(self.algorithm.alpha_field, f"the alpha of a {method} adapter")
@@ -103,6 +113,15 @@ class PeftConfig:
         if not (match := _VERSION.match(text)):
             raise self.fields.invalid("peft_version", 'a version, such as "0.22.0"')
         return Release((int(match[1]), int(match[2]), int(match[3] or 0)), bool(match[4]))
+
+    @property
+    def saved_modules(self) -> tuple[str, ...]:
+        """The endings of the paths of the modules that were trained and saved whole."""
+        return (*self.fields.names("modules_to_save"), *_TASK_HEADS.get(self.fields.text("task_type") or "", ()))
+
+    @property
+    def saves_biases(self) -> bool:
+        return self.fields.values.get("bias") not in (None, False, "none")
 
     def rank_for(self, path: str, default: int = _DEFAULT_RANK) -> int:
         pattern = self._rank_patterns.first_match(path)
@@ -130,30 +149,27 @@ class PeftConfig:
         return self.scale_for(path, rank)
 
     def disagreement(self, finding: str) -> LorabakeError:
-        """The error for a config that contradicts its weights. `finding` follows the config's name."""
-        return LorabakeError(
-            "invalid_config",
-            f"{self.fields.label} {finding}, so it does not describe these weights. Put the adapter_config.json "
-            "that was saved with them beside them, or correct it.",
-        )
+        return self.fields.disagreement(finding)
 
 
 # Settings that have no right merge
 
 
-def _check_mergeable(fields: Fields, method: str) -> None:
+def _check_mergeable(fields: Fields, method: str, harmless_fields: Collection[str]) -> None:
     if method not in ALGORITHMS:
         raise _refusal(fields, "peft_type", _why_not(method))
     for name, reason in _UNMERGEABLE_FIELDS.items():
         if fields.values.get(name):
             raise _refusal(fields, name, reason)
     _check_initialisation(fields)
-    switched_on = (name for name, value in fields.values.items() if value and name not in _KNOWN_FIELDS)
+    known = _KNOWN_FIELDS.union(harmless_fields)
+    switched_on = (name for name, value in fields.values.items() if value and name not in known)
     if unknown := [f'"{name[:100]}"' for name in switched_on if not _BOOKKEEPING.fullmatch(name)]:
         raise LorabakeError(
             "unsupported",
             f"{fields.label} switches on {listed(unknown)}, which lorabake does not know and which may change the "
-            f"result. If it has no effect on the trained weights, remove it from the config. Otherwise: {_IN_PEFT}",
+            "result. Merge it with the program that wrote it, since PEFT ignores fields that it does not know. Remove "
+            "a field only if that program's loader does not use it to read the weights.",
         )
 
 

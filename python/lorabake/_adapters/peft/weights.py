@@ -52,6 +52,7 @@ _HEAD_FACTORS = {"lora_embedding_A": "lora_B.weight", "lora_embedding_B": "lora_
 class PeftModule(Module):
     depth: int = 0  # how many wrappers of the same module lie around this one
     is_attention_output: bool = False  # the `out_proj` inside a wrapped `nn.MultiheadAttention`
+    is_saved_copy: bool = False  # its keys still have the level that `modules_to_save` adds
 
     @property
     def path(self) -> str:
@@ -73,6 +74,7 @@ def read_modules(tensors: Iterable[Tensor], label: str) -> list[PeftModule]:
         depth = (len(wrapped_name) - len(_BASE_LAYERS.sub("", wrapped_name))) // len(_BASE_LAYER)
         module = modules.setdefault((name, depth), PeftModule(name, depth=depth))
         module.is_attention_output |= wrapped_name.endswith(f"{_BASE_LAYER}.out_proj")
+        module.is_saved_copy |= bool(_SAVED_COPY.search(tensor.name))
         if (earlier := module.parts.get(suffix)) and not are_equal(earlier, tensor):
             raise LorabakeError(
                 "invalid_file",

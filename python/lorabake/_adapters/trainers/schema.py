@@ -19,10 +19,37 @@ class Sign:
     config: Mapping[str, str] = field(default_factory=dict)  # the config's fields, and an expression for each value
     header: Mapping[str, str] = field(default_factory=dict)  # the same for the header of the weights
     key: str = ""  # an expression for the name of some tensor
-    file: str = ""  # the name of a file beside the weights, in lower case
+    file: str = ""  # the name of a file or folder beside the weights, in lower case
+    folder: str = ""  # the name of the folder that holds the weights and their config
+    lacks: tuple[str, ...] = ()  # fields that the config must not have
 
 
 ANY = r"(?s:.*)"  # a value of a sign's entry that only has to be there
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Something that a trainer writes and that has no right merge. Its sign also shows the trainer."""
+
+    sign: Sign
+    reason: str  # with the remedy, to follow "X cannot be merged: "
+
+
+@dataclass(frozen=True)
+class ExpertPacking:
+    """Of a trainer that has saved the `lora_B` of fused experts both in PEFT's order and grouped by expert."""
+
+    when_grouped: str  # what the user must find out, if the config does not record the order
+    record: str = ""  # the field in which it records the order of each parameter
+    spared_architectures: tuple[str, ...] = ()  # those for which it has always used PEFT's order
+    groups_if_transposed: bool = False  # its releases that group, and no others, also transpose each product
+
+
+@dataclass(frozen=True)
+class RopeExport:
+    """Of a trainer that exports the rows of queries and keys as if it always trained them interleaved."""
+
+    trained_in_halves: tuple[str, ...]  # the architectures that it trains in transformers' order
 
 
 @dataclass(frozen=True)
@@ -40,9 +67,20 @@ class Trainer:
 
     # Fields that it adds to the config, and that cannot change the merged weights.
     harmless_fields: tuple[str, ...] = ()
-    # Fields with which nothing can be merged, and for each the reason and the remedy.
-    refused_fields: Mapping[str, str] = field(default_factory=dict)
+    refusals: tuple[Refusal, ...] = ()
     # Files of whole trained weights, which its loader applies together with the adapter.
     side_files: tuple[str, ...] = ()
-    # Expressions for the keys of whole weights that it saves although the config does not announce them.
+    # Files with a head that it runs on top of the model, and that is no part of the model.
+    separate_heads: tuple[str, ...] = ()
+    # Expressions for the keys that it saves although a PEFT config does not announce them.
     unannounced: tuple[str, ...] = ()
+    expert_packing: ExpertPacking | None = None
+    rope_export: RopeExport | None = None
+    # In MLX's convention: other names for `lora_a` and `lora_b`, and the fields that give each module its own numbers.
+    factor_names: tuple[str, str] | None = None
+    module_scales: str = ""
+    module_ranks: str = ""
+
+    @property
+    def all_signs(self) -> tuple[Sign, ...]:
+        return (*self.signs, *(refusal.sign for refusal in self.refusals))
