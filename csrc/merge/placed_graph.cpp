@@ -12,6 +12,12 @@ constexpr int64_t kChunkWeights = 1 << 19;
 // The runs of stored rows that hold any of these rows of the module.
 std::vector<Range> stored_runs(const Placement& placement, Range module_rows) {
   const Span& span = placement.module_rows();
+  if (!span.order) {
+    const Range held = span.sources().intersect(module_rows);
+    if (held.empty()) return {};
+    const int64_t begin = span.stored.begin + held.begin - span.from;
+    return {placement.transposed ? placement.rows.stored : Range{begin, begin + held.size()}};
+  }
   std::vector<Range> runs;
   for (int64_t i = span.stored.begin; i < span.stored.end; ++i) {
     if (!module_rows.contains(span.source(i))) continue;

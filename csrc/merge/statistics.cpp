@@ -5,6 +5,10 @@
 namespace lorabake {
 namespace {
 
+// Fitting all adapters at once takes the product of every pair. With more than this, each is fitted beside the sum of
+// the others, and `overlaps_` holds its product with the whole change.
+constexpr size_t kMostFittedTogether = 16;
+
 double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
 
 // Solves a symmetric, positive definite system, whose last column is the right-hand side, into that column.
@@ -40,7 +44,8 @@ Share Statistics::Sums::share() const {
   return {achieved / intended, std::sqrt(variance) / intended};
 }
 
-Statistics::Statistics(size_t adapter_count) : adapters_(adapter_count), overlaps_(adapter_count * adapter_count) {}
+Statistics::Statistics(size_t adapter_count)
+    : adapters_(adapter_count), overlaps_(adapter_count * (adapter_count > kMostFittedTogether ? 1 : adapter_count)) {}
 
 void Statistics::add_tile(const float* weights, const float* delta, const Matrix& by_adapter, float* merged,
                           int64_t count) {
@@ -56,6 +61,10 @@ void Statistics::add_tile(const float* weights, const float* delta, const Matrix
   if (adapters == 1) adapters_.front() = total_;
   for (int64_t a = 0; a < by_adapter.rows; ++a) {
     adapters_[a].add_tile(by_adapter.row(a), moved, error.data(), count);
+    if (adapters_.size() > kMostFittedTogether) {
+      overlaps_[a] += dot(by_adapter.row(a), delta, count);
+      continue;
+    }
     for (int64_t b = a + 1; b < adapters; ++b)
       overlaps_[a * adapters + b] += dot(by_adapter.row(a), by_adapter.row(b), count);
   }
@@ -81,6 +90,22 @@ std::optional<double> Statistics::noise() const {
 }
 
 std::vector<Share> Statistics::adapter_shares() const {
+  if (adapters_.size() > kMostFittedTogether) {
+    std::vector<Share> shares;
+    for (size_t a = 0; a < adapters_.size(); ++a) {
+      const Sums& own = adapters_[a];
+      const double rest = total_.intended - 2 * overlaps_[a] + own.intended;
+      Statistics pair(2);
+      pair.total_ = total_;
+      pair.adapters_[0] = own;
+      if (rest > 1e-5 * total_.intended) {  // less is the rounding of the products
+        pair.adapters_[1] = {rest, total_.achieved - own.achieved, 0};
+        pair.overlaps_[1] = overlaps_[a] - own.intended;
+      }
+      shares.push_back(pair.adapter_shares().front());
+    }
+    return shares;
+  }
   // Adapters with the same change cannot be told apart. A slight ridge towards the common figure gives it to both.
   constexpr double kRidge = 1e-4;
   const double common = share().kept.value_or(1);

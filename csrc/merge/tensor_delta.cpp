@@ -1,9 +1,11 @@
 #include "merge/tensor_delta.h"
 
 #include <map>
+#include <set>
 #include <utility>
 
 #include "adapter/algorithms/algorithms.h"
+#include "base/cancellation.h"
 #include "base/hooks.h"
 #include "merge/dora_norms.h"
 #include "quant/kernels/kernels.h"
@@ -13,6 +15,11 @@ namespace {
 
 // A band that cuts a group of rows must compute all of it. Past this size, computing the module once is cheaper.
 constexpr int64_t kMaxBandedGroup = 64;
+
+// A patch that reads the weights needs the sum of all earlier ones. Up to this many are added afresh each time, which
+// takes no memory. With more, the sum is kept.
+constexpr size_t kShortChain = 8;
+constexpr int64_t kChunkWeights = 1 << 15;
 
 bool reads_weights(const BoundPatch& bound) { return bound.patch.footprint.reads != Footprint::Reads::kNothing; }
 
@@ -33,6 +40,53 @@ void for_each_patch(const std::vector<AppliedPatch>& patches, Visit visit) {
   }
 }
 
+// A band's weights, and the sum of its first `parts`, which each graph that reads them continues.
+struct RunningSum {
+  Range rows;
+  Matrix weights;
+  Matrix sum;
+  size_t parts = 0;
+};
+
+// A patch's applications on one of the model's tensors.
+struct Applications {
+  size_t tensor;
+  std::span<const AppliedPatch> patches;
+};
+
+// By order, the patches of a tensor, and those of other tensors whose results they read, directly or not.
+std::map<size_t, std::vector<Applications>> needed_patches(const std::vector<Weights>& model, size_t own) {
+  size_t horizon = 0;
+  for (const AppliedPatch& applied : model[own].stored->patches) {
+    if (applied.bound->spans_tensors) horizon = applied.bound->order;
+  }
+  std::map<size_t, std::vector<Applications>> needed;
+  std::set<size_t> found = {own};
+  for (std::vector<size_t> waiting = {own}; !waiting.empty();) {
+    const size_t tensor = waiting.back();
+    waiting.pop_back();
+    for_each_patch(model[tensor].stored->patches, [&](std::span<const AppliedPatch> patches) {
+      const BoundPatch& bound = *patches.front().bound;
+      if (tensor != own && bound.order >= horizon) return;
+      needed[bound.order].push_back({tensor, patches});
+      if (!bound.spans_tensors || needed[bound.order].size() > 1) return;
+      for (const Site& site : bound.sites) {
+        if (found.insert(site.tensor).second) waiting.push_back(site.tensor);
+      }
+    });
+  }
+  return needed;
+}
+
+std::shared_ptr<const LoadedPatch> load(const BoundPatch& bound, Hash& hash, const RowReader& read) {
+  FactorLoader loader(hash);
+  std::shared_ptr<const LoadedPatch> loaded = bound.patch.load(loader, bound.shape);
+  const std::optional<DoraMagnitude>& magnitude = bound.patch.magnitude;
+  if (!magnitude) return loaded;
+  const Matrix magnitudes = loader.matrix(magnitude->vector, 1);
+  return with_dora(loaded, magnitude->axis, dora_factors({bound, *loaded, false, read}, *magnitude, magnitudes));
+}
+
 }  // namespace
 
 bool BandDelta::reads_weights() const {
@@ -40,10 +94,15 @@ bool BandDelta::reads_weights() const {
 }
 
 void BandDelta::add_to(const Tile& delta, const float* weights, Matrix* by_adapter, size_t before) const {
+  add_parts(0, delta, weights, by_adapter, before);
+}
+
+void BandDelta::add_parts(size_t first, const Tile& delta, const float* weights, Matrix* by_adapter,
+                          size_t before) const {
   const auto add_scaled = kernels().add_scaled;
   std::vector<float> patched;
-  bool is_first = true;
-  for (const Part& part : parts_) {
+  bool is_first = first == 0;
+  for (const Part& part : std::span(parts_).subspan(first)) {
     if (part.bound->order >= before || !part.rows.overlaps(delta.rows)) continue;
     const float* current = weights;
     if (!std::exchange(is_first, false) && part.term->reads_weights()) {
@@ -57,29 +116,57 @@ void BandDelta::add_to(const Tile& delta, const float* weights, Matrix* by_adapt
   }
 }
 
-TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device, size_t before)
-    : weights_(std::move(weights)), device_(device) {
-  for_each_patch(weights_.stored->patches, [&](std::span<const AppliedPatch> patches) {
-    if (patches.front().bound->order < before) add_patch(model, patches);
-  });
+TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device)
+    : TensorDelta(std::move(weights), device) {
+  const ModelTensor& stored = *weights_.stored;
+  if (stored.patches.empty()) return;
+  const size_t own = stored.patches.front().bound->sites[stored.patches.front().site].tensor;
+  // The tensors that share modules advance together, so that each patch is loaded once.
+  std::map<size_t, TensorDelta> others;
+  const auto delta_of = [&](size_t tensor) -> TensorDelta& {
+    if (tensor == own) return *this;
+    if (!others.contains(tensor)) others.emplace(tensor, TensorDelta(model[tensor], device));
+    return others.at(tensor);
+  };
+  for (const auto& [order, applications] : needed_patches(model, own)) {
+    const BoundPatch& bound = *applications.front().patches.front().bound;
+    std::shared_ptr<const LoadedPatch> loaded;
+    for (const Applications& each : applications) {  // this tensor's come first
+      const RowReader read = [&](size_t tensor, Range rows) {
+        if (tensor != each.tensor && !bound.spans_tensors) return Matrix();
+        TensorDelta& delta = delta_of(tensor);
+        if (delta.steps_.empty() || delta.steps_.back().applied.bound->order < bound.order) delta.sum_if_long();
+        return delta.current(rows, bound.order);
+      };
+      TensorDelta& delta = delta_of(each.tensor);
+      // Unless it spans them, a DoRA has norms of its own in each tensor.
+      if (!loaded || !bound.spans_tensors) loaded = load(bound, delta.hash_, read);
+      delta.add_patch(each.patches, loaded, read);
+    }
+  }
+  sum_.reset();
+  summed_steps_ = 0;
 }
 
-void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const AppliedPatch> patches) {
-  const BoundPatch& bound = *patches.front().bound;
-  std::map<size_t, TensorDelta> others;
-  const RowReader read = [&](size_t tensor, Range rows) {
-    if (model[tensor].stored == weights_.stored) return current(rows, bound.order);
-    if (!bound.spans_tensors) return Matrix();
-    return others.try_emplace(tensor, model, model[tensor], device_, bound.order)
-        .first->second.current(rows, bound.order);
-  };
-
-  FactorLoader loader(hash_);
-  std::shared_ptr<const LoadedPatch> loaded = bound.patch.load(loader, bound.shape);
-  if (const std::optional<DoraMagnitude>& magnitude = bound.patch.magnitude) {
-    const Matrix magnitudes = loader.matrix(magnitude->vector, 1);
-    loaded = with_dora(loaded, magnitude->axis, dora_factors({bound, *loaded, false, read}, *magnitude, magnitudes));
+// Replaces all steps so far by their sum, for reading, if many have come since the last time.
+void TensorDelta::sum_if_long() {
+  if (unsummed_patches_ < kShortChain) return;
+  const Range all = {0, weights_.stored->rows()};
+  Matrix sum(all.size(), weights_.stored->width);
+  const int64_t chunk_rows = divide_up(kChunkWeights, sum.columns);
+  for (int64_t begin = 0; begin < all.end; begin += chunk_rows) {
+    cancellation_point();
+    const Range rows = all.intersect({begin, begin + chunk_rows});
+    band(rows).add_to({rows, {0, sum.columns}, sum.row(begin)}, weights_.values(rows).values.data());
   }
+  sum_ = dense_term(all, {0, weights_.stored->width}, std::move(sum));
+  summed_steps_ = steps_.size();
+  unsummed_patches_ = 0;
+}
+
+void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const std::shared_ptr<const LoadedPatch>& loaded,
+                            const RowReader& read) {
+  const BoundPatch& bound = *patches.front().bound;
   for (const AppliedPatch& applied : patches) {
     hash_.add_float(applied.strength * (bound.patch.scaling ? bound.patch.scaling->value : 1));
     const bool uses_graph = device_ != nullptr || hooks::forces_graph();
@@ -91,6 +178,7 @@ void TensorDelta::add_patch(const std::vector<Weights>& model, std::span<const A
     if (!step.term) step.loaded = loaded;
     steps_.push_back(std::move(step));
   }
+  ++unsummed_patches_;
 }
 
 bool TensorDelta::touches(Range rows) const {
@@ -98,21 +186,61 @@ bool TensorDelta::touches(Range rows) const {
                              [rows](const Step& step) { return step.applied.placement().rows.stored.overlaps(rows); });
 }
 
+// For each step, the rows of its change that are needed. A rotation reads whole groups of rows, and so needs more of
+// the steps before it. In a short chain those are computed again when it asks.
+std::vector<Range> TensorDelta::rows_to_compute(Range rows, size_t before) const {
+  std::vector<Range> needed(steps_.size(), rows);
+  const auto reads_groups = [&](const Step& step) {
+    const BoundPatch& bound = *step.applied.bound;
+    return !step.term && bound.order < before && reads_weights(bound) && bound.patch.footprint.row_group > 1;
+  };
+  if (std::cmp_less_equal(std::ranges::count_if(steps_, reads_groups), kShortChain / 2)) return needed;
+  for (size_t i = steps_.size(); i-- > summed_steps_;) {
+    needed[i] = rows;
+    const Span& span = steps_[i].applied.placement().rows;
+    if (!reads_groups(steps_[i]) || span.order || !span.stored.overlaps(rows)) continue;
+    const Range groups = span.clipped(rows).sources().aligned(steps_[i].applied.bound->patch.footprint.row_group);
+    const int64_t shift = span.stored.begin - span.from;
+    const Range read = span.stored.intersect({groups.begin + shift, groups.end + shift});
+    rows = {std::min(rows.begin, read.begin), std::max(rows.end, read.end)};
+  }
+  return needed;
+}
+
 BandDelta TensorDelta::band(Range rows, size_t before) const {
   BandDelta result;
-  for (const Step& step : steps_) {
+  if (sum_)
+    result.parts_.push_back({steps_[summed_steps_ - 1].applied.bound.get(), {0, weights_.stored->rows()}, sum_});
+  const std::vector<Range> needed = rows_to_compute(rows, before);
+  RunningSum last;
+  const auto continued = [&](Range known, Range wanted, size_t order) {
+    if (last.rows.empty()) last = {known, weights_.values(known), Matrix(known.size(), weights_.stored->width)};
+    const int64_t first = wanted.begin - last.rows.begin;
+    result.add_parts(last.parts, {last.rows, {0, last.sum.columns}, last.sum.values.data()}, last.weights.values.data(),
+                     nullptr, order);
+    while (last.parts < result.parts_.size() && result.parts_[last.parts].bound->order < order) ++last.parts;
+    Matrix values(wanted.size(), last.sum.columns);
+    std::copy_n(last.weights.row(first), values.values.size(), values.values.data());
+    kernels().add_scaled(values.values.data(), last.sum.row(first), 1, std::ssize(values.values));
+    return values;
+  };
+  for (size_t i = summed_steps_; i < steps_.size(); ++i) {
+    const Step& step = steps_[i];
     const BoundPatch& bound = *step.applied.bound;
     const Placement& placement = step.applied.placement();
-    if (bound.order >= before || !placement.rows.stored.overlaps(rows)) continue;
+    if (bound.order >= before || !placement.rows.stored.overlaps(needed[i])) continue;
     std::shared_ptr<const Term> term = step.term;
     if (!term) {
-      // Within the band, the earlier patches' terms are already there.
+      // In these rows, the earlier patches' terms are already there.
+      const Range known = needed[i == summed_steps_ ? i : i - 1];
       const RowReader read = [&](size_t tensor, Range wanted) {
         if (tensor != bound.sites[step.applied.site].tensor) return Matrix();
-        return rows.contains(wanted) ? current(wanted, result, bound.order) : current(wanted, bound.order);
+        if (!known.contains(wanted)) return current(wanted, bound.order);
+        return result.parts_.size() < kShortChain ? current(wanted, result, bound.order)
+                                                  : continued(known, wanted, bound.order);
       };
-      term = PlacedGraph{bound, *step.loaded, reads_weights(bound), read, device_}.evaluate(placement.clipped(rows),
-                                                                                            step.applied.strength);
+      term = PlacedGraph{bound, *step.loaded, reads_weights(bound), read, device_}.evaluate(
+          placement.clipped(needed[i]), step.applied.strength);
     }
     result.parts_.push_back({&bound, placement.rows.stored, std::move(term)});
   }

@@ -22,8 +22,6 @@ class BandDelta {
   void add_to(const Tile& delta, const float* weights, Matrix* by_adapter = nullptr, size_t before = kAllPatches) const;
 
  private:
-  // One tensor's change. Making one reads the factors and does any pass that needs the whole module; it is then shared
-  // by all threads.
   friend class TensorDelta;
 
   struct Part {
@@ -31,6 +29,9 @@ class BandDelta {
     Range rows;
     std::shared_ptr<const Term> term;
   };
+
+  // The same from part `first` on, for a tile that holds the sum of the parts before that one.
+  void add_parts(size_t first, const Tile& delta, const float* weights, Matrix* by_adapter, size_t before) const;
 
   std::vector<Part> parts_;
 };
@@ -42,13 +43,13 @@ struct RowSample {
   Matrix delta;
 };
 
-// Making one reads the factors and does any pass that needs the whole module. It is then shared by all threads.
+// One tensor's change. Making one reads the factors and does any pass that needs the whole module. It is then shared
+// by all threads. Both take time in proportion to the number of patches.
 class TensorDelta {
  public:
-  // `model` has the weights of every tensor, since a module may span several. Patches from `before` on are left out.
+  // `model` has the weights of every tensor, since a module may span several.
   // With a device, every change comes from its graph there.
-  TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device = nullptr,
-              size_t before = kAllPatches);
+  TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device = nullptr);
 
   const Weights& weights() const { return weights_; }
   // Of the patches' factors and strengths, whatever their names.
@@ -66,13 +67,23 @@ class TensorDelta {
     std::shared_ptr<const Term> term;  // null: its graph is run for each band
   };
 
-  void add_patch(const std::vector<Weights>& model, std::span<const AppliedPatch> patches);
+  // Without patches.
+  TensorDelta(Weights weights, Device* device) : weights_(std::move(weights)), device_(device) {}
+
+  void add_patch(std::span<const AppliedPatch> patches, const std::shared_ptr<const LoadedPatch>& loaded,
+                 const RowReader& read);
+  void sum_if_long();
+  std::vector<Range> rows_to_compute(Range rows, size_t before) const;
   Matrix current(Range rows, const BandDelta& band, size_t before) const;
 
   Weights weights_;
   Device* device_;
   std::vector<Step> steps_;
   Hash hash_;
+  // Only while it is being made: the change of the first `summed_steps_`, whole, for the passes that read the weights.
+  std::shared_ptr<const Term> sum_;
+  size_t summed_steps_ = 0;
+  size_t unsummed_patches_ = 0;
 };
 
 // Whether some band's change depends on weights outside the band, which must then not be overwritten yet.
