@@ -2,6 +2,8 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
+#include <set>
 
 #include "base/limits.h"
 #include "formats/json.h"
@@ -11,6 +13,10 @@ namespace {
 
 constexpr int64_t kLayoutVersion = 1;
 constexpr int64_t kLargestIndex = int64_t{1} << 40;
+
+// A patch is computed, and weights are read, in whole rows for each placement. So the work grows with the square of
+// the number of placements that share a row, however few weights each holds.
+constexpr Limit kPlacementsOfARow = {64, "placements for each row", code::kInvalidConfig};
 
 // An order, and one more than its largest index.
 struct Order {
@@ -126,6 +132,8 @@ class LayoutReader {
     result.prefixes = strings(entry, "prefixes");
     prefixes_ += std::ssize(result.prefixes);
     limit::kPrefixes.check(prefixes_, label_);
+    std::set<std::string> seen;  // each repeat would cost a search for every key
+    std::erase_if(result.prefixes, [&](const std::string& prefix) { return !seen.insert(prefix).second; });
     result.absent_flag = optional<std::string>(entry, "absent_flag");
     result.on_request = optional<bool>(entry, "on_request");
     return result;
@@ -158,7 +166,32 @@ class LayoutReader {
     if (!grows.empty()) result.grows = grows == "rows" ? Growth::kRows : Growth::kColumns;
     result.placements.reserve(placements.size());
     for (const Value& item : placements) result.placements.push_back(placement(item, result.shape));
+    if (is_file_ && std::ssize(placements) > kPlacementsOfARow.most) check_shared_rows(result);
     return result;
+  }
+
+  // Bounds how often, on average, the placements cover a row of the module, and a row of each stored tensor.
+  void check_shared_rows(const Target& target) const {
+    int64_t module_rows = 0;
+    std::map<std::string_view, std::vector<Range>> stored_rows;
+    for (const Placement& placement : target.placements) {
+      if (placement.rows.stored.empty() || placement.columns.stored.empty()) throw invalid("a placement is empty");
+      module_rows += placement.module_rows().stored.size();
+      stored_rows[placement.tensor].push_back(placement.rows.stored);
+    }
+    kPlacementsOfARow.check(divide_up(module_rows, std::max<int64_t>(target.shape.rows, 1)), "a target of ", label_);
+    for (auto& [tensor, runs] : stored_rows) {
+      std::ranges::sort(runs, {}, &Range::begin);
+      int64_t all = 0;
+      int64_t distinct = 0;
+      int64_t end = 0;
+      for (const Range run : runs) {
+        all += run.size();
+        distinct += std::max(run.end, end) - std::max(run.begin, end);
+        end = std::max(run.end, end);
+      }
+      kPlacementsOfARow.check(divide_up(all, std::max<int64_t>(distinct, 1)), "a target of ", label_);
+    }
   }
 
   Placement placement(const Value& entry, const ModuleShape& shape) const {

@@ -1,5 +1,7 @@
 #include "layout/name_index.h"
 
+#include <set>
+
 #include "base/error.h"
 
 namespace lorabake {
@@ -31,7 +33,11 @@ NameIndex::NameIndex(const Component& component) : component_(&component) {
   for (const auto& [name, target] : exact_) flattened_.emplace_back(flatten(name), target);
   std::ranges::sort(exact_);
   std::ranges::sort(flattened_);
-  for (const std::string& prefix : component.prefixes) flattened_prefixes_.push_back(flatten(prefix));
+  std::set<std::string> seen;  // many prefixes can flatten to one, and each repeat would cost a search for every key
+  for (const std::string& prefix : component.prefixes) {
+    if (const auto [flattened, is_new] = seen.insert(flatten(prefix)); is_new)
+      flattened_prefixes_.push_back(*flattened);
+  }
 }
 
 const Target* NameIndex::find(std::string_view module, std::span<const std::string_view> endings,

@@ -119,6 +119,27 @@ def test_adapter_from_a_later_converter(library, model, tmp_path):
     assert "Upgrade" in library.refusal("unsupported", model, converted("2"))
 
 
+@pytest.mark.parametrize(
+    ("placement", "words"),
+    [
+        (lambda n: {"columns": {"start": n, "length": 1, "from": n}}, "limit of 64 placements for each row"),
+        (
+            lambda n: {"rows": {"start": 0, "length": 1, "from": n}, "columns": {"start": n, "length": 1, "from": 0}},
+            "limit of 64 placements for each row",
+        ),
+        (lambda n: {"columns": {"start": 0, "length": 0, "from": 0}}, "a placement is empty"),
+    ],
+    ids=["a row of the module", "a stored row", "no weights"],
+)
+def test_layout_whose_placements_would_each_read_all_the_others(library, model, tmp_path, placement, words):
+    placements = [{"tensor": "x", **placement(index)} for index in range(65)]
+    target = {"names": ["x"], "shape": [65, 65], "placements": placements}
+    component = {"name": "model", "role": "model", "prefixes": [""], "targets": [target]}
+    path = tmp_path / "layout.json"
+    path.write_text(json.dumps({"format": "lorabake-layout", "version": 1, "orders": [], "components": [component]}))
+    assert words in library.refusal("invalid_config", model, layout=path)
+
+
 def test_layout_file_has_limits(library, model, tmp_path):
     path = tmp_path / "layout.json"
     target = {"names": [""] * 250_000, "shape": [], "placements": []}
