@@ -21,6 +21,12 @@ auto uninterrupted(Call call) {
   return result;
 }
 
+// How FUSE, network and shared-folder file systems answer a call that they lack. The last two differ on macOS.
+bool means_unsupported(int cause) {
+  constexpr std::array kCauses = {EINVAL, ENOSYS, ENOTSUP, EOPNOTSUPP};
+  return std::ranges::count(kCauses, cause) != 0;
+}
+
 Status status_from(const struct stat& status) {
 #ifdef __APPLE__
   const timespec modified = status.st_mtimespec;
@@ -89,7 +95,7 @@ bool is_writable(const std::filesystem::path& folder) { return ::access(folder.c
 void close(int descriptor) { ::close(descriptor); }
 
 bool flush(int descriptor) {
-  return uninterrupted([&] { return ::fsync(descriptor); }) == 0;
+  return uninterrupted([&] { return ::fsync(descriptor); }) == 0 || means_unsupported(errno);
 }
 
 bool flush_folder(const std::filesystem::path& folder) {
@@ -97,7 +103,7 @@ bool flush_folder(const std::filesystem::path& folder) {
   const int cause = descriptor >= 0 && flush(descriptor) ? 0 : errno;
   if (descriptor >= 0) ::close(descriptor);
   errno = cause;
-  return cause == 0 || cause == EINVAL || cause == ENOTSUP || cause == EACCES;
+  return cause == 0 || cause == EACCES || means_unsupported(cause);
 }
 
 bool rename_if_free(const std::filesystem::path& from, const std::filesystem::path& to) {
@@ -133,7 +139,7 @@ bool wait_for_write_back(int descriptor, Range bytes) {
   constexpr unsigned kWriteAndWait = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
   if (::sync_file_range(descriptor, bytes.begin, bytes.size(), kWriteAndWait) == 0) return true;
   // The kernel reports a lost write only once, so a later flush would not. These causes mean that none was lost.
-  return errno == ENOSYS || errno == EINVAL || errno == EPERM || errno == EOPNOTSUPP || errno == EINTR;
+  return means_unsupported(errno) || errno == ESPIPE || errno == EPERM || errno == EINTR;
 }
 
 #else

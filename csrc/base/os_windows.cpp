@@ -134,7 +134,11 @@ bool is_writable(const std::filesystem::path&) { return true; }
 
 void close(int descriptor) { ::CloseHandle(handle_of(descriptor)); }
 
-bool flush(int descriptor) { return ::FlushFileBuffers(handle_of(descriptor)) != 0; }
+bool flush(int descriptor) {
+  if (::FlushFileBuffers(handle_of(descriptor)) != 0) return true;
+  const DWORD cause = ::GetLastError();
+  return cause == ERROR_INVALID_FUNCTION || cause == ERROR_NOT_SUPPORTED;  // the file system has no such call
+}
 
 bool flush_folder(const std::filesystem::path&) { return true; }
 

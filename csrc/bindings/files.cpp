@@ -1,6 +1,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/os.h"
 #include "bindings/bindings.h"
 #include "bindings/interruptible.h"
@@ -70,6 +71,18 @@ void bind_types(py::module_& module) {
   module.def("quantize", quantize_rows, "values"_a, "type"_a, "row_length"_a, "importance"_a = py::none());
 }
 
+uint64_t checksum(const Source& source, int64_t offset, int64_t size) {
+  std::vector<uint8_t> piece(std::clamp<int64_t>(size, 0, 1 << 20));
+  Hash hash;
+  for (int64_t done = 0; done < size; done += std::ssize(piece)) {
+    cancellation_point();
+    const int64_t count = std::min<int64_t>(std::ssize(piece), size - done);
+    source.read(offset + done, count, piece.data());
+    hash.add(piece.data(), count);
+  }
+  return hash.value();
+}
+
 void bind_source(py::module_& module) {
   py::class_<Source, std::shared_ptr<Source>>(module, "Source")
       .def_static(
@@ -89,6 +102,8 @@ void bind_source(py::module_& module) {
           "address"_a, "size"_a, "owner"_a, "label"_a = "memory")
       .def_property_readonly("label", [](const Source& source) { return lenient_text(source.label()); })
       .def_property_readonly("size", &Source::size)
+      .def("check_unchanged", &Source::check_unchanged)
+      .def("checksum", checksum, "offset"_a, "size"_a, py::call_guard<Interruptible>())
       .def(
           "read",
           [](const Source& source, int64_t offset, int64_t size) {

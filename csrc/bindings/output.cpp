@@ -9,6 +9,7 @@ namespace lorabake::bindings {
 namespace {
 
 using namespace py::literals;
+using output::Origin;
 using output::Output;
 using output::Path;
 using output::StagedOutput;
@@ -20,13 +21,21 @@ py::object python_path(const Path& path) {
 }
 
 Output make_output(const Path& path, bool is_folder, const std::vector<Path>& names, int64_t size,
-                   const std::vector<Path>& inputs, bool overwrite, const py::function& is_output) {
+                   const std::vector<Path>& inputs, bool overwrite, const py::function& origins) {
   Output output{path, is_folder, {}, size, {}, overwrite, nullptr};
   for (const Path& name : names) output.names.insert(os::name_of(name));
   for (const Path& input : inputs) output.inputs.push_back({os::name_of(input)});
-  output.is_output = [held = hold_object(is_output)](const Path& file) {
+  output.origins = [held = hold_object(origins)](const std::vector<output::Existing>& files) {
     const py::gil_scoped_acquire gil;
-    return py::handle(static_cast<PyObject*>(held.get()))(python_path(file)).cast<bool>();
+    py::dict locations;
+    for (const auto& [name, location] : files) locations[python_path(os::path_named(name))] = python_path(location);
+    const std::map<std::string, Origin> by_word = {
+        {"weights", Origin::kWeights}, {"copy", Origin::kCopy}, {"user", Origin::kUser}};
+    std::vector<Origin> result;
+    for (const py::handle word : py::handle(static_cast<PyObject*>(held.get()))(locations)) {
+      result.push_back(by_word.at(word.cast<std::string>()));
+    }
+    return result;
   };
   return output;
 }
@@ -75,8 +84,7 @@ void bind_output(py::module_& module) {
       .def("__enter__", &Staging::enter)
       .def("__exit__", &Staging::exit, "error_type"_a, "error"_a, "traceback"_a);
   py::class_<Output>(module, "Output")
-      .def(py::init(&make_output), "path"_a, "is_folder"_a, "names"_a, "size"_a, "inputs"_a, "overwrite"_a,
-           "is_output"_a)
+      .def(py::init(&make_output), "path"_a, "is_folder"_a, "names"_a, "size"_a, "inputs"_a, "overwrite"_a, "origins"_a)
       .def("check", &output::check_output, py::call_guard<py::gil_scoped_release>())
       .def("staged", [](const Output& output) { return Staging(output); });
   module.def("flush_file", flush_file, "descriptor"_a, "size"_a, "label"_a);

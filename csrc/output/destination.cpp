@@ -22,11 +22,8 @@ uint32_t crc32(std::string_view bytes) {
   return ~sum;
 }
 
-// A file that the output would replace.
-struct Existing {
-  std::string name;  // as in `Output::names`
-  Path location;
-};
+// A folder with this many files is no earlier output, and is not searched further.
+size_t too_many_files(const Output& output) { return output.names.size() + 1000; }
 
 // Adds the files at or below `location`, until there are `most`.
 void add_files(const std::string& name, const Path& location, size_t most, std::vector<Existing>& files) {
@@ -54,7 +51,7 @@ std::vector<Existing> existing_files(const Output& output, const PendingRecovery
     for (const auto& [path, location] : recovery.locations) {
       if (path.parent_path() == *folder) names.insert(name_of(path.filename()));
     }
-    const size_t most = output.names.size() + 1;  // one too many is enough to refuse the folder
+    const size_t most = too_many_files(output);
     for (const std::string& name : names) {
       if (auto location = locate(child(*folder, name), recovery)) add_files(name, *location, most, files);
     }
@@ -88,13 +85,18 @@ void check_is_replaceable(const Output& output, const std::vector<Existing>& fil
   }
   const std::string folder = name_of(output.path);
   if (is_present(output.path) && !is_folder(output.path, Links::kFollow)) throw refusal(folder, " is not a folder");
-  const auto is_ours = [&](const Existing& file) { return output.is_output && output.is_output(file.location); };
-  if (!files.empty() && std::ranges::none_of(files, is_ours)) {
+  if (files.empty()) return;
+  const bool may_be_ours = output.origins && files.size() < too_many_files(output);
+  const std::vector<Origin> origins = may_be_ours ? output.origins(files) : std::vector<Origin>();
+  if (std::ranges::count(origins, Origin::kWeights) == 0) {
     throw refusal("the folder ", folder, " is not empty, and is not an earlier output of lorabake");
   }
-  for (const Existing& file : files) {
-    if (output.names.contains(file.name)) continue;
-    throw refusal("the folder ", folder, " holds ", file.name, ", which this merge would not write");
+  for (size_t i = 0; i < files.size(); ++i) {
+    const bool is_written = output.names.contains(files[i].name);
+    if (origins.at(i) == Origin::kCopy || (origins.at(i) == Origin::kWeights && is_written)) continue;
+    throw Error(code::kOutputExists, "the folder ", folder, " holds ", files[i].name,
+                is_written ? ", which may have been edited since it was written" : ", which this merge would not write",
+                ", so it is never replaced; move that file out of it, or choose another output");
   }
 }
 
@@ -126,7 +128,7 @@ std::string staging_name(std::string_view name) {
   return text(kStagingPrefix, std::hex, std::setfill('0'), std::setw(8), crc32(name), kStagingSuffix);
 }
 
-void check_place(const Output& output, const PendingRecovery& recovery) {
+std::vector<Existing> check_place(const Output& output, const PendingRecovery& recovery) {
   if (output.path.empty() || (!output.is_folder && !output.path.has_filename())) {
     throw Error(code::kInvalidArgument, "the output \"", name_of(output.path), "\" is not the name of a file");
   }
@@ -134,7 +136,7 @@ void check_place(const Output& output, const PendingRecovery& recovery) {
   if (!is_folder(home, Links::kFollow)) {
     throw Error(code::kNotFound, "the folder ", name_of(home), " does not exist; create it, or choose another output");
   }
-  const std::vector<Existing> files = existing_files(output, recovery);
+  std::vector<Existing> files = existing_files(output, recovery);
   check_inputs_are_spared(output, files);
   check_is_replaceable(output, files);
   if (!files.empty() && !output.overwrite) {
@@ -144,6 +146,7 @@ void check_place(const Output& output, const PendingRecovery& recovery) {
   if (!os::is_writable(home)) {
     throw Error(code::kIoError, "the folder ", name_of(home), " is not writable; choose another output");
   }
+  return files;
 }
 
 void check_space(const Output& output, const PendingRecovery& recovery) {

@@ -18,6 +18,19 @@ struct Input {
 using InputNames = std::map<os::FileId, std::string>;
 InputNames identify(const std::vector<Input>& inputs);
 
+// A file that the output would replace.
+struct Existing {
+  std::string name;  // as in `Output::names`
+  Path location;
+};
+
+// Where a file in an existing output folder is from.
+enum class Origin : uint8_t {
+  kWeights,  // of an earlier merge
+  kCopy,     // a side file as that merge left it, or one that can be had again
+  kUser,     // added or edited since, for all that is known
+};
+
 struct Output {
   Path path;  // the folder, or the (first) file
   bool is_folder = false;
@@ -25,8 +38,8 @@ struct Output {
   int64_t size = 0;
   std::vector<Input> inputs;
   bool overwrite = false;
-  // Tells whether lorabake wrote a file. A folder is replaced only if it holds such a one.
-  std::function<bool(const Path&)> is_output;
+  // Gives each file's origin. A folder is replaced only if it holds weights of ours, and nothing of the user's.
+  std::function<std::vector<Origin>(const std::vector<Existing>&)> origins;
 
   // The existing folder that is written in. An output folder that exists is filled, not replaced: it may be a mount
   // point, or someone's current folder.
@@ -46,7 +59,8 @@ bool is_staging_name(std::string_view name);
 std::string staging_name(std::string_view name);
 
 // Throws if the output's folder is missing or read-only, or if the output would replace what it may not.
-void check_place(const Output& output, const PendingRecovery& recovery = {});
+// Gives the files that it would replace or remove.
+std::vector<Existing> check_place(const Output& output, const PendingRecovery& recovery = {});
 // Throws if the disk is known to lack room for the output.
 void check_space(const Output& output, const PendingRecovery& recovery = {});
 

@@ -164,8 +164,9 @@ void StagedOutput::commit() {
   walk(root_, [](const Path& path, const os::Status& status) {
     if (status.is_folder) flush_folder(path);
   });
+  std::vector<Existing> earlier;
   try {
-    check_place(output_);
+    earlier = check_place(output_);
   } catch (const Error& error) {
     if (error.code() != code::kOutputExists) throw;
     Error late(error.code(), "the output appeared or changed during this run, and was left as it is: ", error.what());
@@ -179,7 +180,12 @@ void StagedOutput::commit() {
   for (const std::string& name : output_.names) {
     entries.insert(name_of(*child(root_, name).lexically_relative(staging_ / kNew).begin()));
   }
-  swap_into_place(staging_, entries, output_.overwrite);
+  std::set<std::string> obsolete;
+  for (const Existing& file : earlier) {
+    std::string entry = file.name.substr(0, file.name.find('/'));
+    if (!entries.contains(entry)) obsolete.insert(std::move(entry));
+  }
+  swap_into_place(staging_, entries, obsolete, output_.overwrite);
   // The output is in place, and a failure must mean that it is not.
   ignoring_errors([&] { flush_folder(staging_.parent_path()); });
 }

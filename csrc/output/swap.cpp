@@ -116,13 +116,16 @@ bool move_alone(const Path& from, const Path& to, bool overwrite) {
 
 }  // namespace
 
-void swap_into_place(const Path& staging, const std::set<std::string>& names, bool overwrite) {
+void swap_into_place(const Path& staging, const std::set<std::string>& names, const std::set<std::string>& obsolete,
+                     bool overwrite) {
   const Path home = staging.parent_path();
   const Path built = staging / kNew;
-  if (names.size() == 1 && move_alone(child(built, *names.begin()), child(home, *names.begin()), overwrite)) return;
+  const bool is_alone = names.size() == 1 && obsolete.empty();
+  if (is_alone && move_alone(child(built, *names.begin()), child(home, *names.begin()), overwrite)) return;
 
   Journal journal;
   for (const std::string& name : names) journal.push_back({name, stamps_of(built, name)});
+  for (const std::string& name : obsolete) journal.push_back({name, {}});
   std::ranges::stable_sort(journal, std::greater(), size_of);
   write_journal(staging / kJournal, journal);
   make_folder(staging / kOld);
@@ -131,7 +134,7 @@ void swap_into_place(const Path& staging, const std::set<std::string>& names, bo
     if (is_present(child(home, entry.name))) move(child(home, entry.name), child(staging / kOld, entry.name));
   }
   for (auto entry = journal.rbegin(); entry != journal.rend(); ++entry) {
-    move(child(built, entry->name), child(home, entry->name));
+    if (names.contains(entry->name)) move(child(built, entry->name), child(home, entry->name));
   }
 }
 

@@ -27,8 +27,10 @@ inline constexpr const char* kOld = "old";
 inline constexpr const char* kJournal = "journal";
 
 // `names` are the entries of `new/` that belong to the output: a system may put files of its own beside them.
+// `obsolete` are entries of the earlier output that nothing replaces. They leave too, and have no files in the journal.
 // Without `overwrite`, a single file replaces none that has just appeared, on file systems with hard links.
-void swap_into_place(const Path& staging, const std::set<std::string>& names, bool overwrite);
+void swap_into_place(const Path& staging, const std::set<std::string>& names, const std::set<std::string>& obsolete,
+                     bool overwrite);
 
 struct Move {
   Path from;

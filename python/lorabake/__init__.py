@@ -1,7 +1,5 @@
 """Merge LoRA-family adapters into GGUF and safetensors models, quantized ones included."""
 
-from importlib import import_module
-
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
     from lorabake._api.apply_in_place import apply_in_place
@@ -49,6 +47,8 @@ if not TYPE_CHECKING:  # to a type checker it would excuse every misspelt name
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -6,7 +6,7 @@ Shapes are row-major, as in PyTorch, for GGUF too. Types are named in upper case
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, NoReturn, final
+from typing import Any, Literal, NoReturn, TypeVar, final
 
 from typing_extensions import Buffer
 
@@ -44,6 +44,9 @@ class Source:
     @staticmethod
     def address(address: int, size: int, owner: object, label: str = "memory") -> Source: ...
     def read(self, offset: int, size: int) -> bytes: ...
+    def check_unchanged(self) -> None:
+        """Raises if a file's time or size is no longer what it was at its opening."""
+    def checksum(self, offset: int, size: int) -> int: ...
 
 @final
 class Tensor:
@@ -383,7 +386,7 @@ class Output:
         size: int,
         inputs: Sequence[str],
         overwrite: bool,
-        is_output: Callable[[Path], bool],
+        origins: Callable[[dict[Path, Path]], Sequence[Literal["weights", "copy", "user"]]],
     ) -> None: ...
     def check(self) -> None:
         """Raises what staging would, and changes nothing."""
@@ -401,3 +404,13 @@ def flush_file(descriptor: int, size: int, label: str) -> None:
 
 def stale_keys() -> list[str]:
     """The metadata keys that an output must not inherit from its base."""
+
+# Signals. Python may raise a handler's exception between any two bytecodes, so only the core can rule that out.
+
+_Result = TypeVar("_Result")
+
+def call_uninterrupted(function: Callable[[], object]) -> None:
+    """Calls it on another thread, where no signal's handler runs, and waits for its end whatever signals come."""
+
+def call_finally(work: Callable[[], _Result], finish: Callable[[], object]) -> _Result:
+    """Calls `work` on this thread, and then, however that ends, `finish` as `call_uninterrupted` does."""

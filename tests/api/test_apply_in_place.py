@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lorabake import Adapter, Blocks, Switcher, apply_in_place, apply_lora
-from lorabake._output.arrays import uninterrupted
+from lorabake import Adapter, Blocks, LorabakeError, Switcher, apply_in_place, apply_lora, verify
+from lorabake._output.arrays import ArrayOutput
 from support.algorithms import ALGORITHMS, make_case
 from support.files import normal, quantize, write_gguf, write_safetensors
 from support.language_models import peft_adapter, rope
@@ -210,26 +210,60 @@ def test_every_progress_event_can_still_cancel(tmp_path):
     assert set(events) == {("checking", True)}
 
 
-def test_ctrl_c_waits_for_the_end_of_writing():
-    is_interrupted, steps = threading.Event(), []
+def test_ctrl_c_waits_for_the_end_of_writing_and_the_caller_can_tell(tmp_path, monkeypatch):
+    weights, told, write = {"layer.weight": normal(1, 48, 32)}, threading.Event(), ArrayOutput.write
+    adapter, changes = pairs(tmp_path / "adapter.safetensors", {"layer": (48, 32)})
 
-    def interrupt(*_):
-        is_interrupted.set()
-        raise KeyboardInterrupt
+    def interrupt_and_write(output, **options):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return write(output, **options)
 
-    def work():
-        while not is_interrupted.wait(0.05):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        threading.Event().wait(0.05)
-        steps.append("finished")
-
-    usual = signal.signal(signal.SIGINT, interrupt)
+    monkeypatch.setattr(ArrayOutput, "write", interrupt_and_write)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):
-            uninterrupted(work)
+        with pytest.raises(KeyboardInterrupt) as raised:
+            apply_in_place(weights, adapter, on_merged=told.set)
     finally:
         signal.signal(signal.SIGINT, usual)
-    assert steps == ["finished"]
+    assert told.is_set()
+    assert "had merged the weights" in raised.value.__notes__[0]
+    np.testing.assert_allclose(weights["layer.weight"], normal(1, 48, 32) + changes["layer"], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("spell", "total"),
+    [
+        (lambda path: (path, 0.5), 0.5),
+        (lambda path: [(str(path), np.float32(0.5))], 0.5),
+        (lambda path: [path, [path, -3]], -2),
+        (lambda path: ((path, 0.5), (Adapter(path, 3), 0.25)), 1.25),
+        (lambda path: (path, path), 2),
+    ],
+)
+def test_a_pair_gives_an_adapter_its_strength(tmp_path, spell, total):
+    weights = {"layer.weight": normal(1, 48, 32)}
+    adapter, changes = pairs(tmp_path / "adapter.safetensors", {"layer": (48, 32)})
+    apply_in_place(weights, spell(adapter), strength=2)
+    expected = normal(1, 48, 32) + 2 * total * changes["layer"]
+    np.testing.assert_allclose(weights["layer.weight"], expected, rtol=0, atol=1e-6)
+
+
+def test_progress_true_draws_a_bar_and_clears_it(tmp_path, capsys):
+    model, (adapter, _) = llama_gguf(tmp_path / "base.gguf"), up_adapter(tmp_path / "adapter")
+    output, metadata = tmp_path / "out.gguf", gguf_metadata(model)
+    for stage, call in (
+        ("Merging", lambda progress: apply_lora(model, adapter, output, overwrite=True, progress=progress)),
+        ("Verifying", lambda progress: verify(model, adapter, output, progress=progress)),
+        ("Checking", lambda progress: apply_in_place(load(model), adapter, metadata=metadata, progress=progress)),
+        ("Merging", lambda progress: Switcher(load(model), base=model).set(adapter, progress=progress)),
+    ):
+        call(False)
+        assert capsys.readouterr() == ("", "")
+        call(True)
+        out, err = capsys.readouterr()
+        assert (out, stage in err, "100%" in err, err.split("\r")[-2].strip()) == ("", True, True, "")
+        with pytest.raises(LorabakeError, match="must be a function"):
+            call("bar")
 
 
 def test_pytorch_is_never_imported(tmp_path):

@@ -263,3 +263,64 @@ def test_a_mapped_model_must_be_copy_on_write(tmp_path):
     weights = mapped("c")
     Switcher(weights, base=model).set(adapter)
     assert bytes_of(weights) != stored == bytes_of(load(model))
+
+
+def touch(path):
+    os.utime(path, ns=(path.stat().st_mtime_ns + 10**9,) * 2)
+
+
+def overwrite(path):
+    """Changes the last weight of `b.weight`, and keeps the file's size."""
+    with path.open("r+b") as file:
+        file.seek(-2 * 64 * 96 - 2, os.SEEK_END)
+        file.write(b"\1\1")
+    touch(path)
+
+
+def test_a_base_file_may_be_touched_at_any_time(tmp_path, x, y):
+    weights = layers()
+    model = write_safetensors(tmp_path / "base.safetensors", weights)
+    with Switcher(weights, base=model) as switcher:
+        for adapter in (x, y):
+            touch(model)
+            switcher.set(adapter)
+            assert bytes_of(weights) == merged([adapter])
+        with pytest.raises(LorabakeError, match="changed while it was being read"):
+            switcher.set(x, progress=lambda _: touch(model))
+        assert (switcher.adapters, bytes_of(weights)) == ((), merged([]))
+        switcher.set(x)
+        touch(model)
+    assert bytes_of(weights) == merged([])
+
+
+def test_an_overwritten_base_is_never_restored_from(tmp_path, x):
+    weights = layers()
+    switcher = Switcher(weights, base=(model := write_safetensors(tmp_path / "base.safetensors", weights)))
+    switcher.set(x)
+    overwrite(model)
+    with pytest.raises(LorabakeError, match="has been changed"):
+        switcher.close()
+    assert (switcher.adapters, bytes_of(weights)) == ((Adapter(x),), merged([x]))
+
+
+def test_weights_that_could_not_be_restored_are_not_reported_as_the_base(tmp_path, x, y):
+    weights = layers()
+    switcher = Switcher(weights, base=(model := write_safetensors(tmp_path / "base.safetensors", weights)))
+    content = model.read_bytes()
+    switcher.set(x)
+    with pytest.raises(LorabakeError, match="partly switched"):
+        switcher.set(y, progress=lambda _: overwrite(model))
+    with pytest.raises(LorabakeError, match="partly switched"):
+        assert not switcher.adapters
+    model.write_bytes(content)
+    switcher.set([])
+    assert (switcher.adapters, bytes_of(weights)) == ((), merged([]))
+
+
+def test_a_base_that_differs_from_the_weights_is_left_out_as_advised(tmp_path, x):
+    weights = layers()
+    other = write_safetensors(tmp_path / "base.safetensors", {name: 2 * values for name, values in weights.items()})
+    with pytest.raises(LorabakeError, match="Leave out `base`"):
+        Switcher(weights, base=other).set(x)
+    Switcher(weights).set(x)
+    assert bytes_of(weights) == merged([x])

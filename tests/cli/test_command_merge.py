@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 
+from lorabake._base.terminal import duration, size
 from lorabake._cli.console import Console
-from lorabake._cli.terminal import duration, size
 from lorabake.cli import main
 from support.command import EXAMPLES, SAMPLE, SAMPLE_ADAPTER, SAMPLE_MODEL, run, succeed
 from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors

@@ -1,5 +1,6 @@
 """Each fault at every file-system call that it can meet. support/fault_sweep.py has the faults and what must hold."""
 
+import errno
 import os
 import re
 
@@ -98,3 +99,22 @@ def test_data_is_flushed_before_it_is_renamed_and_the_name_after(tmp_path, sweep
     calls = sweep(["write error"], **jobs.set_up(tmp_path, kind, True))["write error"]
     order = "".join({"fsync": "F", "rename": "R"}.get(call, "W" * ("write" in call)) for call in calls)
     assert re.fullmatch(rf"(W*F){{{files},}}R+F", order), order
+
+
+@pytest.mark.parametrize("cause", [errno.EINVAL, errno.ENOTSUP, errno.ENOSYS])
+@pytest.mark.parametrize("kind", [jobs.split, jobs.conversion, c_library])
+def test_file_system_without_fsync_or_ftruncate(tmp_path, shim, kind, cause):
+    arguments = jobs.set_up(tmp_path, kind, True)
+    root, job = arguments["root"], arguments["job"]
+    assert fault_sweep.inject(shim, root, job, lacks=cause) == ("ok", "")
+    written = fault_sweep.read_tree(root)
+    assert (fault_sweep.run(job).code, fault_sweep.read_tree(root)) == ("ok", written)
+
+
+def test_fault_while_a_file_of_the_earlier_output_is_dropped(tmp_path, sweep):
+    """The sweep restores files without their times, so the dropped file is told by the base's copy."""
+    arguments = jobs.set_up(tmp_path, jobs.folder, True)
+    (tokenizer := arguments["root"] / "tokenizer").mkdir()
+    (tokenizer / "tokenizer.json").write_text("{}")
+    job = [*arguments["job"], "--tokenizer-from", str(tokenizer)]
+    sweep(["write error", "SIGKILL"], root=arguments["root"], job=job)

@@ -11,6 +11,7 @@ from support.merging import (
     TOKENS,
     VOCABULARY,
     WIDTH,
+    contents,
     gguf_metadata,
     hf_folder,
     hf_tensors,
@@ -181,3 +182,73 @@ def test_folder_takes_the_whole_tokenizer_and_stops_at_its_end_token(tmp_path):
     assert (output / "tokenizer.json").read_bytes() == (adapter / "tokenizer.json").read_bytes()
     assert not (output / "vocab.json").exists()
     assert read_json(output / "generation_config.json") == {"eos_token_id": [11, 10], "top_k": 5}
+
+
+def test_second_run_that_a_warning_advises_replaces_the_first(tmp_path):
+    base = add_tokenizer(hf_folder(tmp_path / "base"), "<end>", "{{ base }}")
+    (base / "merges.txt").write_text("a b")
+    adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<turn>", "{{ tuned }}")
+    (adapter / "tokenizer.json").write_text('{"added_tokens": []}')
+    assert "tokenizer_from=" in apply_lora(base, adapter, tmp_path / "out").warnings[0]
+    second = apply_lora(base, adapter, tmp_path / "out", tokenizer_from=adapter, overwrite=True).output
+    assert contents(second) == contents(apply_lora(base, adapter, tmp_path / "fresh", tokenizer_from=adapter).output)
+    assert not (second / "merges.txt").exists()
+
+
+def with_tokens(folder, *more):
+    """A whole tokenizer, whose added tokens follow the first eight of `TOKENS`."""
+    added = [{"id": index, "content": token} for index, token in enumerate(("<pad>", *more), 8)]
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    return folder
+
+
+def growing_adapter(folder):
+    tables = {EMBEDDING: normal(7, VOCABULARY + 2, WIDTH), HEAD: normal(8, VOCABULARY + 2, WIDTH)}
+    return write_peft(folder, tables, modules_to_save=["embed_tokens", "lm_head"])
+
+
+@pytest.mark.parametrize("case", ["grown", "spare rows", "SentencePiece"])
+def test_folder_takes_the_tokenizer_of_an_adapter_with_added_tokens(tmp_path, case):
+    base = with_tokens(hf_folder(tmp_path / "base"))
+    (base / "tokenizer.model").write_bytes(b"few pieces")
+    adapter = up_adapter(tmp_path / "style")[0] if case == "spare rows" else growing_adapter(tmp_path / "style")
+    with_tokens(adapter, *{"grown": "abcde", "spare rows": "ab", "SentencePiece": ""}[case])
+    if case == "SentencePiece":
+        (adapter / "tokenizer.model").write_bytes(b"few pieces, and more")
+    for options in ({}, {"tokenizer_from": adapter, "overwrite": True}):
+        report = apply_lora(base, adapter, tmp_path / "out", **options)
+        theirs = {name: data for name, data in contents(adapter).items() if name.startswith("tokenizer")}
+        assert {name: data for name, data in contents(report.output).items() if "tokenizer" in name} == theirs
+        assert any("has the tokenizer in" in warning for warning in report.warnings) == (not options)
+
+
+@pytest.mark.parametrize(("more", "strength", "words"), [("", 1, ""), ("ab", 0, ""), ("abcd", 1, "no place for")])
+def test_folder_keeps_its_tokenizer_unless_added_tokens_apply_and_fit(tmp_path, more, strength, words):
+    base, adapter = with_tokens(hf_folder(tmp_path / "base")), with_tokens(up_adapter(tmp_path / "style")[0], *more)
+    report = apply_lora(base, adapter, tmp_path / "out", strength=strength)
+    assert (report.output / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
+    assert [words in warning for warning in report.warnings if "token" in warning] == [True] * bool(words)
+
+
+def test_adapters_with_different_added_tokens_are_refused(tmp_path):
+    base = with_tokens(hf_folder(tmp_path / "base"))
+    first, second, both = (with_tokens(up_adapter(tmp_path / more)[0], *more) for more in ("a", "b", "ab"))
+    assert "tokens of their own" in refusal(tmp_path, "unsupported", base, [first, second], "out")
+    output = apply_lora(base, [first, both], tmp_path / "out").output
+    assert (output / "tokenizer.json").read_bytes() == (both / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "encoding"),
+    [("chat_template.jinja", "Réponse : {{ x }}", "cp1252"), ("tokenizer_config.json", "你是助手 {{ x }}", "gbk")],
+)
+def test_template_in_another_encoding_is_refused_until_it_is_saved_as_utf8(tmp_path, name, template, encoding):
+    base, (adapter, _) = llama_gguf(tmp_path / "base.gguf"), up_adapter(tmp_path / "style")
+    is_file = name.endswith(".jinja")
+    text = template if is_file else json.dumps({"chat_template": template}, ensure_ascii=False)
+    source = adapter / name if is_file else adapter
+    (adapter / name).write_bytes(text.encode(encoding))
+    assert "Save it as UTF-8" in refusal(tmp_path, "invalid_config", base, adapter, tokenizer_from=source)
+    (adapter / name).write_bytes(text.encode())
+    output = apply_lora(base, adapter, tmp_path / "out.gguf", tokenizer_from=source).output
+    assert gguf_metadata(output)["tokenizer.chat_template"] == template

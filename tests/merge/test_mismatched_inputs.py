@@ -6,14 +6,14 @@ import sys
 import numpy as np
 import pytest
 
-from lorabake import Adapter, _families
+from lorabake import Adapter, _core, _families, apply_lora
 from lorabake._families.diffusion import mixups
 from lorabake._families.layout import Layout
 from support.adapter_cases import Base, decoder
 from support.command import SAMPLE_ADAPTER, SAMPLE_MODEL, run
 from support.diffusion_adapters import KOHYA_SUFFIXES
-from support.files import lora_pair, normal, write_peft, write_safetensors
-from support.merging import hf_folder
+from support.files import lora_pair, normal, read_tensors, write_peft, write_safetensors
+from support.merging import HF_UP, hf_folder, hf_tensors, refusal, up_adapter
 
 PROJECTION = "double_blocks.0.img_attn.proj"
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -167,3 +167,25 @@ def test_more_shards_than_the_limit_on_open_files(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, model, adapter, tmp_path / "merged"], check=True)
     assert len(list((tmp_path / "merged").glob("*.safetensors"))) == 40
+
+
+def test_large_adapter_is_refused_on_a_sample_only_if_no_kind_of_its_keys_lands(tmp_path, monkeypatch):
+    monkeypatch.setattr("lorabake._merge.bind._MAX_UNSAMPLED_TENSORS", 20)
+    sizes, add = [], _core.LoraModel.add
+
+    def counting_add(model, data, *rest):
+        sizes.append(len(data.tensors))
+        return add(model, data, *rest)
+
+    monkeypatch.setattr(_core.LoraModel, "add", counting_add)
+    base, experts = hf_folder(tmp_path / "base"), {}
+    for number in range(30):
+        experts |= lora_pair(f"model.layers.{number // 10}.mlp.experts.{number % 10}.up_proj", 8, 16)[0]
+    foreign = write_peft(tmp_path / "foreign", experts, r=4, lora_alpha=8)
+    assert "a sample of its 60 keys" in refusal(tmp_path, "wrong_model", base, foreign, "out")
+    assert sizes == [2]
+    mixed, change = up_adapter(tmp_path / "mixed", more=experts)
+    assert "60 of its 62 keys" in refusal(tmp_path, "unmatched_keys", base, mixed, "out")
+    output = apply_lora(base, mixed, tmp_path / "out.safetensors", skip_unmatched=True).output
+    name = f"{HF_UP}.weight"
+    np.testing.assert_allclose(read_tensors(output)[name].values, hf_tensors()[name] + change, rtol=0, atol=1e-8)

@@ -116,6 +116,26 @@ def test_side_files_are_carried_and_stale_weights_are_not(tmp_path, adapter):
     assert ["Left out" in warning for warning in report.warnings] == [True]
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("model.bin", "model.ckpt", "model.h5", "weights.npz", "Model.fp16.bin", "weights-00001-of-00002.pt"),
+        *("model.ckpt.data-00000-of-00001", "ggml-model-f16.bin", "tiny.ckpt", "tiny.fp16.pth", "as-large.pt"),
+    ],
+)
+def test_unmerged_copy_in_another_format_is_left_out(tmp_path, adapter, name):
+    base = hf_folder(tmp_path / "base")
+    size = (base / "model.safetensors").rename(base / "tiny.safetensors").stat().st_size
+    (base / name).write_bytes(bytes(size // 2 if name == "as-large.pt" else 9))
+    needed = ["2_Dense/pytorch_model.bin", "mel_filters.npz", "vocoder.ckpt", "model_args.bin", "spiece.model"]
+    (base / "2_Dense").mkdir()
+    for other in needed:
+        (base / other).write_bytes(bytes(size // 3))
+    report = apply_lora(base, adapter, tmp_path / "out")
+    assert set(contents(report.output)) == {*needed, "2_Dense", "config.json", "tiny.safetensors"}
+    assert [warning.startswith("Left out") and name in warning for warning in report.warnings] == [True]
+
+
 @pytest.mark.parametrize("shard", ["../outside.safetensors", "..\\outside.safetensors", "/etc/x", "C:x", "", "a\0"])
 def test_index_cannot_leave_the_folder(tmp_path, adapter, shard):
     base = hf_folder(tmp_path / "base", shards=2)

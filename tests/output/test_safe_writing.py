@@ -249,6 +249,87 @@ def test_overwrite_spares_a_folder_that_is_not_just_an_earlier_output(tmp_path, 
     assert "not a folder" in refusal(tmp_path, "output_exists", base, adapter, "file", overwrite=True)
 
 
+@pytest.fixture
+def documented(tmp_path, adapter):
+    """A merge of a folder with side files, which has been run once."""
+    (hf_folder(tmp_path / "base") / "extras").mkdir()
+    for name in ("README.md", "extras/voices.txt"):
+        (tmp_path / "base" / name).write_text("theirs")
+    job = tmp_path / "base", adapter, "out"
+    run(tmp_path, job, strength=2)
+    return job
+
+
+@pytest.mark.parametrize("name", ["README.md", "extras/voices.txt", "config.json", "notes.txt"])
+@pytest.mark.parametrize("are_times_lost", [False, True])
+def test_overwrite_spares_an_edited_file_until_it_is_moved_as_advised(tmp_path, documented, name, are_times_lost):
+    (tmp_path / "out" / name).write_text("my own")  # as long as theirs
+    for path in (tmp_path / "out").rglob("*") if are_times_lost else ():
+        os.utime(path, (1e9, 1e9))
+    for dry_run in (False, True):
+        message = refusal(tmp_path, "output_exists", *documented, overwrite=True, dry_run=dry_run)
+        assert f"holds {name}," in message
+        assert "move that file out" in message
+    (tmp_path / "out" / name).rename(tmp_path / "kept")
+    fresh = apply_lora(*documented[:2], tmp_path / "fresh").output
+    assert contents(run(tmp_path, documented, overwrite=True).output) == contents(fresh)
+
+
+def test_overwrite_spares_an_edit_during_the_merge_and_weights_that_are_not_ours(tmp_path, documented, adapter):
+    with pytest.raises(LorabakeError, match=r"README\.md, which may have been edited"):
+        run(tmp_path, documented, overwrite=True, progress=lambda _: (tmp_path / "out/README.md").write_text("mine"))
+    assert (tmp_path / "out/README.md").read_text() == "mine"
+    job, shard = (hf_folder(tmp_path / "sharded", shards=2), adapter, "second"), "model-00002-of-00002.safetensors"
+    shutil.copyfile(job[0] / shard, run(tmp_path, job).output / shard)
+    assert shard in refusal(tmp_path, "output_exists", *job, overwrite=True)
+
+
+def test_overwrite_replaces_and_drops_files_that_nobody_has_edited(tmp_path, documented):
+    (tmp_path / "base/README.md").write_text("a later edition")
+    shutil.rmtree(tmp_path / "base/extras")
+    fresh = apply_lora(*documented[:2], tmp_path / "fresh").output
+    assert contents(run(tmp_path, documented, overwrite=True).output) == contents(fresh)
+
+
+def test_file_system_without_fsync_or_ftruncate(tmp_path, documented, shim):
+    """`pytest --faults` does this for each errno, and for `convert` and the C library."""
+    assert (
+        fault_sweep.inject(shim, tmp_path, call(tmp_path, documented, overwrite=True), lacks=errno.EINVAL).code == "ok"
+    )
+    assert contents(tmp_path / "out") == contents(apply_lora(*documented[:2], tmp_path / "fresh").output)
+
+
+def test_output_that_would_change_what_an_input_opens_as(tmp_path, adapter):
+    sharded, (lone, quantized) = hf_folder(tmp_path / "m", shards=2), (tmp_path / "lone", tmp_path / "quantized")
+    (hf_folder(lone) / "model.safetensors").rename(lone / "tiny.safetensors")
+    quantized.mkdir()
+    llama_gguf(quantized / "tiny.gguf")
+    renamed = up_adapter(tmp_path / "renamed")[0]
+    (renamed / "adapter_model.safetensors").rename(renamed / "last.safetensors")
+    for job in (
+        (sharded, adapter, "m/model.safetensors"),
+        (sharded / "model.safetensors.index.json", adapter, "m/../m/model.safetensors"),
+        (lone, adapter, "lone/merged.safetensors"),
+        (quantized, adapter, "quantized/merged.gguf"),
+        (sharded, renamed, "renamed/merged.safetensors"),
+        (sharded, renamed / "last.safetensors", "renamed/merged.safetensors"),
+    ):
+        assert "would no longer open as" in refusal(tmp_path, "output_exists", *job, overwrite=True)
+    converted = command.run("convert", "-m", sharded, "--lora", adapter, "-o", sharded / "model.safetensors")
+    assert "would no longer open as" in converted.err
+    run(tmp_path, (quantized / "tiny.gguf", adapter, "quantized/merged.gguf"))
+    outputs = [
+        run(tmp_path, (sharded, adapter, name)).output
+        for name in ("m/merged.safetensors", "style/merged.safetensors", "elsewhere.safetensors")
+    ]
+    assert len({output.read_bytes() for output in outputs}) == 1
+
+
+def test_output_inside_a_component_of_the_pipeline(tmp_path):
+    job = fault_jobs.pipeline(tmp_path, 0)(1, True)[1]
+    assert "no longer open" in refusal(tmp_path, "output_exists", job["model"], job["adapter"], "base/transformer/out")
+
+
 def test_empty_folder_is_filled_in_place(tmp_path, adapter):
     (tmp_path / "out").mkdir()
     inode = (tmp_path / "out").stat().st_ino

@@ -33,6 +33,7 @@ typedef struct {
   int signal;        // raised just before the call; with neither, half of the bytes are transferred
   int is_full;       // the disk reports no free space
   int is_read_only;  // no folder reports that it is writable
+  int lacks;         // an errno with which every flush and every ftruncate is answered
   int count;
   char calls[kMostCalls][kNameLength];
 } Plan;
@@ -113,7 +114,6 @@ CALL(fstat, kLooks, watches(file), (int file, struct stat* out), (file, out))
 CALL(fstat64, kLooks, watches(file), (int file, struct stat64* out), (file, out))
 CALL(fstatat64, kLooks, watches_at(at, path), (int at, const char* path, struct stat64* out, int how), (at, path, out, how))
 CALL(mkdir, kCreates, watches_path(path), (const char* path, mode_t mode), (path, mode))
-CALL(ftruncate64, kCreates, watches(file), (int file, off64_t size), (file, size))
 CALL(rename, kRenames, watches_path(to), (const char* from, const char* to), (from, to))
 CALL(link, kRenames, watches_path(to), (const char* from, const char* to), (from, to))
 CALL(unlink, kRemoves, watches_path(path), (const char* path), (path))
@@ -139,14 +139,27 @@ int access(const char* path, int mode) {
   return -1;
 }
 
+static bool is_lacking(int file) {
+  if (!watches(file) || plan->lacks == 0) return false;
+  errno = plan->lacks;
+  return true;
+}
+
+int ftruncate64(int file, off64_t size) {
+  return is_lacking(file) || fails(watches(file), kCreates, "ftruncate64", NULL) ? -1 : REAL(ftruncate64)(file, size);
+}
+
+int ftruncate(int file, off_t size) { return ftruncate64(file, size); }
+
 // These two are never carried out: no test cuts the power, and thousands of runs would wait for the disk.
 int fsync(int file) {
   if (!watches(file)) return REAL(fsync)(file);
-  return fails(true, kFlushes, "fsync", NULL) ? -1 : 0;
+  return is_lacking(file) || fails(true, kFlushes, "fsync", NULL) ? -1 : 0;
 }
 
 int sync_file_range(int file, off64_t at, off64_t size, unsigned how) {
   if (!watches(file)) return REAL(sync_file_range)(file, at, size, how);
+  if (is_lacking(file)) return -1;
   return (how & SYNC_FILE_RANGE_WAIT_AFTER) != 0 && fails(true, kFlushes, "sync_file_range", NULL) ? -1 : 0;
 }
 

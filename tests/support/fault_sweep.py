@@ -65,7 +65,7 @@ class Plan(c.Structure):
     _fields_ = (
         ("root", c.c_char * 4096),
         *((name, c.c_int) for name in ("kinds", "position", "lasts", "error", "signal")),
-        *((name, c.c_int) for name in ("is_full", "is_read_only", "count")),
+        *((name, c.c_int) for name in ("is_full", "is_read_only", "lacks", "count")),
         ("calls", c.c_char * 24 * 4096),
     )
 
@@ -149,12 +149,16 @@ def difference(tree, expected):
 
 
 class Injector:
-    """Runs `job` under the shim. The disk below `root` may say that it is full, or read-only."""
+    """Runs `job` under the shim. The disk below `root` may say that it is full, or read-only.
 
-    def __init__(self, root, job, is_full=False, is_read_only=False):
+    If it `lacks` fsync and ftruncate, that is the errno with which it answers them.
+    """
+
+    def __init__(self, root, job, is_full=False, is_read_only=False, lacks=0):
         self.root, self.job = Path(root), job
         self.plan = Plan.from_buffer(mmap.mmap(-1, c.sizeof(Plan)))
         self.plan.root, self.plan.is_full, self.plan.is_read_only = os.fsencode(root), is_full, is_read_only
+        self.plan.lacks = lacks
         self.shim = c.CDLL(None)
 
     def run_with(self, fault, position):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -54,6 +54,14 @@ def find_weights(folder: Path) -> Path:
         raise LorabakeError("invalid_file", f"{folder} holds several weights files. Give the one to merge: {names}.")
     check_no_partial_download(folder)
     raise _no_weights(folder, entries)
+
+
+def is_displaced(weights: Path, new_names: Collection[str], is_by_folder: bool) -> bool:
+    """Whether new files beside these weights would be found in their place, or would part them from their config."""
+    own, new = weights.name.lower(), {name.lower() for name in new_names} - _entries(weights.parent).keys()
+    if own in _CONFIG_BY_WEIGHTS:
+        return is_by_folder and next(name for name in _CONFIG_BY_WEIGHTS if name in {own, *new}) != own
+    return (is_by_folder or not own_config(weights)) and bool(weights_files({name: Path(name) for name in new}))
 
 
 def own_config(weights: Path) -> Path | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
 from lorabake._base.files import PathLike, os_errors, shielded, user_path
+from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import ProgressCallback, Report
 from lorabake._base.stamps import Stamps
 from lorabake._merge.bases import open_bases
@@ -38,13 +39,13 @@ def apply_lora(
     skip_unmatched: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
-    progress: ProgressCallback | None = None,
+    progress: ProgressCallback | bool | None = None,
 ) -> Report:
     """Merges adapters into a model, and writes the result as a new file or folder. Inputs are never changed.
 
     Args:
         model: A GGUF, a safetensors file, a model folder or a hub id; or a dict from role to these.
-        adapter: A file, a folder, a hub id or an `Adapter`; or a list of these, applied in order.
+        adapter: A file, a folder, a hub id, an `Adapter` or (path, strength); or a list of these, applied in order.
         output: Its suffix chooses the format. By default it lies in the current folder, named after the inputs.
         strength: Multiplies every adapter's own strength.
         type: The type of every tensor that can have it, such as "q8_0". By default each keeps its own.
@@ -59,7 +60,7 @@ def apply_lora(
         skip_unmatched: Merge what fits, and list the rest in the report.
         dry_run: Plan and check, free space included, and write nothing.
         overwrite: Replace an existing output.
-        progress: Called with a `Progress`. An exception from it cancels the merge, and is raised again.
+        progress: True for a bar, or a function of a `Progress`. Its exception cancels the merge, and is raised again.
 
     Raises:
         LorabakeError: For every refusal and failure. Nothing has been written then.
@@ -78,7 +79,7 @@ def apply_lora(
         skip_unmatched=skip_unmatched,
         dry_run=dry_run,
         overwrite=overwrite,
-        progress=progress,
+        progress=as_callback(progress),
     )
     return merge_files(model, adapter_list(adapter, strength), output, options)
 

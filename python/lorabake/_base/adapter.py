@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TypeAlias
+from numbers import Number
+from typing import Any, TypeAlias
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
@@ -34,7 +35,8 @@ class Adapter:
         object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules or ()))
 
 
-Adapters: TypeAlias = PathLike | Adapter | Iterable[PathLike | Adapter]
+_OneAdapter: TypeAlias = PathLike | Adapter | tuple[PathLike, float]
+Adapters: TypeAlias = _OneAdapter | Iterable[_OneAdapter]
 
 
 def adapter_list(adapters: Adapters, strength: float = 1.0) -> list[Adapter]:
@@ -46,9 +48,22 @@ def adapter_list(adapters: Adapters, strength: float = 1.0) -> list[Adapter]:
         )
     if isinstance(adapters, Set):
         raise LorabakeError("invalid_argument", "Adapters apply in order, so give them as a list, not as a set.")
-    given = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str | bytes) else [adapters]
-    listed = [entry if isinstance(entry, Adapter) else Adapter(entry) for entry in given]
-    return [replace(entry, strength=entry.strength * overall) for entry in listed]
+    given: Iterable[object] = [adapters]
+    if isinstance(adapters, Iterable) and not isinstance(adapters, str | bytes) and not _is_pair(adapters):
+        given = adapters
+    return [_scaled(entry, overall) for entry in given]
+
+
+def _is_pair(entry: object) -> bool:
+    """Whether it is an adapter and its strength, as opposed to two adapters."""
+    return isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Number)
+
+
+def _scaled(entry: Any, factor: float) -> Adapter:
+    if _is_pair(entry):
+        return _scaled(entry[0], factor * _finite(entry[1], f"the strength of {entry[0]}"))
+    adapter = entry if isinstance(entry, Adapter) else Adapter(entry)
+    return replace(adapter, strength=adapter.strength * factor)
 
 
 def rule_factor(adapter: Adapter) -> Callable[[str], float] | None:

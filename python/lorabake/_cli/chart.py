@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Sequence
 
 from lorabake._base.errors import LorabakeError
+from lorabake._base.terminal import Styled, Terminal
 from lorabake._base.text import printable, shortened
-from lorabake._cli.terminal import Styled, Terminal
 from lorabake._tools.inspect.blocks import BlockChange, stacks
 
 _HEIGHT = 4  # lines

@@ -2,17 +2,15 @@
 
 import contextlib
 import json
-import os
 import sys
 import textwrap
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from lorabake._base.errors import LorabakeError
+from lorabake._base.progress_bar import ProgressBar, Throttle
+from lorabake._base.terminal import Styled, Terminal
 from lorabake._base.text import displayable
-from lorabake._cli.progress_bar import ProgressBar
-from lorabake._cli.terminal import Styled, Terminal
 
 if TYPE_CHECKING:
     from lorabake._base.reports import Progress
@@ -23,8 +21,6 @@ EXIT_FAILURE = 1
 EXIT_USAGE = 2
 EXIT_BY_SIGNAL = 128  # plus the signal's number, as shells report it
 
-_SECONDS_BETWEEN_UPDATES = 0.1
-
 
 class Console:
     def __init__(self, mode: Mode) -> None:
@@ -34,7 +30,7 @@ class Console:
         self.out = Terminal(sys.stdout)
         self._err = Terminal(sys.stderr)
         self._bar = ProgressBar(self._err)
-        self._last_update = ("", 0.0)  # stage, time
+        self._throttle = Throttle()
 
     @classmethod
     def for_arguments(cls, arguments: Sequence[str]) -> "Console":
@@ -46,26 +42,25 @@ class Console:
         return self.mode == "text" and not self.quiet
 
     def progress(self, event: "Progress") -> None:
-        """Passes on the first and last event of each stage, and ten a second between them."""
-        stage, moment = self._last_update
-        now = time.monotonic()
-        if event.stage == stage and event.done < event.total and now - moment < _SECONDS_BETWEEN_UPDATES:
+        """Shows the event. A program that has stopped reading events has cancelled the run."""
+        if not self._throttle.passes(event):
             return
-        self._last_update = (event.stage, now)
         if self.mode == "events":
             counts = {"done": event.done, "total": event.total}
-            _print_json({"event": "progress", "stage": event.stage, "tensor": event.tensor, **counts})
+            self._print_json({"event": "progress", "stage": event.stage, "tensor": event.tensor, **counts})
+            if self.out.is_closed:
+                raise BrokenPipeError
         elif self._err.is_interactive and not self.quiet:
-            self._bar.draw(event.stage, event.done, event.total, now)
+            self._bar.draw(event)
 
     def result(self, report: Mapping[str, Any]) -> None:
         """Shows the report's warnings, and hands the whole of it to a program that asked."""
         self._bar.clear()
         self._warn(report.get("warnings", ()))
         if self.mode == "events":
-            _print_json({"event": "report", "report": report})
+            self._print_json({"event": "report", "report": report})
         elif self.mode == "json":
-            _print_json(report, indent=2)
+            self._print_json(report, indent=2)
 
     def error(self, error: LorabakeError) -> None:
         details = {"code": error.code, "message": error.message}
@@ -73,21 +68,17 @@ class Console:
             self._bar.clear()
             self.complain(error.message)
             if self.mode == "events":
-                _print_json({"event": "error", **details})
+                self._print_json({"event": "error", **details})
             elif self.mode == "json":
-                _print_json({"error": details}, indent=2)
+                self._print_json({"error": details}, indent=2)
 
     def complain(self, message: str) -> None:
         self._message(Styled("error: ", "red"), message)
 
-    def abandon_output(self) -> None:
-        """The reader has gone. Without this, Python's last flush would report that once more."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
     def _warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
             if self.mode == "events":
-                _print_json({"event": "warning", "message": warning})
+                self._print_json({"event": "warning", "message": warning})
             else:
                 self._message(Styled("warning: ", "yellow"), warning)
 
@@ -102,8 +93,7 @@ class Console:
         for line in rest:
             self._err.line(" " * len(label.text), line)
 
-
-def _print_json(document: Mapping[str, Any], indent: int | None = None) -> None:
-    # ASCII with escapes: readable in any locale, and free of control codes. JSON has no NaN, so that becomes null.
-    finite = json.loads(json.dumps(document), parse_constant=lambda _name: None)
-    print(json.dumps(finite, indent=indent), flush=True)
+    def _print_json(self, document: Mapping[str, Any], indent: int | None = None) -> None:
+        # ASCII with escapes: readable in any locale, and free of control codes. JSON has no NaN, so that becomes null.
+        finite = json.loads(json.dumps(document), parse_constant=lambda _name: None)
+        self.out.write(json.dumps(finite, indent=indent) + "\n")

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lorabake._base.errors import LorabakeError
+from lorabake._base.terminal import Styled, Terminal, Text, large_number, percentage, size
 from lorabake._base.text import counted, shortened
 from lorabake._cli import inputs
 from lorabake._cli.chart import render_png, show_chart
 from lorabake._cli.console import EXIT_FAILURE, Console
 from lorabake._cli.report_tables import headings, show_unmatched
-from lorabake._cli.terminal import Styled, Terminal, Text, large_number, percentage, size
 from lorabake._output.staging import write_safely
 from lorabake._tools.inspect import AdapterFacts, ModelFacts, inspect
 from lorabake._tools.inspect.adapter import Fit

@@ -3,11 +3,11 @@
 from argparse import Namespace
 from dataclasses import asdict
 
+from lorabake._base.terminal import size
 from lorabake._base.text import counted
 from lorabake._cli import inputs
 from lorabake._cli.console import Console
 from lorabake._cli.report_tables import show_written
-from lorabake._cli.terminal import size
 from lorabake._tools.convert.layout import write_layout
 
 

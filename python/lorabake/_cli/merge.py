@@ -5,11 +5,11 @@ from collections import Counter
 
 from lorabake._api.apply_lora import merge_files
 from lorabake._base.reports import Report
+from lorabake._base.terminal import Styled, Terminal, Text, duration, size
 from lorabake._base.text import counted
 from lorabake._cli import inputs
 from lorabake._cli.console import Console
 from lorabake._cli.report_tables import adapter_rows, show_tensors, show_unmatched, show_written, type_change
-from lorabake._cli.terminal import Styled, Terminal, Text, duration, size
 
 
 def run(flags: Namespace, console: Console) -> int:

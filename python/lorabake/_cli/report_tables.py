@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from lorabake._base.reports import AdapterReport, Effect, TensorReport, UnmatchedKey
+from lorabake._base.terminal import Style, Styled, Terminal, Text, percentage
 from lorabake._base.text import counted
-from lorabake._cli.terminal import Style, Styled, Terminal, Text, percentage
 
 _VERDICT_STYLES: Mapping[str | None, Style] = {"present": "green", "lost": "red", "doubled": "red"}
 _EXAMPLES = 3

@@ -3,11 +3,11 @@
 from argparse import Namespace
 
 from lorabake._base.reports import Verification
+from lorabake._base.terminal import Styled, Terminal, percentage
 from lorabake._base.text import counted
 from lorabake._cli import inputs
 from lorabake._cli.console import EXIT_FAILURE, Console
 from lorabake._cli.report_tables import adapter_rows, effect_rows, show_list, show_tensors, show_unmatched
-from lorabake._cli.terminal import Styled, Terminal, percentage
 from lorabake._tools.verify import verify_files
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
@@ -27,6 +27,9 @@ NameMap: TypeAlias = PathLike | Mapping[str, Any] | None
 # An opened adapter holds its header and a file descriptor, not its tensors.
 _MAX_CACHED_ADAPTERS = 32
 _MAX_CACHED_LAYOUTS = 8
+_MAX_UNSAMPLED_TENSORS = 20_000  # binding this many takes a second
+_DIGITS = b"0123456789"
+_ALL_BUT_DIGITS = bytes(byte for byte in range(256) if byte not in _DIGITS)
 
 _Shapes: TypeAlias = frozenset[tuple[str, tuple[int, ...]]]
 _Key = TypeVar("_Key", bound=Hashable)
@@ -55,6 +58,7 @@ class Bound:
     tensors: Mapping[str, Mapping[str, _core.Tensor]]  # by role and name: the stored ones, and the heads of ties
     adapters: Sequence[BoundAdapter]
     touched: Mapping[tuple[str, str], _core.Touched]  # by role and name
+    touched_by: Sequence[Sequence[tuple[str, str]]]  # for each adapter, the tensors that it changes
     unmatched: list[UnmatchedKey]
     warnings: list[Message]
 
@@ -118,6 +122,9 @@ class BindCache:
             cached.resolved = (layout, adapter.resolve(layout, views))
         return cached.resolved[1]
 
+    def is_new(self, adapter: OpenedAdapter) -> bool:
+        return self._entry(adapter).resolved is None
+
     def _entry(self, adapter: OpenedAdapter) -> _CachedAdapter:
         """Its entry, or a passing one: a single call may bind more adapters than the cache holds."""
         found = next((cached for cached in self._adapters.values() if cached.opened is adapter), None)
@@ -137,6 +144,9 @@ def bind(
     _check_request(views, adapters)
     cache = cache or BindCache()
     opened = [cache.open(adapter.source) for adapter in adapters]
+    for request, adapter in zip(adapters, opened, strict=True):
+        if strict and not skip_unmatched and len(adapter.tensors) > _MAX_UNSAMPLED_TENSORS and cache.is_new(adapter):
+            _refuse_by_sample(views, request, adapter, name_map)
     layout, layout_json = cache.layout(views, name_map, opened)
     tensors = _with_heads(views, layout.ties)
     model = _core.LoraModel({role: list(named.values()) for role, named in tensors.items()}, layout_json)
@@ -149,8 +159,12 @@ def bind(
         bound.append(BoundAdapter(request, adapter, resolved, binding))
     touched = {(tensor.role, tensor.name): tensor for tensor in model.touched()}
     warnings: list[Message] = list(layout.warnings)
-    for index, each in enumerate(bound):
-        roles = {tensor.role for tensor in touched.values() if index in tensor.adapters}
+    touched_by: list[list[tuple[str, str]]] = [[] for _ in bound]
+    for key, tensor in touched.items():
+        for index in tensor.adapters:
+            touched_by[index].append(key)
+    for each, keys in zip(bound, touched_by, strict=True):
+        roles = {role for role, _ in keys}
         if strict and each.request.strength and each.request.rules and not roles and not each.resolved.new_tensors:
             message = f"The rules for {each.opened.name} leave out every tensor it changes."
             raise LorabakeError("unmatched_keys", message)
@@ -158,7 +172,34 @@ def bind(
     warnings += mixups.model_noise_warnings(layout, views)
     warnings += mixups.idle_high_noise_warnings({role for role, _ in touched}, views)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
-    return Bound(layout, model, tensors, bound, touched, unmatched, list(dict.fromkeys(warnings)))
+    return Bound(layout, model, tensors, bound, touched, touched_by, unmatched, list(dict.fromkeys(warnings)))
+
+
+def _refuse_by_sample(views: Sequence[ModelView], request: Adapter, adapter: OpenedAdapter, name_map: NameMap) -> None:
+    """Refuses a large adapter if nothing lands of a sample that has every kind of its keys. Decides nothing else."""
+    tensors = _sample(adapter.tensors)
+    if len(tensors) > _MAX_UNSAMPLED_TENSORS:
+        return
+    sample = replace(adapter, weights=replace(adapter.weights, tensors=tensors))
+    try:
+        layout, layout_json = _layout(views, name_map, [sample])
+        resolved = sample.resolve(layout, views)
+        by_role = {role: list(named.values()) for role, named in _with_heads(views, layout.ties).items()}
+        binding = _core.LoraModel(by_role, layout_json).add(resolved.data, request.strength, request.role)
+    except LorabakeError:  # perhaps for what the sample lacks
+        return
+    codes = {entry.code for entry in binding.unmatched}
+    if codes and codes <= {"unmatched_keys", "shape_mismatch"} and not (binding.applied_keys or resolved.new_tensors):
+        check_fit(request, sample, resolved, binding, layout, views, False, sampled_from=len(adapter.tensors))
+
+
+def _sample(tensors: Sequence[_core.Tensor]) -> list[_core.Tensor]:
+    """Whole modules, with a key of each kind. Keys of a kind differ only in their numbers, which a module's share."""
+    names = [tensor.name.encode() for tensor in tensors]
+    numbers = [name.translate(None, _ALL_BUT_DIGITS) for name in names]
+    kinds = (name.translate(None, _DIGITS) for name in reversed(names))
+    chosen = set(dict(zip(kinds, reversed(numbers), strict=True)).values())  # of each kind's first
+    return [tensor for tensor, own in zip(tensors, numbers, strict=True) if own in chosen]
 
 
 def _adapter_warnings(

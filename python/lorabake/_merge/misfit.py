@@ -29,8 +29,12 @@ def check_fit(
     layout: Layout,
     views: Sequence[ModelView],
     skip_unmatched: bool,
+    sampled_from: int | None = None,
 ) -> None:
-    """Refuses an adapter with keys that land nowhere, unless the user skips those and enough others land."""
+    """Refuses an adapter with keys that land nowhere, unless the user skips those and enough others land.
+
+    `sampled_from` is the whole adapter's number of keys, if this is a sample of it.
+    """
     unmatched = binding.unmatched
     applied = binding.applied_keys + len(resolved.new_tensors)
     if applied and not unmatched:
@@ -45,6 +49,8 @@ def check_fit(
     if skip_unmatched and can_skip:
         return
     count = f"{len(unmatched):,} of its {counted(applied + len(unmatched), 'key')} cannot be merged"
+    if sampled_from:
+        count = f"none of a sample of its {counted(sampled_from, 'key')}, with some of each kind, can be merged"
     cause = sentence(f"{count}, first {first.key}: {first.reason}")
     advice = advise(cause)
     model_targets = ModelTargets(layout, views)

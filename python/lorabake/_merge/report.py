@@ -85,7 +85,7 @@ def adapter_reports(bound: Bound, result: _core.RunResult | None) -> list[Adapte
                 scale_source=", ".join(binding.scale_sources),
                 algorithms=list(binding.algorithms),
                 declared_base=opened.declared_base,
-                tensors=sum(index in touched.adapters for touched in bound.touched.values()),
+                tensors=len(bound.touched_by[index]),
                 kept=share.kept if share else None,
                 verdict=verdict(share),
                 trainer=opened.trainer,

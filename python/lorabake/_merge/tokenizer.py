@@ -47,9 +47,14 @@ class ChatFormat:
 
 
 def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> None:
-    """Gives the result the tokenizer in `source`. Without one, warns where an adapter's differs from the model's."""
+    """Gives the result the tokenizer in `source`, or without one, that of an adapter that has added tokens.
+
+    Otherwise it warns where an adapter's differs from the model's.
+    """
     if plan.files is None:  # arrays have no tokenizer
         return
+    if source is None and plan.role == MAIN_ROLE and plan.is_folder and plan.format != "gguf":
+        source = _extended_tokenizer(plan, plan.files.path, bound)
     if source is None:
         if plan.role == MAIN_ROLE:
             _warn_of_differences(plan, plan.files, bound)
@@ -72,6 +77,63 @@ def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> No
         raise LorabakeError("unsupported", message)
 
 
+def _extended_tokenizer(plan: ModelPlan, own: Path, bound: Bound) -> Path | None:
+    """The folder of the adapter whose tokenizer has tokens that the model has rows for, and its tokenizer lacks."""
+    folders = dict.fromkeys(adapter.opened.path for adapter in bound.adapters if adapter.request.strength)
+    try:
+        extended = {folder: _added_tokens(folder) for folder in folders if _extends(folder, own, _is_grown(plan))}
+        known = _added_tokens(own) if extended else {}
+    except LorabakeError:  # `_warn_of_differences` tells of it
+        return None
+    if not extended:
+        return None
+    folder = max(extended, key=lambda each: len(extended[each]))
+    tokens = extended[folder]
+    if rival := next((other for other in extended if not extended[other].items() <= tokens.items()), None):
+        problem = f"{folder} and {rival} have each added tokens of their own, and one tokenizer cannot have both"
+        raise LorabakeError("unsupported", f"{problem}. Merge them into separate copies of the model.")
+    size = _vocabulary_size(plan)
+    has_rows = size is None or max(tokens.values(), default=0) < size
+    if not has_rows or not (_is_grown(plan) or set(known.values()) <= set(tokens.values())):
+        problem = f"{folder} has added tokens that the model has no place for, so the output keeps its tokenizer"
+        plan.warnings.append(advise(problem, "check that this is the model it was trained on"))
+        return None
+    plan.warnings.append(f"The output has the tokenizer in {folder}, with the tokens that were added for that adapter.")
+    return folder
+
+
+def _extends(folder: Path, own: Path, is_grown: bool) -> bool:
+    """Whether `folder` has a sound tokenizer with tokens that the one in `own` lacks."""
+    if not _has_tokenizer(folder) or not (is_grown or _has_tokenizer(own)):
+        return False
+    _check_files(folder)
+    _read_folder(folder)
+    # The configs' lists come first, since tokenizer.json is slow to read.
+    tokens = (_config_tokens(folder) or _added_tokens(folder)).items()
+    if not (tokens <= _config_tokens(own).items() or tokens <= _added_tokens(own).items()):
+        return True
+    # A SentencePiece model does not mark the pieces that were added to it.
+    models = (name for name in _VOCABULARY_FILES if name.endswith(".model") and (folder / name).is_file())
+    return is_grown and any(_size_of(folder / name) > _size_of(own / name) for name in models)
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (*_VOCABULARY_FILES, *_SETTINGS_FILES))
+
+
+def _is_grown(plan: ModelPlan) -> bool:
+    return any(tensor.shape[:1] > tensor.source.shape[:1] for tensor in plan.tensors.values() if tensor.is_touched)
+
+
+def _vocabulary_size(plan: ModelPlan) -> int | None:
+    size = next((section["vocab_size"] for section in plan.config_sections() if "vocab_size" in section), None)
+    return size if isinstance(size, int) else None
+
+
 def _check_files(folder: Path) -> None:
     """Refuses a tokenizer that is too large, or whose files link to others outside its folder."""
     names = (*_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE, "chat_template.json")
@@ -84,8 +146,7 @@ def _check_files(folder: Path) -> None:
 
 
 def _warn_of_differences(plan: ModelPlan, model: OpenedModel, bound: Bound) -> None:
-    is_grown = any(tensor.shape[:1] > tensor.source.shape[:1] for tensor in plan.tensors.values() if tensor.is_touched)
-    if is_grown and not plan.is_converted:
+    if _is_grown(plan) and not plan.is_converted:
         problem = "The vocabulary has grown, so the output needs the new tokenizer"
         plan.warnings.append(advise(problem, Remedy("tokenizer_from", "FOLDER")))
     if not plan.is_folder and _GGUF_TOKENS not in _gguf_keys(model):
@@ -186,8 +247,8 @@ def _carry_into_folder(plan: ModelPlan, own: Path, chat: ChatFormat, folder: Pat
         plan.side_files[file] = text.encode(errors="replace")
     if _DEFAULT in chat.templates and (own / "chat_template.json").is_file():
         plan.side_files["chat_template.json"] = {"chat_template": chat.templates[_DEFAULT]}
-    size = next((section["vocab_size"] for section in plan.config_sections() if "vocab_size" in section), None)
-    if isinstance(size, int) and max(added.values(), default=0) >= size:
+    size = _vocabulary_size(plan)
+    if size is not None and max(added.values(), default=0) >= size:
         plan.warnings.append(f"{folder} has tokens up to {max(added.values()):,}, and the model only {size:,} rows.")
     if chat.end_token and (end := (_added_tokens(own) | added).get(chat.end_token)) is not None:
         _stop_at(plan, own, end)
@@ -209,13 +270,18 @@ def _added_tokens(folder: Path | None) -> dict[str, int]:
     if folder is None:
         return {}
     path = folder / "tokenizer.json"
-    tokens: dict[str, int] = {}
+    listed = _optional_json(folder / "added_tokens.json")  # all that a slow tokenizer may have
+    tokens = _by_content({"content": content, "id": index} for content, index in listed.items())
     if path.is_file():
         whole = read_json(path, MAX_VOCABULARY_BYTES, MAX_VOCABULARY_VALUES, max_unicode_bytes=MAX_VOCABULARY_BYTES)
         tokens = _by_content(added if isinstance(added := whole.get("added_tokens"), list) else [])
-    if isinstance(by_id := _optional_json(folder / _CONFIG_FILE).get("added_tokens_decoder"), dict):
-        tokens |= _by_content(entry | {"id": index} for index, entry in by_id.items() if isinstance(entry, dict))
-    return tokens
+    return tokens | _config_tokens(folder)
+
+
+def _config_tokens(folder: Path) -> dict[str, int]:
+    by_id = _optional_json(folder / _CONFIG_FILE).get("added_tokens_decoder")
+    entries = by_id.items() if isinstance(by_id, dict) else ()
+    return _by_content(entry | {"id": index} for index, entry in entries if isinstance(entry, dict))
 
 
 def _by_content(entries: Iterable[Any]) -> dict[str, int]:

@@ -106,10 +106,10 @@ def _dtype_name(dtype: Any) -> str:
 def _torch_tensor(tensor: Any) -> Array:
     dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
     if not tensor.is_cpu and not tensor.is_cuda:
-        return _typed(dtype, shape, 0, 0, f"is on the device {tensor.device}. Move it to the CPU first", None)
+        return _typed(dtype, shape, 0, 0, f"is on the device {tensor.device}. Move the model to the CPU first", None)
     address = _dense_address(tensor)
     if not address and 0 not in shape:
-        problem = "is sparse, sharded or a quantizer's wrapper, with no plain values in memory. Give a dense tensor"
+        problem = "is sparse, sharded or a quantizer's wrapper, with no plain values in memory. Load the model dense"
         return _typed(dtype, shape, 0, 0, problem, None)
     # A parameter can be given other memory at any time, which would free this.
     owner = tensor.detach()
@@ -144,7 +144,7 @@ def _typed(
     is_read_only: bool = False,
 ) -> Array:
     if dtype not in _TYPES:
-        problem = f"has the type {dtype}, which lorabake cannot read. Convert it to an ordinary float type"
+        problem = f"has the type {dtype}, which lorabake cannot read. Load the model in an ordinary float type"
     return Array(_TYPES.get(dtype, "F32"), shape, address, size, problem, is_read_only, owner)
 
 

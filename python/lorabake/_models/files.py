@@ -1,5 +1,6 @@
 """Opening a model, whether it is one file, numbered shards or a folder."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class OpenedModel:
     shards: Sequence[Shard]
     index: folder.Index | None = None
     pipeline: Path | None = None  # the diffusers pipeline folder that this model was found in
+    folder: Path | None = None  # the folder that it was given by, or that its index lies in
 
     @property
     def name(self) -> str:
@@ -63,6 +65,8 @@ class OpenedModel:
         return carried, left
 
     def _is_copy(self, path: Path) -> bool:
+        if path.suffix.lower() in folder.OTHER_SUFFIXES:
+            return self._has_its_name(path) or self._has_its_size(path)
         if path.suffix.lower() != ".safetensors":
             return False
         try:
@@ -71,6 +75,16 @@ class OpenedModel:
             return True  # of no use to anyone
         own = self.view.tensors
         return 2 * sum(t.name in own and own[t.name].shape == t.shape for t in tensors) > len(tensors)
+
+    def _has_its_name(self, path: Path) -> bool:
+        """As `NAME.ckpt` and `NAME.fp16.bin` have beside `NAME.safetensors`."""
+        first = self.shards[0].path
+        return path.parent == first.parent and path.name.startswith((f"{name_of(first)}.", f"{name_of(first)}-0"))
+
+    def _has_its_size(self, path: Path) -> bool:
+        """Whether it is as large as these weights in 16 or 32 bits, with a container around them."""
+        size, weights = path.stat().st_size, sum(math.prod(tensor.shape) for tensor in self.view.tensors.values())
+        return any(weights * width <= size <= weights * width * 1.02 for width in (2, 4))
 
 
 def open_models(model: Models) -> dict[str, OpenedModel]:
@@ -112,6 +126,7 @@ def _open(path: Path, role: str, pipeline: Path | None = None) -> OpenedModel:
     shards, tensors = _gathered(_indexed_shards(index) if index else _numbered_shards(read_shard(weights)))
     header = shards[0].header
     is_folder = header.format == "safetensors" and (path.is_dir() or index is not None)
+    home = weights.parent if is_folder or path.is_dir() else None
     path = weights.parent if is_folder else shards[0].path
     config_path = weights.parent / "config.json"
     # A config that merely lies beside a file of another name may be another model's.
@@ -119,7 +134,7 @@ def _open(path: Path, role: str, pipeline: Path | None = None) -> OpenedModel:
     has_config = (is_folder or is_shard or weights.name.lower() in folder.STANDARD_WEIGHTS) and config_path.is_file()
     config: dict[str, Any] = read_json(config_path) if has_config else {}
     view = ModelView(role, str(path), header.format, tensors, header.metadata, config, is_folder)
-    return OpenedModel(path, view, shards, index, pipeline)
+    return OpenedModel(path, view, shards, index, pipeline, home)
 
 
 def _index_of_shard(path: Path) -> Path | None:

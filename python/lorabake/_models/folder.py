@@ -1,7 +1,7 @@
 """A model's folder: which files are its weights, and which of the others belong in a copy of it."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
@@ -28,10 +28,15 @@ STANDARD_WEIGHTS = (
     "diffusion_pytorch_model.safetensors",
 )
 
+# Of weights in other formats. A model may need further files of these kinds, such as a vocoder or a projection.
+OTHER_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".hdf5", ".keras", ".npz", ".pb", ".pkl", ".pdparams", ".sft")
 # The same weights for other runtimes. In the output they would be the unmerged model under the merged one's name.
 OTHER_COPIES = (
     *("pytorch_model*", "diffusion_pytorch_model*.bin*", "consolidated*", "tf_model*", "model*.pt", "model*.pth"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.mlpackage", "*.nemo"),
+    *(f"{stem}{part}{suffix}" for stem in ("model", "weights") for part in ("", "[.-]*") for suffix in OTHER_SUFFIXES),
+    *("model.ckpt[.-]*", "model_state.pdparams", "ggml-*.bin", "openvino_model.*", "*.onnx.data"),
+    *("saved_model.pb", "variables/*"),
     *("original/*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*"),
 )
 # transformers would apply an adapter that it finds in the folder, on top of the merged one.
@@ -53,13 +58,11 @@ def find_weights(folder: Path) -> Path:
     for name in STANDARD_WEIGHTS:
         if (folder / name).exists() or (folder / name).is_symlink():
             return folder / name
-    names = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith((".", "audiovae.")))
-    for suffix in (INDEX_SUFFIX, ".safetensors", ".gguf"):
-        found = sorted({_first_of_series(name) for name in names if name.lower().endswith(suffix)})
-        if len(found) == 1:
-            return folder / found[0]
-        if found:
-            raise LorabakeError("invalid_file", f"{folder} holds several models ({listed(found)}). Name one of them.")
+    names = sorted(entry.name for entry in folder.iterdir())
+    if len(found := _models_among(names)) == 1:
+        return folder / found[0]
+    if found:
+        raise LorabakeError("invalid_file", f"{folder} holds several models ({listed(found)}). Name one of them.")
     if any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
         remedy = "Load the model and save it again with `save_pretrained`, which writes safetensors"
         raise LorabakeError("unsupported", f"{folder} has its weights in PyTorch's format only. {remedy}.")
@@ -70,6 +73,25 @@ def find_weights(folder: Path) -> Path:
         raise LorabakeError("invalid_file", message)
     remedy = "For a hub repository of GGUF files, name one: ORG/NAME/FILE.gguf"
     raise LorabakeError("not_found", f"{folder} holds no safetensors or GGUF model. {remedy}.")
+
+
+def would_open_otherwise(folder: Path, new_names: Collection[str]) -> bool:
+    """Whether `find_weights` would find other weights, or several, once the folder has these files too."""
+
+    def found(names: Collection[str]) -> list[str]:
+        return [name for name in STANDARD_WEIGHTS if name in names][:1] or _models_among(names)
+
+    names = {entry.name.lower() for entry in folder.iterdir()}  # some file systems ignore the case
+    return found(names) != found(names | {name.lower() for name in new_names})
+
+
+def _models_among(names: Iterable[str]) -> list[str]:
+    """The files of the first kind that there are any of, each series by its first."""
+    shown = [name for name in names if not name.startswith((".", "audiovae."))]
+    for suffix in (INDEX_SUFFIX, ".safetensors", ".gguf"):
+        if found := {_first_of_series(name) for name in shown if name.lower().endswith(suffix)}:
+            return sorted(found)
+    return []
 
 
 def read_index(path: Path) -> Index:

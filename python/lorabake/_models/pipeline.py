@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from lorabake._base.errors import LorabakeError
-from lorabake._base.files import check_inside
+from lorabake._base.files import check_inside, real_path
 from lorabake._base.json_files import read_json
 from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE
 
@@ -28,6 +28,13 @@ def pipeline_folders(folder: Path) -> dict[str, Path]:
     if not (folder / roles[DENOISER_ROLE]).is_dir():
         raise LorabakeError("not_found", f"The pipeline {folder} has no folder {roles[DENOISER_ROLE]}.")
     return {role: folder / name for role, name in roles.items() if (folder / name).is_dir()}
+
+
+def lies_in_component(folder: Path, path: Path) -> bool:
+    """Whether a real path is, or lies in, the folder of one of the pipeline's components, present or not."""
+    home = real_path(folder)
+    parts = path.relative_to(home).parts if path.is_relative_to(home) else ()
+    return bool(parts) and parts[0] in read_json(folder / PIPELINE_INDEX)
 
 
 def other_files(folder: Path, merged: Collection[Path]) -> Iterator[str]:

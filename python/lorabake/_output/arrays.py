@@ -1,8 +1,6 @@
 """Carrying a plan out in a caller's arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
 from lorabake import _core
 from lorabake._base.reports import Report
@@ -11,8 +9,6 @@ from lorabake._merge.plan import Measured, Plan
 from lorabake._merge.report import Summary, build_report
 from lorabake._models.resident import Resident
 from lorabake._models.view import TensorKey
-
-_Result = TypeVar("_Result")
 
 
 class ArrayOutput:
@@ -59,22 +55,3 @@ def copy_into(resident: Resident, contents: Mapping[TensorKey, _core.Tensor], th
         by_role.setdefault(role, []).append(tensor)
     tasks = [_core.Task(*key, sink=resident.arrays[key].sink()) for key in contents]
     _core.LoraModel(by_role, None).run(tasks, threads=threads)
-
-
-def uninterrupted(work: Callable[[], _Result]) -> _Result:
-    """Runs `work` to its end, and only then raises an interruption that came meanwhile.
-
-    Python raises Ctrl-C on the main thread only, so `work` runs on another.
-    """
-    interruptions: list[BaseException] = []
-    with ThreadPoolExecutor(1, "lorabake") as pool:
-        future = pool.submit(work)
-        while not future.done():
-            try:
-                wait([future])
-            except BaseException as interruption:
-                interruptions.append(interruption)
-    result = future.result()
-    if interruptions:
-        raise interruptions[0]
-    return result

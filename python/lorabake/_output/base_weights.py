@@ -1,25 +1,46 @@
 """The base of each tensor that a switch has touched: a copy of it, or its place in the model's file."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
-from lorabake._base.stamps import stamp
 from lorabake._models.files import OpenedModel
 from lorabake._models.resident import Resident
 from lorabake._models.view import TensorKey
-from lorabake._output.arrays import copy_into, uninterrupted
+from lorabake._output.arrays import copy_into
 
 _WITHOUT_BASE = "Leave out `base`, and the Switcher keeps a copy instead"
 _SHARED_MAPPINGS = ("r+", "w+")  # numpy.memmap's modes in which a write reaches the file
 
 
+@dataclass
+class _BaseFile:
+    path: Path
+    source: _core.Source
+    kept: dict[TensorKey, tuple[int, int, int]] = field(default_factory=dict)  # offset, size and checksum
+
+    def reopened(self) -> _core.Source | None:
+        """What the path leads to now, if that still has the kept tensors' bytes."""
+        try:
+            source = _core.Source.file(str(self.path))
+            sums = (source.checksum(offset, size) == checksum for offset, size, checksum in self.kept.values())
+            return source if source.size == self.source.size and all(sums) else None
+        except LorabakeError:
+            return None
+
+
 class BaseWeights:
-    """Keeps and restores them. A tensor of several names goes by the first of those in order."""
+    """Keeps and restores them. A tensor of several names goes by the first of those in order.
+
+    Any method may be cut short: a tensor counts as changed from before its first write until it is restored.
+    """
 
     def __init__(self, resident: Resident, stored: Mapping[str, OpenedModel], threads: int) -> None:
         self._resident, self._stored, self._threads = resident, stored, threads
-        self._stamps = {part.path.absolute(): stamp(part.path) for model in stored.values() for part in model.shards}
+        shards = (shard for model in stored.values() for shard in model.shards)
+        self._files = {shard.source: _BaseFile(shard.path.absolute(), shard.source) for shard in shards}
         self._kept: set[TensorKey] = set()
         self._changed: set[TensorKey] = set()
         if strangers := stored.keys() - resident.given.keys():
@@ -31,12 +52,18 @@ class BaseWeights:
         return bool(self._changed)
 
     def check_files(self) -> None:
-        """A file that was deleted or replaced is still open, and still right. One that was overwritten is not."""
-        for path, then in self._stamps.items():
-            now = stamp(path)
-            if now and then and now.identity == then.identity and now.version != then.version:
-                message = f"{path} has been changed, so the base can no longer be read from it. Load the model again."
-                raise LorabakeError("invalid_file", message)
+        """A file that was deleted or replaced is still open, and still right. One whose time has changed is right if
+        its checksums are, as after `touch`."""
+        for file in self._files.values():
+            try:
+                file.source.check_unchanged()
+            except LorabakeError:
+                if not (source := file.reopened()):
+                    problem = f"{file.path} has been changed, so the base can no longer be read from it"
+                    raise LorabakeError("invalid_file", f"{problem}. Load the model again.") from None
+                for key, (offset, _, _) in file.kept.items():
+                    self._resident.rebase(key, source, offset)
+                file.source = source
 
     def keep(self, keys: Collection[TensorKey]) -> None:
         """Must precede the first write to each."""
@@ -49,7 +76,7 @@ class BaseWeights:
         wanted = self._first_names(keys)
         if stale := self._changed - wanted:
             bases = {(role, name): self._resident.bases[role][name] for role, name in stale}
-            uninterrupted(lambda: copy_into(self._resident, bases, self._threads))
+            copy_into(self._resident, bases, self._threads)
         self._changed = wanted
 
     def _first_names(self, keys: Collection[TensorKey]) -> set[TensorKey]:
@@ -82,8 +109,11 @@ class BaseWeights:
         names = [alias for _, alias in self._resident.overlaps.aliases(key) if alias in view.tensors]
         if not names:
             raise LorabakeError("wrong_model", f"{view.label} does not hold {name}. {_WITHOUT_BASE}.")
-        stored = view.tensors[names[0]]
+        listed = view.tensors[names[0]]
+        file = self._files[listed.source]
+        stored = _core.Tensor(listed.name, listed.type, listed.shape, file.source, listed.offset)
         if not _core.same_bytes(stored, self._resident.bases[role][name]):
             problem = f"{name} in memory has other bytes than in {view.label}, so it could not be restored from there"
             raise LorabakeError("wrong_model", f"{problem}. {_WITHOUT_BASE}.")
-        return stored.source, stored.offset
+        file.kept[key] = (stored.offset, stored.nbytes, file.source.checksum(stored.offset, stored.nbytes))
+        return file.source, stored.offset

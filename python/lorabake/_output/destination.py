@@ -2,15 +2,18 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
+from lorabake._adapters.files import is_displaced
 from lorabake._base.errors import LorabakeError
-from lorabake._base.files import PathLike, is_path, user_path
+from lorabake._base.files import PathLike, is_path, real_path, user_path
 from lorabake._models.files import Models, OpenedModel, name_of, open_model
+from lorabake._models.folder import would_open_otherwise
 from lorabake._models.hub import locate
+from lorabake._models.pipeline import lies_in_component
 from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 
 Format: TypeAlias = Literal["gguf", "safetensors"]
@@ -63,6 +66,36 @@ def choose_destination(
     if not named_format and (path.is_dir() or os.fspath(output).endswith(("/", os.sep))):
         return _alone(path, role, _natural_place(model, default, needs_gguf))
     return _alone(path.parent, role, _file_place(model, path.name, named_format or _format(model, needs_gguf)))
+
+
+def check_inputs_open_alike(
+    destination: Destination,
+    names: Collection[str],
+    models: Iterable[OpenedModel],
+    adapters: Mapping[tuple[Path, ...], PathLike],
+) -> None:
+    """Refuses an output, of the files `names`, beside which an input's folder would open as something else.
+
+    `adapters` gives each adapter's files, weights first, with the path that it was given by.
+    """
+    root = real_path(destination.root)
+
+    def is_here(folder: Path | None) -> bool:
+        return folder is not None and not destination.is_folder and root.is_dir() and root.samefile(folder)
+
+    changed = [
+        model.pipeline or model.folder
+        for model in models
+        if (is_here(model.folder) and would_open_otherwise(root, names))
+        or (model.pipeline and lies_in_component(model.pipeline, root))
+    ]
+    for (weights, *config), source in adapters.items():
+        is_by_folder = user_path(source) != weights
+        if is_here(weights.parent) and (is_by_folder or config) and is_displaced(weights, names, is_by_folder):
+            changed.append(weights.parent)
+    if changed:
+        problem = f"With {destination.path} in it, the input {changed[0]} would no longer open as what it is now"
+        raise LorabakeError("output_exists", f"{problem}. Choose an output in another folder.")
 
 
 def open_counterparts(models: Mapping[str, OpenedModel], merged: Models) -> dict[str, OpenedModel]:

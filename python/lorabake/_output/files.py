@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,10 +21,10 @@ from lorabake._merge.tensors import ModelPlan, PlannedTensor
 from lorabake._models.files import OpenedModel, Shard
 from lorabake._models.pipeline import other_files
 from lorabake._models.view import TensorKey
-from lorabake._output import provenance
-from lorabake._output.destination import Destination
+from lorabake._output import earlier, provenance
+from lorabake._output.destination import Destination, check_inputs_open_alike
 from lorabake._output.headers import MetadataEdits, OutputHeader, gguf_header, safetensors_header
-from lorabake._output.staging import SafeOutput, created
+from lorabake._output.staging import SafeOutput, created, extend
 
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 # GGUF readers insist that these are numbers.
@@ -48,6 +49,7 @@ class FileOutput:
         self._provenance = provenance.Provenance(plan.bound, plan.options.rounding)
         self._warnings: list[Message] = []
         self._weights: list[WeightsFile] = []
+        self._base_files: dict[str, Path] = {}  # the side files that the bases have, by their names in the output
         self._side_files: dict[str, Path | bytes] = {}  # each one's source or contents, by its name in the output
         for model in plan.models:
             self._warnings += self._provenance.repeats(model.view)
@@ -63,8 +65,10 @@ class FileOutput:
         self._size = sum(file.header.size for file in self._weights) + self._side_size
         stamps.take(self._opened_again())
         names = [*(file.name for file in self._weights), *self._side_files]
-        overwrite = plan.options.overwrite
-        self._output = SafeOutput(destination, names, self._size, self._inputs(), overwrite, provenance.is_output)
+        adapters = {adapter.opened.files: adapter.request.source for adapter in plan.bound.adapters}
+        check_inputs_open_alike(destination, names, models.values(), adapters)
+        origins = partial(earlier.origins, weights={file.name for file in self._weights}, contents=self._contents())
+        self._output = SafeOutput(destination, names, self._size, self._inputs(), plan.options.overwrite, origins)
         if plan.options.dry_run:  # `write` makes the same checks, after it has cleared what killed runs left
             self._output.check()
 
@@ -73,6 +77,7 @@ class FileOutput:
             self._plan.raise_scales()
             measured = self._write_weights(root)
             self._write_side_files(root)
+            earlier.mark_side_files(root / self._weights[0].name, (root / name for name in self._side_files))
             self._stamps.check(self._opened_again())
         return measured
 
@@ -111,6 +116,7 @@ class FileOutput:
             self._warnings.append(
                 f"Left out of the output, as other copies of the weights or no part of the model: {first_of(left)}."
             )
+        self._base_files |= {prefix + name: base.path / name for name in carried}
         sides: dict[str, Path | bytes | dict[str, Any] | None] = {name: base.path / name for name in carried}
         if model.config != model.view.config:
             sides["config.json"] = model.config
@@ -122,6 +128,11 @@ class FileOutput:
                 self._side_files[prefix + name] = f"{json.dumps(side, indent=2)}\n".encode()
             elif side is not None:
                 self._side_files[prefix + name] = side
+
+    def _contents(self) -> dict[str, list[Path | bytes]]:
+        """By name, what a side file of an earlier output may hold and be no loss."""
+        known = (self._side_files, self._base_files)
+        return {name: [each[name] for each in known if name in each] for name in {*self._side_files, *self._base_files}}
 
     def _inputs(self) -> list[Path]:
         """All that the output must not replace."""
@@ -172,7 +183,7 @@ class FileOutput:
 
 def _prepare(file: BinaryIO, weights: WeightsFile, label: str) -> dict[TensorKey, _core.Task]:
     """Sizes the file, writes the tensors that are given outright, and returns the core's tasks for the others."""
-    file.truncate(weights.header.size)
+    extend(file, weights.header.size)
     sink, tasks = _core.Sink.file(file.fileno(), label), {}
     for tensor in weights.tensors:
         offset = weights.header.offsets[tensor.name]

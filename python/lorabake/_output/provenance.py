@@ -6,7 +6,7 @@ that the same inputs give the same bytes anywhere.
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,11 +62,15 @@ class Provenance:
 
     def repeats(self, view: ModelView) -> list[str]:
         """A warning for each adapter that the model already holds."""
+        held: dict[str, list[dict[str, Any]]] = {}
+        for earlier in recorded(view):
+            held.setdefault(str(earlier.get("sha256")), []).append(earlier)
         return [
             f"{view.label} already holds {opened.name}, at strength {earlier['strength']}. This merge adds it again."
             for request, opened in ((each.request, each.opened) for each in self._adapters_for(view))
-            for earlier in recorded(view)
-            if request.strength and earlier.get("strength") and earlier.get("sha256") == self._hash(opened.files[0])
+            if held and request.strength
+            for earlier in held.get(self._hash(opened.files[0]), ())
+            if earlier.get("strength")
         ]
 
     @contextmanager
@@ -74,16 +78,19 @@ class Provenance:
         """Hashes the adapters on a thread during the block, since a large one takes a second."""
         with ThreadPoolExecutor(1) as pool:
             try:
-                hashed = pool.submit(self._hash_all)
+                try:
+                    finish: Callable[[], None] = pool.submit(self._hash_all).result
+                except RuntimeError:  # under a limit on memory or processes, no thread starts
+                    finish = self._hash_all
                 yield
-                hashed.result()
+                finish()
             except BaseException:
                 self._is_cancelled = True
                 raise
 
     def _adapters_for(self, view: ModelView) -> Iterator[BoundAdapter]:
-        for index, adapter in enumerate(self._bound.adapters):
-            roles = {tensor.role for tensor in self._bound.touched.values() if index in tensor.adapters}
+        for adapter, keys in zip(self._bound.adapters, self._bound.touched_by, strict=True):
+            roles = {role for role, _ in keys}
             if view.role in roles or not roles:
                 yield adapter
 

@@ -4,20 +4,23 @@ The checks, the lock and the journal are the core's (csrc/output/), which the C 
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal, TypeAlias
 
 from lorabake import _core
 from lorabake._base.files import os_errors
 from lorabake._output.destination import Destination
 
+# Of a file in an existing output folder: an earlier merge's weights, a side file that may go, or the user's.
+Origin: TypeAlias = Literal["weights", "copy", "user"]
+
 
 class SafeOutput:
     """An output of `size` bytes in the files `names`, which are relative to the destination's root.
 
-    No file of `inputs` is ever replaced. A folder is replaced only if `is_output` knows one of its files for ours.
+    No file of `inputs` is ever replaced. A folder is replaced only if `origins` finds its files to be ours.
     """
 
     def __init__(
@@ -27,10 +30,10 @@ class SafeOutput:
         size: int,
         inputs: Iterable[Path],
         overwrite: bool,
-        is_output: Callable[[Path], bool] = lambda _: False,
+        origins: Callable[[dict[Path, Path]], Sequence[Origin]] = lambda _: (),
     ) -> None:
         path, sources = os.fspath(destination.path), [os.fspath(source) for source in inputs]
-        self._output = _core.Output(path, destination.is_folder, list(names), size, sources, bool(overwrite), is_output)
+        self._output = _core.Output(path, destination.is_folder, list(names), size, sources, bool(overwrite), origins)
 
     def check(self) -> None:
         """For a dry run: raises what `staged` would, and changes nothing.
@@ -55,6 +58,14 @@ def created(path: Path) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         _core.flush_file(file.fileno(), file.seek(0, os.SEEK_END), path.name)
+
+
+def extend(file: BinaryIO, size: int) -> None:
+    """Makes a file at least `size` bytes long. It writes the last byte, since some file systems lack `ftruncate`."""
+    if file.seek(0, os.SEEK_END) < size:
+        file.seek(size - 1)
+        file.write(b"\0")
+        file.flush()
 
 
 @contextmanager

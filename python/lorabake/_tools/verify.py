@@ -13,6 +13,7 @@ from lorabake._base.dtypes import fits_rows, is_decodable, most_noise
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
 from lorabake._base.names import DENOISER_PREFIX
+from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import Progress, ProgressCallback, TensorReport, Verification
 from lorabake._base.text import first_of
 from lorabake._merge.bases import open_bases
@@ -89,7 +90,7 @@ def verify(
     name_map: NameMap = None,
     skip_unmatched: bool = False,
     text: PathLike | None = None,
-    progress: ProgressCallback | None = None,
+    progress: ProgressCallback | bool | None = None,
 ) -> Verification:
     """Measures `merged` against `model` plus `adapter`, which are given as for `apply_lora`.
 
@@ -102,7 +103,7 @@ def verify(
         name_map=name_map,
         skip_unmatched=skip_unmatched,
         text=text,
-        progress=progress,
+        progress=as_callback(progress),
     )
     return verify_files(model, adapter_list(adapter, strength), merged, options)
 

@@ -14,6 +14,7 @@ from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap, bind
 from lorabake._merge.misfit import skipped_warnings
 from lorabake._models.files import Models, OpenedModel
+from lorabake._output.destination import Destination, check_inputs_open_alike
 from lorabake._output.headers import OutputHeader, gguf_header, safetensors_header
 from lorabake._output.staging import write_safely
 from lorabake._tools.convert import llama_cpp, self_contained
@@ -65,6 +66,8 @@ def convert_adapter(
     path = output_path(output, f"{'-'.join(names)}-lora.gguf")
     inputs = [*input_files(models, name_map), *(p for source in contents.sources for p in source.files)]
     size = contents.header.size
+    given = {opened.files: request.source for opened, request in zip(contents.sources, adapters, strict=True)}
+    check_inputs_open_alike(Destination(path, False, {}), [path.name], models, given)
     with write_safely(path, overwrite=overwrite, inputs=inputs, size=size) as file:
         write_tensors(file, contents.header, contents.tensors)
     warnings = [worded(warning, "command") for warning in contents.warnings]

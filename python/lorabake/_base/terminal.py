@@ -1,8 +1,10 @@
 """Text for people: colour, columns and units. Names come from strangers, so all text passes through `printable`."""
 
+import errno
 import io
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple, TextIO
 
 from lorabake._base.text import printable
@@ -11,6 +13,7 @@ Style = Literal["plain", "bold", "dim", "red", "green", "yellow", "cyan"]
 
 _STYLE_CODES: Mapping[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _WIDEST_COLUMN = 160  # one overlong cell must not pad every other row
+_CLOSED = (errno.EPIPE, errno.ECONNRESET, errno.EBADF, errno.EINVAL)  # the last is how Windows tells of a pipe
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
 
 
@@ -36,6 +39,7 @@ class Terminal:
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream = stream or io.StringIO()  # a process may be started without one
         self._encoding = stream.encoding or "utf-8"
+        self.is_closed = False
         self.has_unicode = self._encoding.lower().startswith("utf")
         self.is_interactive = stream.isatty() and os.environ.get("TERM") != "dumb"
         # Windows' old console prints escape codes as they are; Windows Terminal sets WT_SESSION, and shells TERM.
@@ -50,7 +54,7 @@ class Terminal:
             return 100
 
     def line(self, *parts: Text) -> None:
-        self._write("".join(map(self._render, parts)) + "\n")
+        self.write("".join(map(self._render, parts)) + "\n")
 
     def redraw(self, *parts: Text) -> None:
         """Replaces the current line, and blanks it if given nothing. The text is cut so that it never wraps."""
@@ -60,7 +64,7 @@ class Terminal:
             fitting = printable(text)[:room]
             drawn += self._render(Styled(fitting, style))
             room -= len(fitting)
-        self._write(f"\r{drawn}{' ' * room}\r")
+        self.write(f"\r{drawn}{' ' * room}\r")
 
     def table(self, rows: Sequence[Sequence[Text]], align: str = "", indent: int = 2) -> None:
         """Rows of equal length in columns. `align` has ">" at the index of each column that is set to the right."""
@@ -87,9 +91,18 @@ class Terminal:
             return f"\x1b[{_STYLE_CODES[style]}m{printable(text)}\x1b[0m"
         return printable(text)
 
-    def _write(self, text: str) -> None:
-        self._stream.write(text.encode(self._encoding, "backslashreplace").decode(self._encoding))
-        self._stream.flush()
+    def write(self, text: str) -> None:
+        """Writes text that is safe as it is. Once the reader has gone, text is dropped: the work does not need it."""
+        try:
+            self._stream.write(text.encode(self._encoding, "backslashreplace").decode(self._encoding))
+            self._stream.flush()
+        except OSError as error:
+            if error.errno not in _CLOSED:
+                raise
+            self.is_closed = True
+            # Python's last flush would fail too, and change the exit status.
+            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123 (spares an import)
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 def size(count: float) -> str:
