@@ -7,7 +7,7 @@ import pytest
 
 from lorabake import apply_lora
 from support.adapter_cases import Base, decoder
-from support.files import normal, read_tensors, write_gguf, write_safetensors
+from support.files import lora_pair, normal, read_tensors, write_gguf, write_safetensors
 
 Q, K = (f"model.layers.0.self_attn.{name}" for name in ("q_proj", "k_proj"))
 EMBEDDING = "model.embed_tokens"
@@ -102,6 +102,10 @@ def test_an_early_config_merges_once_its_scale_is_the_whole_factor(tmp_path, mlx
 def test_a_magnitude_needs_dora(tmp_path, mlx):
     adapter = mlx(pair(K, 16, 8)[0] | {f"{K}.m": normal(3, 8)})
     decoder(tmp_path).refuses(adapter, "invalid_config", "is not for DoRA")
+
+
+def test_pefts_keys_do_not_escape_the_scale(tmp_path, mlx):
+    decoder(tmp_path).refuses(mlx(lora_pair(K, 8, 16)[0]), "invalid_config", "is MLX's, which has no tensor like")
 
 
 def test_a_scale_of_zero_is_named(tmp_path, mlx):

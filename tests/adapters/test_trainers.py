@@ -10,7 +10,7 @@ from lorabake._adapters import open_adapter
 from lorabake._adapters.trainers import TRAINERS
 from support import manual
 from support.adapter_cases import Base, decoder
-from support.command import succeed
+from support.command import run, succeed
 from support.files import lora_pair, normal, read_tensors, write_gguf, write_peft
 from support.language_models import assert_changes, assert_refused, gguf_model, merge, rope
 from support.torch_files import write_torch
@@ -100,6 +100,26 @@ def test_converted_pissa_gives_the_trained_model(tmp_path, peft):
     joined = dict(zip(PAIR, (np.vstack([down, start_down]), np.hstack([up, -start_up])), strict=True))
     adapter = peft(joined, "pissa_converted", r=8, lora_alpha=12)
     decoder(tmp_path).check(adapter, {f"{K}.weight": 1.5 * (PRODUCT - start_product)})
+
+
+def test_pissa_merges_into_the_base_that_it_rewrote(tmp_path, peft):
+    base, adapter = decoder(tmp_path), peft(init_lora_weights="pissa")
+    base.refuses(adapter, "unsupported", "is that changed base, set init_lora_weights to true")
+    base.check(edit_config(adapter, init_lora_weights=True), {f"{K}.weight": 1.5 * PRODUCT})
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        {"experts.down_proj.lora_A.weight": normal(1, 3, 4, 6), "experts.down_proj.lora_B.weight": normal(2, 3, 8, 4)},
+        PAIR | {f"{K}.lora_magnitude_vector": normal(3, 8)},
+    ],
+    ids=["Megatron-Bridge", "torchtune"],
+)
+def test_an_order_that_depends_on_the_model_is_not_converted_without_it(tmp_path, peft, tensors):
+    outcome = run("convert", "--lora", peft(tensors, target_modules=["k_proj"]), "-o", tmp_path / "one.safetensors")
+    assert outcome.status
+    assert "depends on the model" in " ".join(outcome.err.split())
 
 
 def test_verl_exports_an_alpha_of_zero(tmp_path, peft):
@@ -231,6 +251,15 @@ class TestTorchtune:
         change = base.merge(adapter)[f"{Q}.weight"] - base.weights[f"{Q}.weight"]
         np.testing.assert_allclose(rope(change, 2) if model_type == "llama" else change, 1.5 * product, atol=1e-8)
         assert (base.report.adapters[0].trainer, base.report.warnings) == ("torchtune", [])
+
+    @pytest.mark.parametrize("field", [{"trainer": "torchtune"}, {"task_type": "CAUSAL_LM"}])
+    def test_its_config_alone_leaves_two_readings_of_qwen(self, tmp_path, peft, field):
+        base, (tensors, product) = decoder(tmp_path, model_type="qwen2", num_attention_heads=2), lora_pair(Q, 16, 16)
+        adapter = self.export(peft, *tensors.values()) if "trainer" in field else peft(tensors)
+        config = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj"], "peft_type": "LORA"}
+        (adapter / "adapter_config.json").write_text(json.dumps(config))
+        base.refuses(adapter, "unsupported", json.dumps(field).strip("{}"))
+        base.check(edit_config(adapter, **field), {f"{Q}.weight": 1.5 * product})
 
     def test_dora(self, tmp_path, peft):
         weight, magnitude, (tensors, product) = normal(5, 16, 16), 1 + 10 * normal(6, 16), lora_pair(Q, 16, 16)

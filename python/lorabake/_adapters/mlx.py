@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lorabake._adapters.fields import Fields
-from lorabake._adapters.mlx_weights import check_not_folded, restore_whole_weights
+from lorabake._adapters.mlx_weights import check_not_folded, names_folded_model, restore_whole_weights
 from lorabake._adapters.modules import Key, Module, scales_of, tensors_of, transposed
 from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.targets import ModelTargets, lies_in
@@ -32,6 +32,8 @@ class MlxAdapter(OpenedAdapter):
         kind = (fields.text("fine_tune_type") or "lora").strip().lower()
         if kind not in ("lora", "dora", "full"):
             raise fields.invalid("fine_tune_type", '"lora", "dora" or "full"')
+        if foreign := next((key for key in self.weights.keys if key.suffix and not key.states_scale), None):
+            raise fields.disagreement(f"is MLX's, which has no tensor like {foreign.module}.{foreign.suffix}")
         modules = self._modules(model)
         is_dora = kind == "dora" or bool(fields.values.get("use_dora"))  # early releases had that switch
         check_not_folded(model, str(self.path))
@@ -60,6 +62,8 @@ class MlxAdapter(OpenedAdapter):
         return ResolvedAdapter(data, tuple(warnings), keeps_tied)
 
     def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
+        if names_folded_model(self.declared_base):
+            return f"MLX multiplies the weights of {self.declared_base} by constants"
         # In a tied model, a change to the embedding reaches the head too.
         if table := next((t.name for t in self.tensors if "emb" in t.name or "wte" in t.name), None):
             return f"it changes {table}"

@@ -31,6 +31,10 @@ def check_not_folded(model: ModelTargets, label: str) -> None:
         )
 
 
+def names_folded_model(declared_base: str | None) -> bool:
+    return any(kind in (declared_base or "").lower().replace("-", "_") for kind in _FOLDED)
+
+
 def restore_whole_weights(modules: Sequence[Module], model: ModelTargets, label: str) -> None:
     """Takes the 1 out of such norms, and moves a convolution's input channels from its last axis to its second."""
     if not model.layout or _is_converted(model):

@@ -123,7 +123,7 @@ def _convention(
         # A config may have the fields of both MLX and PEFT. Then the keys decide.
         has_mlx_fields = bool(config.keys() & {"lora_parameters", "fine_tune_type"})
         is_mlx = has_mlx_fields and ("peft_type" not in config or _has_lower_case_pairs(weights))
-        return MlxAdapter if is_mlx or any(trainer.factor_names for trainer in trainers) else PeftAdapter
+        return MlxAdapter if is_mlx or any(trainer.convention == "MLX" for trainer in trainers) else PeftAdapter
     if weights.gguf_header and (weights.metadata.get("general.type") == "adapter" or _has_lower_case_pairs(weights)):
         return LlamaCppAdapter
     check_adapter_keys(str(weights.path), weights.tensors)

@@ -255,7 +255,7 @@ def _open_stamped(source: PathLike) -> _CachedAdapter:
 
 
 def _stamps(source: PathLike, opened: OpenedAdapter) -> list[Stamp | None]:
-    return [stamp(path) for path in (source, *opened.files)]
+    return [stamp(path) for path in (source, opened.path, *opened.files)]  # a folder's shows a new side file
 
 
 def _get_or_make(cache: dict[_Key, _Value], key: _Key, make: Callable[[], _Value], capacity: int) -> _Value:

@@ -11,7 +11,7 @@ from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.peft.announced import check_announced
 from lorabake._adapters.peft.config import MODEL_DEPENDENT_FIELDS, PeftConfig
 from lorabake._adapters.peft.experts import check_stacked_factors, resolve_parameters
-from lorabake._adapters.peft.rope import has_rope_rows, restore_rope_rows
+from lorabake._adapters.peft.rope import check_order_is_known, possible_exporter, restore_rope_rows
 from lorabake._adapters.peft.weights import (
     PeftModule,
     lost_tie_warnings,
@@ -64,8 +64,11 @@ class PeftAdapter(OpenedAdapter):
             if module.algorithm:
                 module.scale = _layer_scale(module, config)
         check_announced(self._own_modules, config, self.trainers, model)
-        for trainer in (trainer for trainer in self.trainers if trainer.rope_export):
-            restore_rope_rows(modules, trainer, model, str(self.path))
+        if exporter := possible_exporter(modules, self.config, self.trainers):
+            if exporter in self.trainers:
+                restore_rope_rows(modules, exporter, model, str(self.path))
+            else:
+                check_order_is_known(exporter, model, str(self.config_path))
         resolve_algorithms(modules, config, model)
         warnings = _default_alpha_warnings(config)
         keeps_tied, new_tensors = False, []
@@ -85,7 +88,9 @@ class PeftAdapter(OpenedAdapter):
     def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
         if field := next((name for name in MODEL_DEPENDENT_FIELDS if self.config.get(name)), None):
             return f"its config sets {field}"
-        if any(trainer.rope_export for trainer in self.trainers) and has_rope_rows(self._modules):
+        if stack := next((module for module in self._modules if module.stack_pair()), None):
+            return f"the factors of {stack.path} have an axis of experts"
+        if possible_exporter(self._modules, self.config, self.trainers):
             return "the order of its rows in q_proj and k_proj depends on the model"
         matrices = (tensor.name for tensor in resolved.data.tensors if len(tensor.shape) > 1)
         saved = next((name for name in matrices if Key.parse(name).suffix in ("", "set_weight")), None)

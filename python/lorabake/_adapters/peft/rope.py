@@ -3,12 +3,12 @@
 Within a head of D rows, transformers has the two halves apart: its row j·D/2 + i is the interleaved row 2i + j.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lorabake._adapters.modules import copied, strides_of
 from lorabake._adapters.peft.weights import PeftModule
 from lorabake._adapters.targets import ModelTargets
-from lorabake._adapters.trainers import Trainer
+from lorabake._adapters.trainers import TRAINERS, Trainer
 from lorabake._base.errors import LorabakeError
 from lorabake._core import Tensor
 from lorabake._families.language.orders import SizeError, Sizes, divide
@@ -16,8 +16,30 @@ from lorabake._families.language.orders import SizeError, Sizes, divide
 _HEAD_COUNTS = {"q_proj": "attention.head_count", "k_proj": "attention.head_count_kv"}
 
 
-def has_rope_rows(modules: Sequence[PeftModule]) -> bool:
-    return any(module.leaf in _HEAD_COUNTS for module in modules)
+def possible_exporter(
+    modules: Sequence[PeftModule], config: Mapping[str, object], trainers: Sequence[Trainer]
+) -> Trainer | None:
+    """The trainer with such an export that wrote this adapter's queries or keys, or may have."""
+    if not any(module.leaf in _HEAD_COUNTS for module in modules):
+        return None
+    for row in TRAINERS:
+        if export := row.rope_export:
+            begins_alike = tuple(config)[: len(export.first_fields)] == export.first_fields
+            if row in trainers or (begins_alike and "task_type" not in config):
+                return row
+    return None
+
+
+def check_order_is_known(suspect: Trainer, model: ModelTargets, label: str) -> None:
+    """Refuses an adapter that may or may not be this trainer's, where that makes a difference."""
+    assert suspect.rope_export
+    if model.architecture in suspect.rope_export.trained_in_halves:
+        raise LorabakeError(
+            "unsupported",
+            f"{label} looks like {suspect.name}'s, whose export puts this model's rows of q_proj and k_proj in another "
+            f'order. If {suspect.name} wrote it, add "trainer": "{suspect.name}" to it. If not, add "task_type": '
+            '"CAUSAL_LM".',
+        )
 
 
 def restore_rope_rows(modules: Sequence[PeftModule], trainer: Trainer, model: ModelTargets, label: str) -> None:

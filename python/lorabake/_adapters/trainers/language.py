@@ -123,14 +123,17 @@ LANGUAGE_TRAINERS = (
         "0.6.1",
         "PEFT",
         (
+            Sign(config={"trainer": "torchtune"}),
             Sign(file="adapter_model.pt", config={"target_modules": ANY}, lacks=("task_type", *_PEFT_ALONE)),
             Sign(key=_MAGNITUDE, config={"target_modules": ANY}, lacks=("use_dora", "task_type", *_PEFT_ALONE)),
         ),
-        recognised_by="Its short config, with `adapter_model.pt` or with DoRA's magnitudes",
+        recognised_by="Its short config, with `adapter_model.pt`, DoRA's magnitudes or an added `trainer`; refused on "
+        "Qwen without those",
         scale=_AS_PEFT,
         order="In `q_proj` and `k_proj`, DoRA's magnitudes and Qwen's `lora_B` are put back in order",
+        harmless_fields=("trainer",),
         unannounced=(_MAGNITUDE,),
-        rope_export=RopeExport(trained_in_halves=("qwen2", "qwen3", "qwen3moe")),
+        rope_export=RopeExport(("qwen2", "qwen3", "qwen3moe"), ("r", "lora_alpha", "target_modules", "peft_type")),
     ),
     Trainer(
         "verl",

@@ -50,6 +50,7 @@ class RopeExport:
     """Of a trainer that exports the rows of queries and keys as if it always trained them interleaved."""
 
     trained_in_halves: tuple[str, ...]  # the architectures that it trains in transformers' order
+    first_fields: tuple[str, ...]  # how its config begins: too little to name it, and enough for doubt
 
 
 @dataclass(frozen=True)
