@@ -40,12 +40,12 @@ Choice choose(const std::string& word, const std::map<std::string, Choice>& choi
 NamedTask make_task(std::string role, std::string name, std::shared_ptr<Sink> sink, int64_t offset,
                     const std::optional<std::string>& type, const std::optional<py::buffer>& importance,
                     std::optional<ValueScale> scale_in, std::optional<ValueScale> scale_out,
-                    std::optional<Tensor> compare) {
+                    std::optional<Tensor> compare, std::vector<std::optional<Tensor>> hessians) {
   return {std::move(role),
           std::move(name),
           {0, std::move(sink), offset, type ? &type_named(*type) : nullptr,
            importance ? floats_from(*importance) : std::vector<float>(), std::move(scale_in), std::move(scale_out),
-           std::move(compare)}};
+           std::move(compare), std::move(hessians)}};
 }
 
 std::vector<Touched> touched(const LoraModel& model) {
@@ -113,7 +113,7 @@ void bind_tasks(py::module_& module) {
   py::class_<NamedTask>(module, "Task")
       .def(py::init(&make_task), "role"_a, "name"_a, py::kw_only(), "sink"_a = py::none(), "offset"_a = 0,
            "type"_a = py::none(), "importance"_a = py::none(), "scale_in"_a = py::none(), "scale_out"_a = py::none(),
-           "compare"_a = py::none());
+           "compare"_a = py::none(), "hessians"_a = py::tuple());
 }
 
 void bind_results(py::module_& module) {

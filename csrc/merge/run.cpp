@@ -5,6 +5,7 @@
 
 #include "device/device.h"
 #include "merge/encoder.h"
+#include "merge/feedback_job.h"
 #include "merge/fused_job.h"
 #include "merge/job.h"
 #include "merge/scheduler.h"
@@ -82,6 +83,10 @@ std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, UsedJo
   if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
     return peaks_job(task, context);
   if (is_plain_copy(task, stored)) return copy_job(task, context);
+  if (std::unique_ptr<Job> job = feedback_job(task, context)) {
+    used.has_tiled = true;
+    return job;
+  }
   std::unique_ptr<Job> fused = context.options.backend.allows_fused_kernel ? cuda::fused_job(task, context) : nullptr;
   (fused ? used.has_fused : used.has_tiled) = true;
   return fused ? std::move(fused) : merge_job(task, context);

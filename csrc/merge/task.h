@@ -23,6 +23,8 @@ struct Task {
   std::optional<ValueScale> scale_in;
   std::optional<ValueScale> scale_out;
   std::optional<Tensor> compare;  // a finished tensor to measure, instead of making one
+  // For error feedback: one table (merge/hessian.h) for each expert, or nothing for one whose inputs are unknown.
+  std::vector<std::optional<Tensor>> hessians;
 };
 
 enum class Mode : uint8_t {

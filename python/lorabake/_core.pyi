@@ -270,6 +270,7 @@ class Task:
         scale_in: ValueScale | None = None,
         scale_out: ValueScale | None = None,
         compare: Tensor | None = None,  # measure this finished tensor (under `scale_out`) instead of making one
+        hessians: Sequence[Tensor | None] = (),  # for error feedback: each expert's table, as in csrc/merge/hessian.h
     ) -> None: ...
 
 @final

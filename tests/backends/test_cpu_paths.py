@@ -38,4 +38,5 @@ def test_the_graph_passes_the_tests_of_the_tuned_path():
 @pytest.mark.parametrize("name", _core.kernel_sets()[1:])
 def test_the_other_instruction_sets(name):
     against_the_graph = f"{__file__}::{test_the_tuned_path_rounds_as_the_graph_does.__name__}"
-    rerun([CORE_TESTS / "test_kernels.py", CORE_TESTS / "test_rounding.py", against_the_graph], LORABAKE_KERNELS=name)
+    files = [CORE_TESTS / f"test_{each}.py" for each in ("kernels", "rounding", "feedback")]
+    rerun([*files, against_the_graph], LORABAKE_KERNELS=name)

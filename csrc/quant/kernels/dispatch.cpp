@@ -2,25 +2,30 @@
 #include <vector>
 
 #include "base/hooks.h"
+#include "quant/kernels/feedback.h"
 #include "quant/kernels/kernels.h"
 
 namespace lorabake {
 
 namespace baseline {
 extern const Kernels kKernels;
-}
+extern const FeedbackKernels kFeedbackKernels;
+}  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const FeedbackKernels kFeedbackKernels;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const FeedbackKernels kFeedbackKernels;
+}  // namespace avx512
 
 namespace {
 
 struct KernelSet {
   const char* name;
   const Kernels* kernels;
+  const FeedbackKernels* feedback;
 };
 
 std::vector<KernelSet> find_sets() {
@@ -30,13 +35,13 @@ std::vector<KernelSet> find_sets() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  if (has_avx2 && has_avx512) sets.push_back({"avx512", &avx512::kKernels});
-  if (has_avx2) sets.push_back({"avx2", &avx2::kKernels});
+  if (has_avx2 && has_avx512) sets.push_back({"avx512", &avx512::kKernels, &avx512::kFeedbackKernels});
+  if (has_avx2) sets.push_back({"avx2", &avx2::kKernels, &avx2::kFeedbackKernels});
 #endif
 #ifdef __ARM_NEON
-  sets.push_back({"neon", &baseline::kKernels});
+  sets.push_back({"neon", &baseline::kKernels, &baseline::kFeedbackKernels});
 #else
-  sets.push_back({"portable", &baseline::kKernels});
+  sets.push_back({"portable", &baseline::kKernels, &baseline::kFeedbackKernels});
 #endif
   return sets;
 }
@@ -50,6 +55,11 @@ const std::vector<KernelSet>& runnable_sets() {
 
 const Kernels& kernels() {
   static const Kernels& chosen = *runnable_sets()[hooks::kernel_set()].kernels;
+  return chosen;
+}
+
+const FeedbackKernels& feedback_kernels() {
+  static const FeedbackKernels& chosen = *runnable_sets()[hooks::kernel_set()].feedback;
   return chosen;
 }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 # "checking" computes without writing (peaks of scaled tensors, a trial of a coarse type), and may not occur.
-Stage: TypeAlias = Literal["checking", "merging", "copying", "verifying", "preparing", "measuring"]
+Stage: TypeAlias = Literal["checking", "merging", "copying", "verifying", "preparing", "calibrating", "measuring"]
 Verdict: TypeAlias = Literal["present", "lost", "doubled", "inconclusive"]
 
 

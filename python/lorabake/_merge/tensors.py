@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -37,6 +37,7 @@ class PlannedTensor:
     is_new: bool = False  # the base does not store it
     content: bytes | None = None  # given outright, so that the core has no task for it
     importance: bytes | None = None
+    hessians: Sequence[_core.Tensor | None] = ()  # one for each expert, from calibration
     scale_in: _core.ValueScale | None = None
     scale_out: _core.ValueScale | None = None
 
@@ -62,6 +63,7 @@ class PlannedTensor:
             importance=self.importance,
             scale_in=self.scale_in,
             scale_out=self.scale_out,
+            hessians=self.hessians,
         )
 
 
