@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lorabake import LorabakeError, verify
+from lorabake import LorabakeError, apply_lora, verify
 from lorabake._calibrate import texts
 from lorabake._calibrate.texts import read_corpus
 from support.command import SAMPLE, SAMPLE_MODEL, run
@@ -82,9 +82,14 @@ def test_a_file_that_cannot_be_used(tmp_path, monkeypatch, name, content, words)
         read_corpus(tmp_path / name)
 
 
-def test_without_the_extra_the_message_says_how_to_install_it(monkeypatch):
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [("verify", ("--merged", SAMPLE_MODEL, "--text", __file__)), ("merge", ("--dry-run", "--calibrate", "auto"))],
+)
+def test_without_the_extra_the_message_says_how_to_install_it(monkeypatch, command, flags):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    outcome = run("verify", *SAMPLE, "--merged", SAMPLE_MODEL, "--text", __file__)
+    monkeypatch.setitem(sys.modules, "threadpoolctl", None)
+    outcome = run(command, *SAMPLE, *flags)
     assert outcome.status == 1
     assert "pip install 'lorabake[calibrate]'" in outcome.err
 
@@ -93,3 +98,19 @@ def test_only_a_model_of_llama_cpp_can_be_run(tmp_path):
     model, adapter = hf_folder(tmp_path / "base"), up_adapter(tmp_path / "style")[0]
     with pytest.raises(LorabakeError, match="not a language model in its GGUF format"):
         verify(model, adapter, model, text=__file__)
+    with pytest.raises(LorabakeError, match="not a language model in its GGUF format"):
+        apply_lora(model, adapter, tmp_path / "merged", calibrate="auto")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--calibrate-tokens", 512), "use --calibrate auto"),
+        (("--calibrate", "auto", "--calibrate-tokens", 255), "from 256 to"),
+        (("--calibrate", "auto", "--rounding", "nearest"), "Use --rounding auto"),
+    ],
+)
+def test_options_that_calibration_cannot_follow(flags, words):
+    outcome = run(*SAMPLE, "--dry-run", *flags)
+    assert outcome.status == 2
+    assert words in outcome.err

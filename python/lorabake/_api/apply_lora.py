@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
@@ -31,6 +32,8 @@ def apply_lora(
     merged_type: str | None = None,
     tensor_type_rules: str | Sequence[tuple[str, str]] | None = None,
     imatrix: PathLike | None = None,
+    calibrate: PathLike | None = None,
+    calibrate_tokens: int | None = None,
     rounding: Rounding = "auto",
     backend: str = "auto",
     threads: int | None = None,
@@ -52,6 +55,9 @@ def apply_lora(
         merged_type: Widens the tensors that an adapter changes.
         tensor_type_rules: "REGEX=TYPE,...", or such pairs. The first match overrides the two above.
         imatrix: An importance matrix of llama.cpp's, which keeps rounding noise out of the columns that matter.
+        calibrate: A text file, or "auto" for the adapted model's own text. llama.cpp runs the model on it, so that
+            rounding errors can cancel in each layer's output. It needs the `calibrate` extra.
+        calibrate_tokens: How much text to run. By default, 8,192 tokens.
         rounding: "auto" keeps the adapter best; "nearest" is the classic route; "stochastic" is always unbiased.
         backend: "auto", "cpu", or one that `lorabake --list-backends` shows, such as "cuda" or "cuda1".
         threads: By default, all cores. The output does not depend on it.
@@ -71,6 +77,8 @@ def apply_lora(
         merged_type=merged_type,
         tensor_type_rules=tensor_type_rules,
         imatrix=imatrix,
+        calibrate=calibrate,
+        calibrate_tokens=calibrate_tokens,
         rounding=rounding,
         backend=backend,
         threads=threads,
@@ -100,7 +108,13 @@ def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | N
         places = destination.places.items()
         results = [ModelPlan.of_files(models[role], place.format, place.folder is not None) for role, place in places]
         plan = Plan(results, bound, options, read_imatrix(options.imatrix))
-        files = FileOutput(plan, models, destination, stamps)
+        calibration = None
+        if options.calibrate is not None:
+            from lorabake._calibrate.calibration import Calibration  # which imports NumPy
+
+            calibration = Calibration(plan, models, destination)
+        files = FileOutput(plan, models, destination, stamps, calibration.record if calibration else None)
     with os_errors(f"write {destination.path}"):
-        measured = None if options.dry_run else files.write()
-    return files.report(measured, started)
+        measured = None if options.dry_run else files.write(calibration.around_writing if calibration else nullcontext)
+    report = files.report(measured, started)
+    return calibration.completed(report) if calibration else report

@@ -37,6 +37,8 @@ WORDINGS = {
     "type_rules": Wording("mix types with --tensor-type-rules", "mix types with tensor_type_rules=", ""),
     "auto_rounding": Wording("use --rounding auto", 'use rounding="auto"'),
     "imatrix": Wording("give an importance matrix with --imatrix", "give an importance matrix with imatrix="),
+    "calibrate_auto": Wording("use --calibrate auto", 'use calibrate="auto"', ""),
+    "calibrate": Wording("give the text with --calibrate", "give the text with calibrate=", ""),
     # Inputs
     "swap_inputs": Wording(
         "if model and adapter were swapped, give the model with -m and the adapter with --lora",

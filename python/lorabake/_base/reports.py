@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 # "checking" computes without writing (peaks of scaled tensors, a trial of a coarse type), and may not occur.
-Stage: TypeAlias = Literal["checking", "merging", "copying", "verifying", "preparing", "calibrating", "measuring"]
+Stage: TypeAlias = Literal[
+    "checking", "merging", "copying", "verifying", "preparing", "running", "calibrating", "measuring"
+]
 Verdict: TypeAlias = Literal["present", "lost", "doubled", "inconclusive"]
 
 
@@ -92,6 +94,7 @@ class Report:
     unmatched: list[UnmatchedKey]
     warnings: list[str]
     seconds: float
+    effect: Effect | None = None  # of a calibrated merge, on text that it was not calibrated on
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""

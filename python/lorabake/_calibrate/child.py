@@ -21,12 +21,13 @@ _Result = TypeVar("_Result")
 # The child takes the parent's import path before it imports anything from the current folder.
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _LOG_BYTES = 2**16
+_EXTRA = ("llama_cpp", "jinja2", "threadpoolctl")
 
 
 def require_llama_cpp() -> None:
-    if find_spec("llama_cpp") is None:
-        problem = "Running the model needs llama-cpp-python"
-        raise LorabakeError("unsupported", f"{problem}. Install it with: pip install 'lorabake[calibrate]'")
+    if not all(map(find_spec, _EXTRA)):
+        problem = "Running the model needs llama-cpp-python and its companions"
+        raise LorabakeError("unsupported", f"{problem}. Install them with: pip install 'lorabake[calibrate]'")
 
 
 def call(job: Callable[[Advance], _Result], label: str, advance: Advance = lambda _: None) -> _Result:

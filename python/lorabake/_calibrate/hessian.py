@@ -15,12 +15,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 
 from lorabake import _core
 from lorabake._base.dtypes import is_quantized
 from lorabake._base.errors import LorabakeError
-from lorabake._base.names import TOKEN_TABLES
+from lorabake._base.names import GGUF_EMBEDDING
 from lorabake._calibrate.activations import Floats
 from lorabake._merge.plan import Plan
 from lorabake._merge.tensors import PlannedTensor
@@ -53,7 +52,7 @@ class Moments(NamedTuple):
 
 def wants_hessian(tensor: PlannedTensor) -> bool:
     """Whether the tensor is quantized anew. A token table is left out, since it is looked up rather than multiplied."""
-    return (tensor.is_touched or tensor.is_retyped) and is_quantized(tensor.type) and tensor.name not in TOKEN_TABLES
+    return (tensor.is_touched or tensor.is_retyped) and is_quantized(tensor.type) and tensor.name != GGUF_EMBEDDING
 
 
 def attach_hessians(plan: Plan, inputs: Mapping[str, Sequence[Inputs]], folder: Path) -> None:
@@ -63,6 +62,8 @@ def attach_hessians(plan: Plan, inputs: Mapping[str, Sequence[Inputs]], folder: 
         inputs: By tensor name, one for each expert. Weights that share an input have the same object.
         folder: Takes the file of tables, and must outlive the run.
     """
+    from threadpoolctl import threadpool_limits  # of the extra, whose lack has its own message
+
     tensors = [t for t in plan.tensors() if wants_hessian(t) and _suits(t, inputs.get(t.name, ()))]
     distinct = {id(rows): (rows, tensor.name) for tensor in tensors for rows in inputs[tensor.name]}
     path, progress = folder / "hessians.f32", plan.options.progress_of("calibrating")

@@ -1,7 +1,6 @@
 """A model in llama.cpp, through the low-level API of llama-cpp-python. Only a child process may make one."""
 
 import ctypes
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,8 @@ from lorabake._calibrate.activations import Floats
 Observer: TypeAlias = Callable[[int, bool], bool]
 
 BATCH_TOKENS = 256  # each has a row of logits, of up to a megabyte
+
+_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 
 
 class ModelFile(NamedTuple):
@@ -36,10 +37,10 @@ class Model:
     def __init__(self, file: ModelFile, *, vocabulary_only: bool = False) -> None:
         import llama_cpp
 
-        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
-
         api: Any = llama_cpp
         self._api, self.file = api, file
+        self._log = api.llama_log_callback(_log_errors)
+        api.llama_log_set(self._log, None)
         api.llama_backend_init()
         settings = api.llama_model_default_params()
         settings.vocab_only = vocabulary_only
@@ -142,6 +143,11 @@ class Context:
         steps = [Step(token, position) for position, token in enumerate(tokens)]
         for start in range(0, len(steps), BATCH_TOKENS):
             yield start, self.decode(steps[start : start + BATCH_TOKENS])
+
+
+def _log_errors(level: int, text: bytes, _: object) -> None:
+    if level == _ERROR_LEVEL:
+        os.write(2, text)
 
 
 def _cores() -> int:

@@ -89,7 +89,7 @@ def exact_type(view: ModelView) -> str | None:
 
 def without_adapters(bound: Bound, view: ModelView) -> Bound:
     core = _core.LoraModel({view.role: list(view.tensors.values())}, None)
-    return replace(bound, model=core, tensors={view.role: view.tensors}, adapters=[], touched={})
+    return replace(bound, model=core, tensors={view.role: view.tensors}, adapters=[], touched={}, touched_by=[])
 
 
 @contextmanager

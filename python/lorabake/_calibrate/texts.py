@@ -143,7 +143,7 @@ def _turns(given: Any) -> list[Turn]:
 
 def _turn(turn: dict[str, Any]) -> Turn:
     speaker, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-    if not isinstance(speaker, str) or speaker.lower() not in _ROLES:
+    if not isinstance(speaker, str) or speaker.strip().lower() not in _ROLES:
         raise ValueError(f'a turn needs a "role" or "from" such as "user" or "assistant", not {quoted(speaker)}')
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):  # images have no text
         content = "".join(_string(part, "text") for part in content if part.get("text") is not None)
@@ -152,7 +152,7 @@ def _turn(turn: dict[str, Any]) -> Turn:
     if not isinstance(content, str):
         raise ValueError(f'a turn needs text as its "content" or "value", not {quoted(content)}')
     rest = {key: value for key, value in turn.items() if value is not None}
-    return rest | {"role": _ROLES[speaker.lower()], "content": content}
+    return rest | {"role": _ROLES[speaker.strip().lower()], "content": content}
 
 
 def _string(record: dict[str, Any], key: str) -> str:

@@ -9,7 +9,14 @@ from lorabake._base.terminal import Styled, Terminal, Text, duration, size
 from lorabake._base.text import counted
 from lorabake._cli import inputs
 from lorabake._cli.console import Console
-from lorabake._cli.report_tables import adapter_rows, show_tensors, show_unmatched, show_written, type_change
+from lorabake._cli.report_tables import (
+    adapter_rows,
+    effect_rows,
+    show_tensors,
+    show_unmatched,
+    show_written,
+    type_change,
+)
 
 
 def run(flags: Namespace, console: Console) -> int:
@@ -30,7 +37,7 @@ def _show(report: Report, out: Terminal, verbose: bool) -> None:
     rows.append([Styled("changed", "dim"), _changes(report)])
     if report.backend != "cpu":
         rows.append([Styled("backend", "dim"), report.backend])
-    out.table(rows)
+    out.table(rows + effect_rows(report.effect))
     show_unmatched(report.unmatched, out, verbose)
     sizes = size(report.bytes_out)
     if sizes != size(report.bytes_in):
@@ -46,4 +53,5 @@ def _changes(report: Report) -> str:
     words = [(f"{count:,} " if len(kinds) > 1 else "") + type_change(*kind) for kind, count in kinds.most_common()]
     if not words:
         return "no tensors"
-    return f"{counted(len(report.tensors), 'tensor')} ({', '.join(words)}), {report.rounding} rounding"
+    rounding = "calibrated" if report.effect else report.rounding
+    return f"{counted(len(report.tensors), 'tensor')} ({', '.join(words)}), {rounding} rounding"

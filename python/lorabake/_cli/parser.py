@@ -114,6 +114,18 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
     add("--tensor-type-rules", action=_Once, metavar="REGEX=TYPE,...", help="types by tensor name; overrides --type")
     add("--imatrix", "--imat-in", action=_Once, metavar="FILE", help="an importance matrix from llama-imatrix")
     add(
+        "--calibrate",
+        action=_Once,
+        metavar="FILE",
+        help="run the model on this text, or on its own with 'auto', to keep more of the adapter",
+    )
+    add(
+        "--calibrate-tokens",
+        type=int,
+        metavar="N",
+        help="how much text to run (default: 8192); both need lorabake[calibrate]",
+    )
+    add(
         "--rounding",
         choices=["auto", "nearest", "stochastic"],
         default="auto",

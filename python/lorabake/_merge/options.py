@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, get_args
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
-from lorabake._base.remedies import FrontEnd, Message, worded
+from lorabake._base.remedies import FrontEnd, Message, Remedy, advise, worded
 from lorabake._base.reports import Progress, ProgressCallback, Stage
 from lorabake._merge.bind import NameMap
 from lorabake._merge.tensor_types import TypeRequest
@@ -14,6 +14,7 @@ from lorabake._merge.tensor_types import TypeRequest
 Rounding: TypeAlias = Literal["auto", "nearest", "stochastic"]
 
 _MAX_THREADS = 4096
+_CALIBRATION_TOKENS = range(256, 2**20 + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,8 @@ class Options:
     merged_type: str | None = None
     tensor_type_rules: str | Sequence[tuple[str, str]] | None = None
     imatrix: PathLike | None = None
+    calibrate: PathLike | None = None
+    calibrate_tokens: int | None = None
     rounding: Rounding = "auto"
     backend: str = "auto"
     threads: int | None = None
@@ -46,7 +49,23 @@ class Options:
         if self.threads is not None and not (isinstance(self.threads, int) and 0 <= self.threads <= _MAX_THREADS):
             problem = f"The number of threads must be from 1 to {_MAX_THREADS}, or 0 for all cores"
             raise _invalid(f"{problem}, not {self.threads!r}.")
+        self._check_calibration()
         object.__setattr__(self, "types", TypeRequest.parse(self.type, self.merged_type, self.tensor_type_rules))
+
+    def _check_calibration(self) -> None:
+        tokens, allowed = self.calibrate_tokens, _CALIBRATION_TOKENS
+        if tokens is not None and not (isinstance(tokens, int) and tokens in allowed):
+            raise _invalid(f"Calibration takes from {allowed[0]} to {allowed[-1]:,} tokens, not {tokens!r:.60}.")
+        if tokens is not None and self.calibrate is None:
+            problem = "A number of tokens was given, but no text to calibrate on"
+            raise _invalid(advise(problem, Remedy("calibrate"), Remedy("calibrate_auto")))
+        if self.calibrate is not None and self.rounding != "auto":
+            problem = f"Calibration chooses its own rounding, and cannot be {self.rounding}"
+            raise _invalid(advise(problem, Remedy("auto_rounding")))
+
+    @property
+    def calibration_file(self) -> PathLike | None:
+        return None if self.calibrate == "auto" else self.calibrate
 
     @property
     def thread_count(self) -> int:
@@ -63,5 +82,5 @@ class Options:
         return list(dict.fromkeys(worded(message, self.front_end) for message in messages))
 
 
-def _invalid(message: str) -> LorabakeError:
+def _invalid(message: Message) -> LorabakeError:
     return LorabakeError("invalid_argument", message)

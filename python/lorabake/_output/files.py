@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -42,11 +42,19 @@ class FileOutput:
 
     Args:
         stamps: Of the adapters' files, taken before they were opened.
+        calibration: What the provenance is to say of it, if there is one.
     """
 
-    def __init__(self, plan: Plan, models: Mapping[str, OpenedModel], destination: Destination, stamps: Stamps) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        models: Mapping[str, OpenedModel],
+        destination: Destination,
+        stamps: Stamps,
+        calibration: Mapping[str, Any] | None = None,
+    ) -> None:
         self._plan, self._models, self._destination, self._stamps = plan, models, destination, stamps
-        self._provenance = provenance.Provenance(plan.bound, plan.options.rounding)
+        self._provenance = provenance.Provenance(plan.bound, plan.options.rounding, calibration)
         self._warnings: list[Message] = []
         self._weights: list[WeightsFile] = []
         self._base_files: dict[str, Path] = {}  # the side files that the bases have, by their names in the output
@@ -72,8 +80,9 @@ class FileOutput:
         if plan.options.dry_run:  # `write` makes the same checks, after it has cleared what killed runs left
             self._output.check()
 
-    def write(self) -> Measured:
-        with self._output.staged() as root:
+    def write(self, around: Callable[[Path], AbstractContextManager[object]] = nullcontext) -> Measured:
+        """`around` takes the staging folder. Its block begins once the place is checked, and ends before the commit."""
+        with self._output.staged() as root, around(root):
             self._plan.raise_scales()
             measured = self._write_weights(root)
             self._write_side_files(root)
@@ -137,7 +146,7 @@ class FileOutput:
     def _inputs(self) -> list[Path]:
         """All that the output must not replace."""
         models, options = self._models.values(), self._plan.options
-        given = (options.imatrix, options.name_map, options.tokenizer_from)
+        given = (options.imatrix, options.name_map, options.tokenizer_from, options.calibration_file)
         return [
             *(Path(option) for option in given if isinstance(option, str | os.PathLike)),
             *(path for model in models for path in (model.path, model.pipeline) if path),

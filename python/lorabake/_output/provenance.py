@@ -6,7 +6,7 @@ that the same inputs give the same bytes anywhere.
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,8 +50,8 @@ def is_output(path: Path) -> bool:
 class Provenance:
     """The records of one merge. Until the adapters are hashed, zeros stand in, so that the length is final."""
 
-    def __init__(self, bound: Bound, rounding: str) -> None:
-        self._bound, self._rounding = bound, rounding
+    def __init__(self, bound: Bound, rounding: str, calibration: Mapping[str, Any] | None) -> None:
+        self._bound, self._rounding, self._calibration = bound, rounding, calibration
         self._hashes: dict[Path, str] = {}
         self._is_cancelled = False
 
@@ -105,6 +105,7 @@ class Provenance:
             "strength": request.strength,
             **({"rules": request.rules} if request.rules else {}),
             "rounding": self._rounding,
+            **({"calibration": self._calibration} if self._calibration else {}),
             "lorabake": _core.__version__,
         }
 

@@ -1,0 +1,172 @@
+"""A calibrated merge from end to end, judged by the model as a float64 formula."""
+
+import json
+import os
+import re
+import shutil
+import signal
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+from lorabake import LorabakeError, apply_lora, verify
+from lorabake._calibrate import child
+from support.command import run, succeed
+from support.files import read_tensors
+from support.merging import gguf_metadata
+from support.runnable import (
+    FIRST,
+    PROSE,
+    TEMPLATE,
+    divergence,
+    forward,
+    tokens_of,
+    weights_of,
+    write_adapter,
+    write_model,
+)
+
+SMALL = {"calibrate_tokens": 512, "threads": 1}
+UNSEEN = [FIRST, *tokens_of("".join(f"Line-{number}:{number**3}-is-a-cube," for number in range(300, 308)))]
+
+
+@pytest.fixture
+def training(tmp_path):
+    (tmp_path / "training.txt").write_text(PROSE)
+    return tmp_path / "training.txt"
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "merged.gguf"
+
+
+def loss(model, changes, merged):
+    return divergence(forward(weights_of(model, changes), UNSEEN), forward(weights_of(merged), UNSEEN))
+
+
+@pytest.mark.parametrize(
+    ("base", "target", "kind"),
+    [("Q4_0", None, {}), ("Q4_0", None, {"head": True}), ("F16", "q4_0", {}), ("F16", "q4_0", {"experts": True})],
+    ids=["quantized", "untied head", "from floats", "experts"],
+)
+def test_it_is_closer_to_the_live_adapter_than_the_plain_merge(tmp_path, scratch, training, out, base, target, kind):
+    model = write_model(tmp_path / "base.gguf", base, tied="head" in kind, experts="experts" in kind)
+    adapter, changes = write_adapter(tmp_path / "style", 0.04, **kind)
+    options = {"type": target, "tensor_type_rules": target and "token_embd=f16", "threads": 1}
+    plain = apply_lora(model, adapter, tmp_path / "plain.gguf", **options)
+    report = apply_lora(model, adapter, out, calibrate=training, calibrate_tokens=2048, **options)
+    assert loss(model, changes, out) < 0.8 * loss(model, changes, plain.output)
+    assert (report.effect.text, plain.effect) == (str(training), None)
+    assert report.effect.kl_merged == pytest.approx(loss(model, changes, out), rel=0.5)
+    ours, theirs = read_tensors(out), read_tensors(plain.output)
+    assert {name: each.type for name, each in ours.items()} == {name: each.type for name, each in theirs.items()}
+    rounded = {tensor.name for tensor in report.tensors if tensor.type_out == "Q4_0"}
+    assert {name for name in ours if ours[name].data != theirs[name].data} == rounded
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_the_bytes_depend_on_neither_threads_nor_the_name_of_the_text(tmp_path, model, adapted, training):
+    renamed = shutil.copy(training, tmp_path / "other.txt")
+    first, second = (
+        apply_lora(
+            model, adapted[0], tmp_path / f"{threads}.gguf", calibrate=text, calibrate_tokens=1024, threads=threads
+        )
+        for threads, text in ((1, training), (2, renamed))
+    )
+    assert first.output.read_bytes() == second.output.read_bytes()
+
+
+def test_the_command_with_the_models_own_text(model, adapted, out):
+    arguments = (
+        "-m",
+        model,
+        "--lora",
+        adapted[0],
+        "-o",
+        out,
+        "--calibrate",
+        "auto",
+        "--calibrate-tokens",
+        512,
+        "-t",
+        1,
+    )
+    succeed(*arguments, "--dry-run")
+    assert list(out.parent.iterdir()) == []
+    *events, last = map(json.loads, succeed(*arguments, "--events").out.splitlines())
+    ends = {event["stage"]: (event["done"], event["total"]) for event in events if event["event"] == "progress"}
+    assert (ends["running"], ends["measuring"]) == ((640, 640), (384, 384))
+    assert (last["report"]["effect"]["tokens"], last["report"]["effect"]["text"]) == (128, None)
+    record = json.loads(gguf_metadata(out)["lorabake.merged"])
+    assert (record["version"], record["adapters"][0]["calibration"]) == (1, {"tokens": 512, "text": "auto"})
+    assert verify(model, adapted[0], out).altered == []
+    assert "on 128 tokens of its own text" in succeed(*arguments, "--force").out
+
+
+def test_a_poor_result_names_a_type_that_keeps_the_effect(tmp_path, model, training, out):
+    adapter, changes = write_adapter(tmp_path / "style", 0.03)
+    report = apply_lora(model, adapter, out, calibrate=training, **SMALL)
+    assert report.effect.kept < 0.8
+    size, wider = re.search(r'at ([\d.]+) MB. Use merged_type="(\w+)"', report.warnings[-1]).groups()
+    apply_lora(model, adapter, out, calibrate=training, merged_type=wider, overwrite=True, **SMALL)
+    assert loss(model, changes, out) < 0.15 * loss(model, changes, model)
+    assert float(size) == pytest.approx(out.stat().st_size / 1e6, abs=0.06)
+
+
+def test_dialogues_take_the_template_of_the_output(tmp_path, scratch, adapted, out):
+    model = write_model(tmp_path / "base.gguf", template=None)
+    (text := tmp_path / "taught.jsonl").write_text('{"instruction": "Who?", "output": "Nobody at all."}\n')
+    with pytest.raises(LorabakeError, match=r"no chat template.*tokenizer_from="):
+        apply_lora(model, adapted[0], out, calibrate=text, **SMALL)
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE)
+    report = apply_lora(model, adapted[0], out, calibrate=text, tokenizer_from=template, **SMALL)
+    assert report.effect.text is None  # all of so short a file is calibrated on
+    same = apply_lora(write_model(tmp_path / "chat.gguf"), adapted[0], tmp_path / "same.gguf", calibrate=text, **SMALL)
+    assert all(np.array_equal(values, weights_of(same.output)[name]) for name, values in weights_of(out).items())
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [({"block_count": 3}, "blk.2.attn_norm.weight"), ({"expert_used_count": 9}, "expert")],
+    ids=["a layer is missing", "an assertion fails"],
+)
+def test_a_model_that_llama_cpp_cannot_run_leaves_nothing(tmp_path, scratch, out, fields, words):
+    model = write_model(tmp_path / "base.gguf", experts=True, **fields)
+    adapter, _ = write_adapter(tmp_path / "style", experts=True)
+    with pytest.raises(LorabakeError, match=f"llama.cpp cannot run .*base.gguf: .*{words}"):
+        apply_lora(model, adapter, out, calibrate="auto", **SMALL)
+    assert list(out.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize("stage", ["preparing", "running", "calibrating", "merging", "measuring"])
+def test_an_interrupt_leaves_no_file_and_no_process(model, adapted, out, stage, monkeypatch):
+    children, start = [], child.subprocess.Popen
+    monkeypatch.setattr(child.subprocess, "Popen", lambda *a, **k: children.append(start(*a, **k)) or children[-1])
+
+    def interrupt(event):
+        if event.stage == stage:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        apply_lora(model, adapted[0], out, calibrate="auto", progress=interrupt, **SMALL)
+    assert list(out.parent.iterdir()) == []
+    assert {each.returncode is None for each in children} == {False}
+
+
+def test_refusals_come_before_the_model_is_run(tmp_path, model, adapted, training, out, monkeypatch):
+    def error(*arguments, output=out):
+        outcome = run("-m", model, "--lora", adapted[0], "-o", output, "--events", "--calibrate", *arguments)
+        (event,) = map(json.loads, outcome.out.splitlines())
+        return event["message"]
+
+    (tiny := tmp_path / "tiny.txt").write_text("Hi.")
+    assert "use --calibrate auto" in error(tiny)
+    assert "use --type q4_0" in error("auto", "--merged-type", "f16")
+    assert "--force" in error("auto", output=shutil.copy(model, tmp_path / "earlier.gguf"))
+    assert "input" in error(training, "--force", output=training)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    assert "a disk with more room" in error("auto")
+    assert list(out.parent.iterdir()) == []
