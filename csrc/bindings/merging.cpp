@@ -120,7 +120,24 @@ void bind_results(py::module_& module) {
   py::class_<Share>(module, "Share")
       .def_readonly("kept", &Share::kept)
       .def_readonly("standard_error", &Share::standard_error);
+  py::class_<AdapterSums>(module, "AdapterSums")
+      .def_readonly("change", &AdapterSums::change)
+      .def_readonly("change_weights", &AdapterSums::change_weights)
+      .def_readonly("flip_variance", &AdapterSums::flip_variance);
+  py::class_<Residual>(module, "Residual")
+      .def_property_readonly("segments",
+                             [](const Residual& each) {
+                               return py::bytes(reinterpret_cast<const char*>(each.segments.data()),
+                                                each.segments.size() * sizeof(ResidualSums));
+                             })
+      .def_readonly("adapters", &Residual::adapters)
+      .def_readonly("worst_row", &Residual::worst_row)
+      .def_readonly("worst_row_with_base", &Residual::worst_row_with_base)
+      .def_readonly("collapsed_rows", &Residual::collapsed_rows)
+      .def_readonly("row_pairs", &Residual::row_pairs)
+      .def_readonly("correlated_pairs", &Residual::correlated_pairs);
   py::class_<TensorResult>(module, "TensorResult")
+      .def_readonly("residual", &TensorResult::residual)
       .def_readonly("share", &TensorResult::share)
       .def_readonly("noise", &TensorResult::noise)
       .def_readonly("adapters", &TensorResult::adapters)

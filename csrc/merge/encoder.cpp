@@ -113,6 +113,7 @@ Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) cons
   return kept_by_nearest(delta.sample(kProbeRuns)) < kMinKeptByNearest ? Rounding::kStochastic : Rounding::kNearest;
 }
 
+// Where a few rows hold most of the change, they must not hide the loss of all the others: the mean row counts too.
 double Encoder::kept_by_nearest(const RowSample& sample) const {
   Matrix weights = sample.weights;
   Matrix delta = sample.delta;
@@ -130,8 +131,24 @@ double Encoder::kept_by_nearest(const RowSample& sample) const {
   find_codec(type_)->encode({data.data(), 0, result.values.data(), 1, count, 0, 0, 0, nullptr, Rounding::kNearest});
   decode(type_, data.data(), result.values.data(), count);
   result.add(weights, -1);
-  const double intended = kernels().dot(delta.values.data(), delta.values.data(), count);
-  return intended == 0 ? 1 : kernels().dot(result.values.data(), delta.values.data(), count) / intended;
+
+  double intended = 0;
+  double achieved = 0;
+  double changed_runs = 0;
+  double kept_in_runs = 0;
+  for (int64_t run = 0, row = 0; run < std::ssize(sample.runs); row += sample.runs[run++].size()) {
+    const int64_t size = sample.runs[run].size() * stored_.width;
+    const double change = kernels().dot(delta.row(row), delta.row(row), size);
+    if (change == 0) continue;
+    const double moved = kernels().dot(result.row(row), delta.row(row), size);
+    const double factor = sample.factors[run];
+    intended += factor * change;
+    achieved += factor * moved;
+    changed_runs += factor;
+    kept_in_runs += factor * moved / change;
+  }
+  if (intended == 0) return 1;
+  return sample.is_even ? achieved / intended : std::min(achieved / intended, kept_in_runs / changed_runs);
 }
 
 Tiling Encoder::tiling() const {

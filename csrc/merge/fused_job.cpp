@@ -116,18 +116,28 @@ class SampledStats {
 
   Statistics measure(Queue queue, const uint8_t* result) const {
     const Type& type = stored_.tensor.type();
-    Statistics changed(adapter_count_);
-    for (int64_t row = 0; const Range run : sample_.runs) {
+    Statistics all(adapter_count_);
+    double touched = 0;
+    for (int64_t row = 0; row < stored_.rows(); ++row) touched += delta_.touches({row, row + 1}) ? 1 : 0;
+    // Unchanged rows are taken to be as large as the changed ones.
+    const double unchanged_per_changed = static_cast<double>(stored_.rows()) / std::max(touched, 1.0) - 1;
+    for (int64_t index = 0, row = 0; const Range run : sample_.runs) {
       const Range elements = run.scaled(stored_.width);
       std::vector<uint8_t> data(type.bytes(elements.size()) + kBlockPadding);
       runtime().copy(queue, data.data(), result + type.bytes(elements.begin), type.bytes(elements.size()));
       std::vector<float> merged(elements.size());
       decode(type, data.data(), merged.data(), elements.size());
+      Statistics changed(adapter_count_);
       changed.add_tile(sample_.weights.row(row), sample_.delta.row(row), by_adapter(run), merged.data(),
                        elements.size());
+      Statistics unchanged(adapter_count_);
+      unchanged.add_unchanged(sample_.weights.slice({row, row + run.size()}));
+      const double factor = sample_.factors[index++];
+      all.add(changed, factor);
+      all.add(unchanged, factor * unchanged_per_changed);
       row += run.size();
     }
-    return extrapolate(changed);
+    return all;
   }
 
  private:
@@ -137,19 +147,6 @@ class SampledStats {
     Matrix parts(static_cast<int64_t>(adapter_count_), std::ssize(sum.values));
     delta_.band(run).add_to({run, {0, stored_.width}, sum.values.data()}, nullptr, &parts);
     return parts;
-  }
-
-  // The sample's statistics, scaled up to the tensor. Unchanged rows are taken to be as large as the sample's.
-  Statistics extrapolate(const Statistics& changed) const {
-    double touched = 0;
-    for (int64_t row = 0; row < stored_.rows(); ++row) touched += delta_.touches({row, row + 1}) ? 1 : 0;
-    const auto sampled = static_cast<double>(std::max<int64_t>(sample_.weights.rows, 1));
-    Statistics unchanged(adapter_count_);
-    unchanged.add_unchanged(sample_.weights);
-    Statistics all(adapter_count_);
-    all.add(changed, std::max(touched / sampled, 1.0));
-    all.add(unchanged, (static_cast<double>(stored_.rows()) - std::max(touched, sampled)) / sampled);
-    return all;
   }
 
   const TensorDelta& delta_;

@@ -19,6 +19,7 @@ struct Workspace {
 struct JobOutcome {
   Statistics statistics;
   std::vector<float> peaks;
+  Residual residual;
 };
 
 class Job {

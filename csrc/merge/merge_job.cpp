@@ -6,6 +6,7 @@
 #include "base/cancellation.h"
 #include "merge/encoder.h"
 #include "merge/job.h"
+#include "merge/residual.h"
 
 namespace lorabake {
 namespace {
@@ -50,6 +51,7 @@ class MergeJob final : public Job {
         tiling_(encoder_.tiling()),
         statistics_(band_count(), Statistics(context.adapter_count)) {
     choose_rows();
+    if (task.compare) residual_.emplace(task, stored_, tiling_, context.adapter_count);
   }
 
   int64_t band_count() const override { return divide_up(tiling_.tile_row_count(), tiling_.tile_rows_per_band()); }
@@ -61,8 +63,14 @@ class MergeJob final : public Job {
     const int64_t bytes = output_type_.bytes(elements.size());
     if (context_.options.mode == Mode::kSample) {
       for (int64_t row = tile_rows.begin; row < tile_rows.end; ++row) {
-        if (states_[row] == State::kSampled) compute({row, row + 1}, workspace, statistics_[index]);
+        if (sample_factors_[row] > 0) compute({row, row + 1}, workspace, statistics_[index]);
       }
+      return bytes;
+    }
+    if (residual_) {
+      ResidualMeter::Band sums = residual_->start_band(tile_rows);
+      compute(tile_rows, workspace, statistics_[index], &sums);
+      residual_->finish_band(tile_rows, std::move(sums));
       return bytes;
     }
     const uint8_t* result = compute(tile_rows, workspace, statistics_[index]);
@@ -71,50 +79,56 @@ class MergeJob final : public Job {
   }
 
   void finish(JobOutcome& outcome) const override {
-    for (const Statistics& band : statistics_) outcome.statistics.add(band, changed_per_sampled_);
-    outcome.statistics.add(unchanged_statistics_, unchanged_per_sampled_);
+    for (const Statistics& band : statistics_) outcome.statistics.add(band);
+    outcome.statistics.add(unchanged_statistics_);
+    if (residual_) outcome.residual = residual_->result();
   }
 
  private:
-  enum class State : uint8_t { kUnchanged, kChanged, kSampled };
-
   struct Band {
     int64_t first_index;
     uint8_t* input;
     uint8_t* output;
     BandDelta delta;
     Statistics& statistics;
+    ResidualMeter::Band* residual;  // null unless the task compares
   };
 
   // Which rows of tiles change, and which of those the statistics look at.
   void choose_rows() {
     std::vector<int64_t> changed;
-    std::vector<int64_t> unchanged;
+    std::vector<Range> changed_rows;
+    std::vector<Range> unchanged_rows;
+    is_changed_.resize(tiling_.tile_row_count());
     for (int64_t row = 0; row < tiling_.tile_row_count(); ++row) {
-      (has_output_buffer_ || delta_.touches(tiling_.rows({row, row + 1})) ? changed : unchanged).push_back(row);
+      const Range rows = tiling_.rows({row, row + 1});
+      is_changed_[row] = has_output_buffer_ || delta_.touches(rows);
+      (is_changed_[row] ? changed_rows : unchanged_rows).push_back(rows);
+      if (is_changed_[row]) changed.push_back(row);
     }
-    states_.assign(tiling_.tile_row_count(), State::kUnchanged);
-    for (const int64_t row : changed) states_[row] = State::kChanged;
-    changed_per_sampled_ = visit_sample(changed, [&](int64_t row) { states_[row] = State::kSampled; });
-    unchanged_per_sampled_ = visit_sample(unchanged, [&](int64_t row) {
-      unchanged_statistics_.add_unchanged(delta_.weights().values(tiling_.rows({row, row + 1})));
-    });
+    sample_factors_.resize(tiling_.tile_row_count());
+    const Picks measured = delta_.pick(changed_rows, evenly_spaced(std::ssize(changed)), kMaxSampleStride);
+    for (const auto [run, factor] : measured.picks) sample_factors_[changed[run]] = factor;
+    const Picks others = Picks::alike(evenly_spaced(std::ssize(unchanged_rows)), unchanged_rows.size());
+    for (const auto [run, factor] : others.picks) {
+      cancellation_point();
+      Statistics own(context_.adapter_count);
+      own.add_unchanged(delta_.weights().values(unchanged_rows[run]));
+      unchanged_statistics_.add(own, factor);
+    }
   }
 
-  // Visits an evenly spaced sample of the rows, and returns how many rows there are for each one visited.
-  template <class Visit>
-  double visit_sample(const std::vector<int64_t>& rows, Visit visit) const {
-    const int64_t all = std::ssize(rows);
+  // The indices of a sample of so many rows of tiles.
+  std::vector<size_t> evenly_spaced(int64_t all) const {
     const int64_t wanted = divide_up(kSampleWeights, tiling_.rows({0, 1}).size() * stored_.width);
     const int64_t count = task_.compare ? all : std::min(all, std::max({wanted, all / kMaxSampleStride, int64_t{4}}));
-    for (int64_t i = 0; i < count; ++i) {
-      cancellation_point();
-      visit(rows[(2 * i + 1) * all / (2 * count)]);
-    }
-    return count == 0 ? 0 : static_cast<double>(all) / static_cast<double>(count);
+    std::vector<size_t> indices(count);
+    for (int64_t i = 0; i < count; ++i) indices[i] = (2 * i + 1) * all / (2 * count);
+    return indices;
   }
 
-  const uint8_t* compute(Range tile_rows, Workspace& workspace, Statistics& statistics) const {
+  const uint8_t* compute(Range tile_rows, Workspace& workspace, Statistics& statistics,
+                         ResidualMeter::Band* residual = nullptr) const {
     const Range rows = tiling_.rows(tile_rows);
     const Range elements = rows.scaled(stored_.width);
     uint8_t* input = reserve_bytes(workspace.input, input_type_.bytes(elements.size()));
@@ -122,22 +136,23 @@ class MergeJob final : public Job {
     delta_.weights().read_bytes(rows, input);
     if (task_.compare) task_.compare->read_bytes(elements, output);
 
-    const Band band = {elements.begin, input, output, delta_.band(rows), statistics};
+    const Band band = {elements.begin, input, output, delta_.band(rows), statistics, residual};
     const auto [delta, weights, merged] = reserve_tiles(workspace.tiles, tiling_.largest_tile());
     // Down the band first, so that the panel of the right-hand factor stays in the cache.
     for (int64_t column = 0; column < stored_.width; column += tiling_.tile_columns()) {
       const Range columns = {column, std::min(column + tiling_.tile_columns(), stored_.width)};
       for (int64_t row = tile_rows.begin; row < tile_rows.end; ++row) {
-        if (states_[row] == State::kUnchanged) continue;
+        if (!is_changed_[row]) continue;
         merge_tile(band, {tiling_.rows({row, row + 1}), columns, delta}, weights,
-                   states_[row] == State::kSampled ? merged : nullptr);
+                   sample_factors_[row] > 0 ? merged : nullptr, sample_factors_[row]);
       }
     }
     return output;
   }
 
-  // Computes and encodes one tile. Given a buffer for the `merged` values, it measures the result too.
-  void merge_tile(const Band& band, const Tile& delta, float* weights, float* merged) const {
+  // Computes and encodes one tile. Given a buffer for the `merged` values, it measures the result too, as one in
+  // `factor`.
+  void merge_tile(const Band& band, const Tile& delta, float* weights, float* merged, double factor) const {
     cancellation_point();
     const CodecTile codec_tile = tiling_.codec_tile(delta);
     const uint8_t* input = band.input + input_type_.bytes(codec_tile.first_index - band.first_index);
@@ -153,7 +168,10 @@ class MergeJob final : public Job {
     if (!task_.compare && !encoder_.encode(codec_tile, output, weights, delta.values)) throw encode_error(delta.rows);
     if (merged == nullptr) return;
     decode_scaled(codec_tile, output_type_, output, task_.scale_out, merged);
-    band.statistics.add_tile(weights, delta.values, by_adapter, merged, delta.size());
+    if (residual_ && band.residual != nullptr) residual_->add_tile(*band.residual, delta, weights, by_adapter, merged);
+    Statistics own(context_.adapter_count);
+    own.add_tile(weights, delta.values, by_adapter, merged, delta.size());
+    band.statistics.add(own, factor);
   }
 
   void decode_scaled(const CodecTile& codec_tile, const Type& type, const uint8_t* data,
@@ -183,11 +201,11 @@ class MergeJob final : public Job {
   bool has_output_buffer_;  // the output has a buffer of its own
   Encoder encoder_;
   Tiling tiling_;
-  std::vector<State> states_;           // for each row of tiles
+  std::vector<bool> is_changed_;        // for each row of tiles
+  std::vector<double> sample_factors_;  // how many rows of tiles each stands for in the statistics; 0: none
   std::vector<Statistics> statistics_;  // for each band, and added in order, so that threads change no digit
   Statistics unchanged_statistics_{context_.adapter_count};
-  double changed_per_sampled_ = 1;
-  double unchanged_per_sampled_ = 1;
+  std::optional<ResidualMeter> residual_;
 };
 
 }  // namespace

@@ -108,7 +108,8 @@ RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std:
   Statistics overall(model.adapter_count());
   for (size_t i = 0; i < tasks.size(); ++i) {
     const Statistics& own = outcomes[i].statistics;
-    result.tensors.push_back({own.share(), own.noise(), own.adapter_shares(), std::move(outcomes[i].peaks)});
+    result.tensors.push_back({own.share(), own.noise(), own.adapter_shares(), std::move(outcomes[i].peaks),
+                              std::move(outcomes[i].residual)});
     // Replacing quantized weights "intends" to undo their quantization error too, which no merge can.
     const ModelTensor& stored = model.tensors()[tasks[i].tensor];
     if (!stored.is_replaced() || output_type(tasks[i], stored).bits() >= 16) overall.add(own);
@@ -134,7 +135,7 @@ RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunO
   const auto device = chosen ? std::make_unique<Device>(chosen->handle, chosen->name) : nullptr;
   const RunContext context = {options, model.adapter_count(), base_weights(model, tasks), device.get()};
   UsedJobs used;
-  std::vector<JobOutcome> outcomes(tasks.size(), {Statistics(model.adapter_count()), {}});
+  std::vector<JobOutcome> outcomes(tasks.size(), {Statistics(model.adapter_count()), {}, {}});
   Schedule schedule;
   schedule.job_count = tasks.size();
   schedule.threads = options.threads;

@@ -11,7 +11,7 @@ constexpr size_t kMostFittedTogether = 16;
 
 double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
 
-// Solves a symmetric, positive definite system, whose last column is the right-hand side, into that column.
+// Solves a symmetric, positive definite system, whose last columns are right-hand sides, into those columns.
 void solve(std::vector<std::vector<double>>& system) {
   for (size_t k = 0; k < system.size(); ++k) {
     const double pivot = system[k][k];
@@ -110,19 +110,27 @@ std::vector<Share> Statistics::adapter_shares() const {
   constexpr double kRidge = 1e-4;
   const double common = share().kept.value_or(1);
   const size_t count = adapters_.size();
-  std::vector<std::vector<double>> system(count, std::vector<double>(count + 1));
+  std::vector<std::vector<double>> system(count, std::vector<double>(2 * count + 1));
   for (size_t a = 0; a < count; ++a) {
     const Sums& own = adapters_[a];
     for (size_t b = 0; b < count; ++b) system[a][b] = overlaps_[std::min(a, b) * count + std::max(a, b)];
     system[a][a] = own.intended == 0 ? 1 : own.intended * (1 + kRidge);
     system[a][count] = own.achieved + own.intended * kRidge * common;
+    system[a][count + 1 + a] = 1;
   }
   solve(system);
 
   std::vector<Share> shares;
   for (size_t a = 0; a < count; ++a) {
     Share& own = shares.emplace_back(adapters_[a].share());
-    if (own.kept) own.kept = system[a][count];
+    if (!own.kept || !own.standard_error) continue;
+    own.kept = system[a][count];
+    // Changes that resemble each other are harder to tell apart. For their Gram matrix G and the system's inverse S,
+    // the fit's covariance goes with S G S, which is S less the ridge's part.
+    const double* inverse = &system[a][count + 1];
+    double variance = inverse[a];
+    for (size_t b = 0; b < count; ++b) variance -= kRidge * adapters_[b].intended * inverse[b] * inverse[b];
+    *own.standard_error *= std::sqrt(std::max(1.0, variance * adapters_[a].intended));
   }
   return shares;
 }

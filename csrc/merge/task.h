@@ -1,6 +1,7 @@
 // What a run is asked to do, and what it reports.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -50,11 +51,47 @@ struct Share {
   std::optional<double> standard_error;  // what rounding noise alone would move `kept` by
 };
 
+// Sums over some rows of a finished tensor, for its error E = M − W − D. Python's `Sums` has the same order.
+namespace residual_sum {
+enum Index : uint8_t {
+  kChange,         // <D, D>
+  kError,          // <E, E>
+  kWeights,        // <W, W>
+  kErrorChange,    // <E, D>
+  kErrorWeights,   // <E, W>
+  kChangeWeights,  // <D, W>
+  kSeenVariance,   // of <E, D>, from the errors that are there
+  kFlipVariance,   // of <E, D>, had the change been rounded without bias
+  kMergedNoise,    // the <E, E> of a plain rounding to the merged type
+  kBaseNoise,      // and to the base's
+  kCount,
+};
+}  // namespace residual_sum
+using ResidualSums = std::array<double, residual_sum::kCount>;
+
+// Three of those sums, for one adapter's own part of D.
+struct AdapterSums {
+  double change = 0;
+  double change_weights = 0;
+  double flip_variance = 0;
+};
+
+struct Residual {
+  std::vector<ResidualSums> segments;  // runs of rows, in order
+  std::vector<AdapterSums> adapters;
+  double worst_row = 0;            // the largest error of a row, in units of its kMergedNoise
+  double worst_row_with_base = 0;  // the same, with its kBaseNoise added
+  int64_t collapsed_rows = 0;      // that hold less than half of their values
+  int64_t row_pairs = 0;           // of neighbours
+  int64_t correlated_pairs = 0;    // those whose errors agree or disagree by more than three deviations
+};
+
 struct TensorResult {
   Share share;
   std::optional<double> noise;  // |M − W − D| / |W|
   std::vector<Share> adapters;
   std::vector<float> peaks;
+  Residual residual;  // of a task that compares
 };
 
 struct RunResult {

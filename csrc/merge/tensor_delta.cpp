@@ -1,6 +1,7 @@
 #include "merge/tensor_delta.h"
 
 #include <map>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -170,7 +171,14 @@ void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const std::sh
   for (const AppliedPatch& applied : patches) {
     hash_.add_float(applied.strength * (bound.patch.scaling ? bound.patch.scaling->value : 1));
     const bool uses_graph = device_ != nullptr || hooks::forces_graph();
-    Step step = {applied, nullptr, uses_graph ? nullptr : loaded->tuned_term(applied.placement(), applied.strength)};
+    std::optional<std::vector<LowRankPiece>> pieces = loaded->low_rank(applied.placement(), applied.strength);
+    Step step = {applied, nullptr, nullptr, pieces.has_value()};
+    if (pieces) {
+      for (const LowRankPiece& piece : *pieces) profile_.add(bound.adapter, piece);
+    }
+    if (!uses_graph)
+      step.term =
+          pieces ? low_rank_term(std::move(*pieces)) : loaded->tuned_term(applied.placement(), applied.strength);
     if (!step.term && is_computed_whole(applied)) {
       step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, device_}.evaluate(applied.placement(),
                                                                                             applied.strength);
@@ -256,7 +264,91 @@ Matrix TensorDelta::current(Range rows, const BandDelta& band, size_t before) co
   return values;
 }
 
+Matrix TensorDelta::by_adapter(Range rows) const {
+  const BandDelta terms = band(rows);
+  const Matrix weights = terms.reads_weights() ? weights_.values(rows) : Matrix();
+  Matrix sum(rows.size(), weights_.stored->width);
+  Matrix parts(static_cast<int64_t>(*weights_.stored->adapters().rbegin()) + 1, std::ssize(sum.values));
+  terms.add_to({rows, {0, sum.columns}, sum.values.data()}, weights.values.data(), &parts);
+  return parts;
+}
+
+// The squares in each of the step's rows, judged by one panel of its columns on weights of zero.
+std::vector<double> TensorDelta::probe_columns(const Step& step) const {
+  constexpr int64_t kRowsAtOnce = 64;
+  const Range rows = step.applied.placement().rows.stored;
+  const Range all = step.applied.placement().columns.stored;
+  const Range columns = Range{all.begin, all.begin + 1}.aligned(kPanelColumns).intersect({0, all.end});
+  const double factor = static_cast<double>(all.size()) / static_cast<double>(columns.intersect(all).size());
+  const Matrix zeros(kRowsAtOnce, columns.size());
+  std::vector<double> squares;
+  for (int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
+    const Range some = rows.intersect({first, first + kRowsAtOnce});
+    Matrix change = zeros;
+    step.term->add({some, columns, change.values.data()}, zeros.values.data());
+    for (int64_t row = 0; row < some.size(); ++row)
+      squares.push_back(factor * kernels().dot(change.row(row), change.row(row), change.columns));
+  }
+  return squares;
+}
+
+// The same, judged by a few whole rows. Zeros unless they are all of like size.
+std::vector<double> TensorDelta::probe_rows(const Step& step) const {
+  constexpr int64_t kRows = 8;
+  constexpr double kMostRatio = 1000;
+  const Range rows = step.applied.placement().rows.stored;
+  std::vector<double> squares;
+  for (int64_t i = 0; i < kRows; ++i) {
+    const int64_t row = rows.begin + (2 * i + 1) * rows.size() / (2 * kRows);
+    const Matrix parts = by_adapter({row, row + 1});
+    const float* own = parts.row(static_cast<int64_t>(step.applied.bound->adapter));
+    squares.push_back(kernels().dot(own, own, parts.columns));
+  }
+  const auto [least, most] = std::ranges::minmax(squares);
+  const double mean = std::accumulate(squares.begin(), squares.end(), 0.0) / kRows;
+  squares.assign(rows.size(), most < kMostRatio * least ? mean : 0);
+  return squares;
+}
+
+// Adds a step to the profile from a part of its change. False if that part cannot speak for the rest.
+bool TensorDelta::estimate_profile(const Step& step, size_t adapter_count) const {
+  const BoundPatch& bound = *step.applied.bound;
+  const Range rows = step.applied.placement().rows.stored;
+  if (step.is_low_rank || rows.empty()) return true;
+  // A stored difference has no structure that ties one row to another.
+  if (!bound.patch.full_shape.empty() && !bound.patch.replaces) return false;
+  // A probe of rows computes every adapter's change, so one for each of many would take quadratic time.
+  if (!step.term && adapter_count > kShortChain) return false;
+  const std::vector<double> squares = step.term ? probe_columns(step) : probe_rows(step);
+  for (int64_t row = 0; row < rows.size(); ++row) profile_.add(bound.adapter, rows.begin + row, squares[row]);
+  return is_spread_out(squares);
+}
+
+void TensorDelta::complete_profile() const {
+  const ModelTensor& stored = *weights_.stored;
+  const std::set<size_t> adapters = stored.adapters();
+  if (std::ranges::all_of(steps_, [&](const Step& step) { return estimate_profile(step, adapters.size()); })) return;
+  profile_ = ChangeProfile(stored.rows(), stored.width);
+  const int64_t rows_at_once = divide_up(kChunkWeights, stored.width);
+  for (int64_t first = 0; first < stored.rows(); first += rows_at_once) {
+    cancellation_point();
+    const Range rows = {first, std::min(first + rows_at_once, stored.rows())};
+    if (!touches(rows)) continue;
+    Matrix parts = by_adapter(rows);
+    for (const size_t adapter : adapters)
+      profile_.add(adapter, Tile{rows, {0, stored.width}, parts.row(static_cast<int64_t>(adapter))});
+  }
+}
+
+Picks TensorDelta::pick(const std::vector<Range>& runs, const std::vector<size_t>& evenly_spaced,
+                        double most_growth) const {
+  if (steps_.empty() || evenly_spaced.size() == runs.size()) return Picks::alike(evenly_spaced, runs.size());
+  if (!std::exchange(is_profiled_, true)) complete_profile();
+  return profile_.pick(runs, evenly_spaced, most_growth);
+}
+
 RowSample TensorDelta::sample(int64_t run_count) const {
+  constexpr double kMostGrowth = 8;
   constexpr int64_t kMinRunWeights = 1024;
   const ModelTensor& stored = *weights_.stored;
   const int64_t run_rows = divide_up(kMinRunWeights, stored.width);
@@ -266,13 +358,20 @@ RowSample TensorDelta::sample(int64_t run_count) const {
     if (touches(run)) touched.push_back(run);
   }
 
-  RowSample result;
   const int64_t count = std::min(run_count, std::ssize(touched));
-  int64_t rows = 0;
+  std::vector<size_t> evenly_spaced;
   for (int64_t i = 0; i < count; ++i) {
     // The offset within each share varies, or every run would come from the same place of an attention head.
     const Range share = {i * std::ssize(touched) / count, (i + 1) * std::ssize(touched) / count};
-    rows += result.runs.emplace_back(touched[share.begin + i * 37 % share.size()]).size();
+    evenly_spaced.push_back(share.begin + i * 37 % share.size());
+  }
+  const Picks picks = pick(touched, evenly_spaced, kMostGrowth);
+  RowSample result;
+  result.is_even = picks.is_even;
+  int64_t rows = 0;
+  for (const auto [run, factor] : picks.picks) {
+    rows += result.runs.emplace_back(touched[run]).size();
+    result.factors.push_back(factor);
   }
   result.weights = result.delta = Matrix(rows, stored.width);
   rows = 0;

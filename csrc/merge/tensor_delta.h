@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "merge/change_profile.h"
 #include "merge/placed_graph.h"
 #include "merge/weights.h"
 
@@ -36,9 +37,11 @@ class BandDelta {
   std::vector<Part> parts_;
 };
 
-// Some rows of a tensor, spread over those that change.
+// Some rows of a tensor, taken where it changes.
 struct RowSample {
   std::vector<Range> runs;
+  std::vector<double> factors;  // how many of the touched runs each stands for
+  bool is_even = true;          // as in Picks
   Matrix weights;
   Matrix delta;
 };
@@ -58,23 +61,35 @@ class TensorDelta {
   BandDelta band(Range rows, size_t before = kAllPatches) const;
   // The weights with the patches applied, not yet rounded.
   Matrix current(Range rows, size_t before = kAllPatches) const { return current(rows, band(rows, before), before); }
+  // About `run_count` runs, or several times as many where the change is uneven.
   RowSample sample(int64_t run_count) const;
+  // As ChangeProfile::pick. It may compute the whole change, if that is uneven and not a product of two factors.
+  // This and `sample` are for the thread that prepares the job.
+  Picks pick(const std::vector<Range>& runs, const std::vector<size_t>& evenly_spaced, double most_growth) const;
 
  private:
   struct Step {
     AppliedPatch applied;
     std::shared_ptr<const LoadedPatch> loaded;
     std::shared_ptr<const Term> term;  // null: its graph is run for each band
+    bool is_low_rank = false;
   };
 
   // Without patches.
-  TensorDelta(Weights weights, Device* device) : weights_(std::move(weights)), device_(device) {}
+  TensorDelta(Weights weights, Device* device)
+      : weights_(std::move(weights)), device_(device), profile_(weights_.stored->rows(), weights_.stored->width) {}
 
   void add_patch(std::span<const AppliedPatch> patches, const std::shared_ptr<const LoadedPatch>& loaded,
                  const RowReader& read);
   void sum_if_long();
   std::vector<Range> rows_to_compute(Range rows, size_t before) const;
   Matrix current(Range rows, const BandDelta& band, size_t before) const;
+  void complete_profile() const;
+  bool estimate_profile(const Step& step, size_t adapter_count) const;
+  std::vector<double> probe_columns(const Step& step) const;
+  std::vector<double> probe_rows(const Step& step) const;
+  // Each adapter's own change to the rows, as one row of the result.
+  Matrix by_adapter(Range rows) const;
 
   Weights weights_;
   Device* device_;
@@ -84,6 +99,8 @@ class TensorDelta {
   std::shared_ptr<const Term> sum_;
   size_t summed_steps_ = 0;
   size_t unsummed_patches_ = 0;
+  mutable ChangeProfile profile_;  // of the low-rank steps, until the first sample completes it
+  mutable bool is_profiled_ = false;
 };
 
 // Whether some band's change depends on weights outside the band, which must then not be overwritten yet.

@@ -281,7 +281,26 @@ class Share:
     standard_error: float | None  # what rounding noise alone would move `kept` by
 
 @final
+class AdapterSums:
+    change: float
+    change_weights: float
+    flip_variance: float
+
+@final
+class Residual:
+    """A finished tensor's error beside its types' noise. csrc/merge/task.h defines each figure."""
+
+    segments: bytes  # f64, the same sums for each run of rows
+    adapters: list[AdapterSums]
+    worst_row: float
+    worst_row_with_base: float
+    collapsed_rows: int
+    row_pairs: int
+    correlated_pairs: int
+
+@final
 class TensorResult:
+    residual: Residual  # of a task that compares
     share: Share
     noise: float | None
     adapters: list[Share]  # one for each adapter of the model

@@ -154,3 +154,17 @@ def test_a_damaged_model_is_an_error(cuda, type_name):
     with pytest.raises(LorabakeError) as failure:
         merge_on_device(cuda, stored, [(lora_pair("x", 8, 256)[0], 1)])
     assert failure.value.code == "not_finite"
+
+
+@pytest.mark.parametrize("type_name", ["BF16", "Q8_0"])
+def test_the_figures_see_a_change_to_one_expert_of_many(cuda, type_name):
+    pair, change = lora_pair("x", 4000, 256, deviation=0.003)
+    is_changed = (np.arange(4000) // 16 == 41)[:, None]
+    pair["x.lora_B.weight"] *= is_changed
+    stored = tensor("x.weight", normal(0, 4000, 256), type_name)
+
+    data, result = merge_on_device(cuda, stored, [(pair, 1)])
+
+    actual = kept(values_of(stored), decode(data, type_name, stored.shape), change * is_changed)
+    assert (result.backend, actual) == ("fused", pytest.approx(1, abs=0.2))
+    assert result.adapters[0].kept == pytest.approx(actual, abs=0.02)

@@ -1,7 +1,7 @@
 """What a merge or a verification tells its caller. Fields may be added; none is removed or renamed."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -104,20 +104,23 @@ class Report:
 
 @dataclass(frozen=True)
 class Verification:
-    """The result of `verify`. `ok` is true when there are no `problems`."""
+    """The result of `verify`. `ok` is true when there are no `problems`; it is verified if also `conclusive`."""
 
     ok: bool
     problems: list[str]
     adapters: list[AdapterReport]
     tensors: list[TensorReport]  # those that an adapter should change
     intact: int  # how many of the other tensors have the base's bytes
-    converted: list[str]  # other tensors that hold the base's values in another type
+    converted: list[str]  # other tensors that hold the base's values in another type, or quantized anew
     altered: list[str]  # tensors whose values differ by more than adapters and rounding explain
     missing: list[str]
     unmatched: list[UnmatchedKey]
     warnings: list[str]
     seconds: float
     effect: Effect | None = None  # if a text was given
+    conclusive: bool = False  # false where no problem was found, but rounding could hide one
+    misapplied: list[str] = field(default_factory=list)  # tensors that hold too little or too much of a change
+    undecided: list[str] = field(default_factory=list)  # tensors in which rounding could hide or mimic a fault
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""

@@ -32,7 +32,8 @@ def adapter_rows(adapter: AdapterReport) -> list[list[Text]]:
     if adapter.kept is not None:
         remark = "" if adapter.verdict in ("present", None) else f": {adapter.verdict}"
         kept = Styled(
-            f"{percentage(adapter.kept)} of its change{remark}", _VERDICT_STYLES.get(adapter.verdict, "yellow")
+            f"{percentage(adapter.kept)} of its change to the weights{remark}",
+            _VERDICT_STYLES.get(adapter.verdict, "yellow"),
         )
         rows.append([Styled("  kept", "dim"), kept])
     return rows

@@ -30,17 +30,21 @@ def _show(result: Verification, merged: str, out: Terminal, verbose: bool) -> No
     if noises:
         median, largest = percentage(noises[len(noises) // 2], 2), percentage(noises[-1], 2)
         rows.append([Styled("noise", "dim"), f"{median} of the weights in the median tensor, {largest} at most"])
-    converted = f", {len(result.converted):,} in another type" if result.converted else ""
+    converted = f", {len(result.converted):,} converted" if result.converted else ""
     rows.append(
         [Styled("the rest", "dim"), f"{counted(result.intact, 'tensor')} byte for byte as in the base{converted}"]
     )
     out.table(rows + effect_rows(result.effect))
     show_list("tensor", "changed, though not by these adapters", result.altered, out, verbose)
+    show_list("tensor", "with too little or too much of a change", result.misapplied, out, verbose)
+    show_list("tensor", "in which rounding could hide or mimic a fault", result.undecided, out, verbose)
     show_list("tensor", "missing", result.missing, out, verbose)
     show_unmatched(result.unmatched, out, verbose)
     if not result.ok:
         return
-    if all(adapter.verdict == "present" for adapter in result.adapters):
-        out.line(Styled("Verified ", "green"), Styled(merged, "bold"))
+    if result.conclusive:
+        out.line(
+            Styled("Verified ", "green"), Styled(merged, "bold"), ": its weights hold the adapters, to within rounding"
+        )
     else:
         out.line(Styled("Inconclusive: ", "yellow"), "no fault in ", Styled(merged, "bold"), ", but no proof either")

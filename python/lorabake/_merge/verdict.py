@@ -8,14 +8,14 @@ from lorabake._base.reports import Verdict
 LOST_BELOW = 0.6
 DOUBLED_ABOVE = 1.5
 # Rounding noise moves `kept`, much so in a small tensor. A verdict must stand this many standard errors clear of it.
-_STANDARD_ERRORS = 3
+STANDARD_ERRORS = 3
 
 
 def verdict(share: _core.Share | None) -> Verdict | None:
     """None where nothing was measured."""
     if share is None or share.kept is None:
         return None
-    doubt = _STANDARD_ERRORS * (share.standard_error or 0)
+    doubt = STANDARD_ERRORS * (share.standard_error or 0)
     if share.kept + doubt < LOST_BELOW:
         return "lost"
     if share.kept - doubt > DOUBLED_ABOVE:
