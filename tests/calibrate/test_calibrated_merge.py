@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, apply_lora, verify
-from lorabake._calibrate import child
+from lorabake._calibrate import calibration, child
+from lorabake._calibrate.activations import read_inputs
 from support.command import run, succeed
 from support.files import read_tensors
 from support.merging import gguf_metadata
@@ -110,10 +111,25 @@ def test_a_poor_result_names_a_type_that_keeps_the_effect(tmp_path, model, train
     adapter, changes = write_adapter(tmp_path / "style", 0.03)
     report = apply_lora(model, adapter, out, calibrate=training, **SMALL)
     assert report.effect.kept < 0.8
+    assert len(report.warnings) == 1
     size, wider = re.search(r'at ([\d.]+) MB. Use merged_type="(\w+)"', report.warnings[-1]).groups()
     apply_lora(model, adapter, out, calibrate=training, merged_type=wider, overwrite=True, **SMALL)
     assert loss(model, changes, out) < 0.15 * loss(model, changes, model)
     assert float(size) == pytest.approx(out.stat().st_size / 1e6, abs=0.06)
+
+
+def test_a_tensor_that_no_input_reaches_is_named(model, adapted, out, monkeypatch):
+    def without(names):
+        monkeypatch.setattr(
+            calibration,
+            "read_inputs",
+            lambda folder: {name: rows for name, rows in read_inputs(folder).items() if not re.search(names, name)},
+        )
+        return apply_lora(model, adapted[0], out, calibrate="auto", **SMALL)
+
+    with pytest.raises(LorabakeError, match="nothing to calibrate"):
+        without("blk")
+    assert "No input reached blk.0.ffn_up.weight and 1 more" in " ".join(without("ffn_up").warnings)
 
 
 def test_dialogues_take_the_template_of_the_output(tmp_path, scratch, adapted, out):

@@ -21,8 +21,10 @@ def test_the_warning_gives_the_noise_and_a_remedy_that_works(tmp_path, type_name
     (warning,) = report.warnings
     assert report.adapters[0].verdict == "present"
     assert float(warning.partition("noise of ")[2].partition("%")[0]) == pytest.approx(100 * noise, rel=0.1)
-    assert 'merged_type="q8_0"' in warning
-    for_arrays = warning.replace("Use", "Merge into a file with apply_lora and")
+    assert 'merged_type="q8_0", or use calibrate="auto"' in warning
+    for_arrays = warning.replace(', or use calibrate="auto"', "").replace(
+        "Use", "Merge into a file with apply_lora and"
+    )
     assert apply_in_place(load(base), adapter, metadata=gguf_metadata(base)).warnings == [for_arrays]
 
     wider = apply_lora(base, adapter, tmp_path / "wider.gguf", merged_type="q8_0")

@@ -17,7 +17,7 @@ from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._base.reports import Effect, Report
 from lorabake._base.text import first_of
 from lorabake._calibrate import child, stand_ins
-from lorabake._calibrate.activations import BYTES_PER_VALUE, read_inputs
+from lorabake._calibrate.activations import BYTES_PER_VALUE, Rows, read_inputs
 from lorabake._calibrate.effect import bytes_to_measure, measure_effect, token_progress
 from lorabake._calibrate.hessian import attach_hessians, wants_hessian
 from lorabake._calibrate.llama import ModelFile
@@ -121,7 +121,7 @@ class Calibration:
         with stand_ins.scratch_folder(root) as factors:
             with stand_ins.scratch_folder(root) as inputs:
                 unseen = self._record(inputs)
-                attach_hessians(plan, read_inputs(inputs), factors)
+                self._attach(read_inputs(inputs), factors)
             yield
             for tensor in self._tensors:
                 tensor.hessians = ()  # closes their file, which Windows cannot remove while it is open
@@ -131,7 +131,7 @@ class Calibration:
             path = self._path if self._text.unseen else None
             self._effect = measure_effect(self._base, plan.bound, merged, unseen, path, folder, plan.options)
             del merged  # Windows cannot move an open file
-        self._warnings = _loss_warnings(plan, self._effect)
+        self._warnings += _loss_warnings(plan, self._effect)
 
     def completed(self, report: Report) -> Report:
         warnings = [*report.warnings, *self._plan.options.worded(self._warnings)]
@@ -147,6 +147,14 @@ class Calibration:
         with stand_ins.stand_in(self._base, self._plan.bound, _RECORDING_TYPE, folder, options) as file:
             job = Recording(file, folder, names, text.seen, own, unseen, text.frame, self._format.context_length)
             return child.call(job, file.label, advance) or text.unseen
+
+    def _attach(self, inputs: Mapping[str, list[Rows]], folder: Path) -> None:
+        if not inputs:
+            problem = f"No input reached the tensors that this merge quantizes, such as {self._tensors[0].name}"
+            raise LorabakeError("unsupported", f"{problem}, so there is nothing to calibrate. Merge without it.")
+        if idle := [tensor.name for tensor in self._tensors if tensor.name not in inputs]:
+            self._warnings.append(f"No input reached {first_of(idle)}, so the rounding there is not calibrated.")
+        attach_hessians(self._plan, inputs, folder)
 
     def _check_space(self) -> None:
         view = self._base.view

@@ -116,7 +116,9 @@ def _loss_warnings(plan: Plan, measured: Measured, tensors: Sequence[TensorRepor
             warnings += _zero_change_warnings(adapter)
         elif lost := affected_tensors(names, [own.adapters[index] for own in measured.tensors.values()], "lost"):
             warnings.append(advise(f"{name} was largely lost in rounding in {first_of(lost)}", *remedies))
-    return warnings or ([] if bound.layout.has_denoiser else _noise_warnings(tensors))
+    if warnings or bound.layout.has_denoiser or plan.options.calibrate is not None:  # which measures the effect itself
+        return warnings
+    return _noise_warnings(tensors, can_calibrate=bool(plan.models[0].view.llama_cpp_architecture))
 
 
 def _zero_change_warnings(adapter: BoundAdapter) -> list[str]:
@@ -127,7 +129,7 @@ def _zero_change_warnings(adapter: BoundAdapter) -> list[str]:
     return [] if data.scales else [f"{name} changes nothing, since its scale tensors are 0."]
 
 
-def _noise_warnings(tensors: Sequence[TensorReport]) -> list[Message]:
+def _noise_warnings(tensors: Sequence[TensorReport], can_calibrate: bool) -> list[Message]:
     """A warning if the median tensor got much noise: a large change all but quantizes the weights a second time,
     which `kept` does not show."""
     noises = sorted(tensor.noise if _stays_coarse(tensor) else 0 for tensor in tensors if tensor.kept and tensor.noise)
@@ -137,7 +139,8 @@ def _noise_warnings(tensors: Sequence[TensorReport]) -> list[Message]:
         f"The change is large for so coarse a type, and rounding it in added noise of {median:.1%} of the weights. "
         "That much can drown an adapter's effect, even where all of its change is kept"
     )
-    return [advise(problem, Remedy("merged_type", "q8_0"), "start from a finer base")]
+    at_this_size = [Remedy("calibrate_auto")] if can_calibrate else []
+    return [advise(problem, Remedy("merged_type", "q8_0"), *at_this_size, "start from a finer base")]
 
 
 def _stays_coarse(tensor: TensorReport) -> bool:
