@@ -24,7 +24,10 @@ constexpr Spelling kSpellings[] = {
     {".lora_linear_layer.up", "lora_up.weight"},
     {".lora_mid", "lora_mid.weight"},
     {".lora_magnitude_vector", "lora_magnitude_vector"},
+    {".lora_alpha", "alpha"},
     {".oft_R", "oft_R.weight"},
+    {".oft_R.scaled_oft", "scaled_oft"},
+    {".oft_blocks.0", "oft_blocks.0"},
     {".a1", "a1.weight"},
     {".a2", "a2.weight"},
     {".b1", "b1.weight"},
@@ -38,7 +41,8 @@ constexpr std::string_view kSuffixes[] = {
     "alpha", "scale", "lora_embedding_A", "lora_embedding_B", "dora_scale", "magnitude", "hada_w1_a", "hada_w1_b",
     "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2", "lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a",
     "lokr_w2_b", "lokr_t2", "oft_blocks", "rescale", "oft_series_terms", "on_input", "ia3_l", "diff", "diff_b",
-    "diff_m", "w_norm", "b_norm", "set_weight", "reshape_weight", "token_rows", "token_indices",
+    "diff_m", "w_norm", "b_norm", "set_weight", "reshape_weight", "token_rows", "token_indices", "scalar",
+    "oft_onetrainer",
     // Known only so that their modules are refused by name.
     "lambda_layer", "bias_indices", "bias_values", "bias_size", "boft_R", "boft_s", "lora_diag"};
 

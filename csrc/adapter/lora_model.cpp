@@ -41,6 +41,44 @@ Error not_found(const Module& module, Parameter parameter) {
   return Error(code::kUnmatchedKeys, "the model has no ", what, " for ", module.name());
 }
 
+// A tensor that is no patch by itself: a whole parameter, one of an unknown kind, or an alpha without factors.
+bool is_loose(const Module& module) {
+  return module.is_full_parameter() || (module.has("alpha") && module.keys().size() == 1);
+}
+
+// Each module that has loose tensors below its name, such as a saved bias, after those tensors.
+std::map<std::string_view, std::vector<const Module*>> groups_of(const std::vector<Module>& modules) {
+  std::map<std::string_view, std::vector<const Module*>> groups;
+  if (std::ranges::none_of(modules, is_loose)) return groups;
+  std::map<std::string_view, const Module*> owners;
+  for (const Module& module : modules) {
+    if (!is_loose(module)) owners.emplace(module.name(), &module);
+  }
+  for (const Module& module : modules) {
+    if (!is_loose(module)) continue;
+    for (std::string_view name = module.name(); name.find('.') != std::string_view::npos;) {
+      name = name.substr(0, name.rfind('.'));
+      if (!owners.contains(name)) continue;
+      groups[name].push_back(&module);
+      break;
+    }
+  }
+  for (auto& [name, group] : groups) group.push_back(owners.at(name));
+  return groups;
+}
+
+// Without the levels that torch.compile and FSDP add, and the empty one that LyCORIS flattens to a second underscore.
+std::string unwrapped(std::string name) {
+  constexpr std::string_view kLevels[] = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"};
+  for (const std::string_view level : kLevels) {
+    for (size_t at = name.find(level); at != std::string::npos; at = name.find(level, at)) {
+      name.erase(at, level.size() + 1);
+    }
+  }
+  if (const size_t at = name.find("__"); at != std::string::npos) name.erase(at, 1);
+  return name;
+}
+
 std::shared_ptr<const Layout> direct_layout(const std::map<std::string, std::vector<Tensor>>& tensors_by_role) {
   auto layout = std::make_shared<Layout>();
   for (const auto& [role, tensors] : tensors_by_role) layout->components.push_back(direct_component(role, tensors));
@@ -140,7 +178,13 @@ Binding LoraModel::add(const AdapterData& adapter, const AdapterUse& use) {
   ++adapter_count_;
   Binding binding;
   Claims claims;
-  for (Module& module : group_into_modules(adapter)) {
+  std::vector<Module> modules = group_into_modules(adapter);
+  std::set<const Module*> left_out;
+  for (const auto& [name, group] : groups_of(modules)) {
+    if (!check_group(group, use, binding)) left_out.insert(group.begin(), group.end());
+  }
+  for (Module& module : modules) {
+    if (left_out.contains(&module)) continue;
     if (is_bundled_embedding(module)) {
       binding.warnings.insert(
           "it bundles text embeddings, which are not weights and are left out; load them separately");
@@ -157,24 +201,67 @@ Binding LoraModel::add(const AdapterData& adapter, const AdapterUse& use) {
 }
 
 // The target that a module names, among the components that `use` allows or among the others. An exact name anywhere
-// beats a flattened one.
+// beats a flattened one, and either beats one that has to be unwrapped.
 LoraModel::Match LoraModel::find(const std::string& module, Parameter parameter, const AdapterUse& use,
                                  bool among_allowed) const {
   const std::vector<std::string_view> endings = endings_of(parameter);
-  for (const bool flattened : {false, true}) {
-    for (const NameIndex& names : names_) {
-      const Component& component = names.component();
-      const bool is_allowed = use.role ? component.role == *use.role : !component.on_request;
-      if (is_allowed != among_allowed) continue;
-      if (const Target* target = names.find(module, endings, flattened)) return {&component, target};
+  const auto find_name = [&](const std::string& name) -> Match {
+    for (const bool flattened : {false, true}) {
+      for (const NameIndex& names : names_) {
+        const Component& component = names.component();
+        const bool is_allowed = use.role ? component.role == *use.role : !component.on_request;
+        if (is_allowed != among_allowed) continue;
+        if (const Target* target = names.find(name, endings, flattened)) return {&component, target};
+      }
     }
-  }
-  return {};
+    return {};
+  };
+  if (const Match match = find_name(module); match.target != nullptr) return match;
+  const std::string plain = unwrapped(module);
+  return plain == module ? Match() : find_name(plain);
 }
 
-void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claims, Binding& binding) {
+bool LoraModel::check_group(const std::vector<const Module*>& group, const AdapterUse& use, Binding& binding) const {
+  bool grows = false;  // then the module itself can be placed only once a replacement has been applied
+  std::optional<Error> fault;
+  const Module* culprit = nullptr;
+  for (const Module* member : group) {
+    Module trial = *member;
+    Claims unused_claims;
+    Binding unused;
+    try {
+      const auto placed = place_module(trial, use, {}, unused_claims, unused);
+      if (placed && !placed->empty() && !placed->front().sites.empty())
+        grows |= outgrows(placed->front(), tensors_[placed->front().sites.front().tensor]);
+    } catch (const Error& error) {
+      if (!is_skippable(error)) throw;
+      const bool is_owner = member == group.back();
+      if ((is_owner && grows && error.code() == code::kShapeMismatch) || (fault && !is_owner)) continue;
+      // A saved weight of another size says more than the factors that were trained on it.
+      if (fault && fault->code() == code::kShapeMismatch) continue;
+      fault = error;
+      culprit = member;
+    }
+  }
+  if (!fault) return true;
+  if (culprit != group.back() && fault->code() != code::kShapeMismatch && fault->code() != code::kUnsupported &&
+      !culprit->name().ends_with(".weight") && !culprit->name().ends_with(".bias")) {
+    fault = Error(code::kUnsupported, "it is no part of a known algorithm, and may change what the other tensors of ",
+                  group.back()->name(), " mean");
+  }
+  for (std::string& key : culprit->keys()) binding.unmatched.push_back({std::move(key), fault->code(), fault->what()});
+  const std::string reason = text("it goes with ", culprit->keys().front(), ": ", fault->what());
+  for (const Module* member : group) {
+    if (member == culprit) continue;
+    for (std::string& key : member->keys()) binding.unmatched.push_back({std::move(key), fault->code(), reason});
+  }
+  return false;
+}
+
+std::optional<std::vector<BoundPatch>> LoraModel::place_module(Module& module, const AdapterUse& use,
+                                                               const Claims& claims, Claims& own,
+                                                               Binding& binding) const {
   std::vector<BoundPatch> placed;
-  Claims own;
   for (Patch& patch : recognise(module)) {
     const Match match = find(module.name(), patch.parameter, use, true);
     if (match.target != nullptr) {
@@ -190,22 +277,31 @@ void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claim
       own.emplace(claim, module.name());
       placed.push_back(place(std::move(patch), match));
     } else if (placed.empty() && count_if_for_other_model(module, patch.parameter, use, binding)) {
-      return;
+      return std::nullopt;
     } else if (!patch.is_optional) {
       throw not_found(module, patch.parameter);
     }
   }
   check_widths(placed, tensors_);
+  return placed;
+}
+
+void LoraModel::bind_module(Module& module, const AdapterUse& use, Claims& claims, Binding& binding) {
+  Claims own;
+  std::optional<std::vector<BoundPatch>> placed = place_module(module, use, claims, own, binding);
+  if (!placed) return;
   claims.merge(own);
-  for (BoundPatch& bound : placed) apply(std::move(bound), use, binding);
+  for (BoundPatch& bound : *placed) apply(std::move(bound), use, binding);
   binding.applied_keys += module.keys().size();
 }
 
 // Accounts for a module that belongs to another role's model, or to a component that no input holds.
 bool LoraModel::count_if_for_other_model(const Module& module, Parameter parameter, const AdapterUse& use,
                                          Binding& binding) const {
+  const std::string plain = unwrapped(module.name());
   const auto absent = std::ranges::find_if(names_, [&](const NameIndex& names) {
-    return !names.component().absent_flag.empty() && names.has_prefix_of(module.name());
+    return !names.component().absent_flag.empty() &&
+           (names.has_prefix_of(module.name()) || (plain != module.name() && names.has_prefix_of(plain)));
   });
   if (use.role && find(module.name(), parameter, use, false).target != nullptr) {
     binding.excluded_keys += module.keys().size();

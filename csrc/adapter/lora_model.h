@@ -64,6 +64,11 @@ class LoraModel {
   using Claims = std::multimap<std::pair<const Target*, std::string>, std::string>;
 
   Match find(const std::string& module, Parameter parameter, const AdapterUse& use, bool among_allowed) const;
+  // The module's patches in their places, or nothing if it is for another model. Throws if it does not fit.
+  std::optional<std::vector<BoundPatch>> place_module(Module& module, const AdapterUse& use, const Claims& claims,
+                                                      Claims& own, Binding& binding) const;
+  // Whether a module and the loose tensors below it all fit. If not, all of their keys become unmatched.
+  bool check_group(const std::vector<const Module*>& group, const AdapterUse& use, Binding& binding) const;
   void bind_module(Module& module, const AdapterUse& use, Claims& claims, Binding& binding);
   bool count_if_for_other_model(const Module& module, Parameter parameter, const AdapterUse& use,
                                 Binding& binding) const;

@@ -65,15 +65,24 @@ void Module::check_all_taken() const {
 }
 
 Scaling Module::take_scaling(std::optional<int64_t> rank) {
-  const std::optional<float> alpha = take_number("alpha");
-  const std::optional<float> scaling = take_number("scale");
+  // Without a rank, alpha is unused and may have overflowed, as ai-toolkit's 9999999999 does in F16.
+  const std::optional<Tensor> unused = rank ? std::nullopt : take("alpha");
+  const std::optional<float> alpha = unused && unused->type().name == "F16" ? std::nullopt : take_number("alpha");
+  const std::optional<float> stated = take_number("scale");
+  Scaling scaling = {1, rank ? "no alpha, so 1" : "no rank, so 1"};
   if (const auto given = adapter_->scalings.find(name_); given != adapter_->scalings.end()) {
-    return {static_cast<float>(given->second), adapter_->scaling_source};
+    scaling = {static_cast<float>(given->second), adapter_->scaling_source};
+  } else if (stated) {
+    scaling = {*stated, "scale tensors"};
+  } else if (alpha && rank) {
+    // kohya and LyCORIS read an alpha of 0 as "equal to the rank".
+    scaling = {*alpha == 0 ? 1 : *alpha / static_cast<float>(*rank), "alpha tensors"};
   }
-  if (scaling) return {*scaling, "scale tensors"};
-  // kohya and LyCORIS read an alpha of 0 as "equal to the rank".
-  if (alpha && rank) return {*alpha == 0 ? 1 : *alpha / static_cast<float>(*rank), "alpha tensors"};
-  return {1, rank ? "no alpha, so 1" : "no rank, so 1"};
+  // ai-toolkit's LoCon trains one more factor, which LyCORIS would fold into the up factor on saving.
+  if (const std::optional<float> trained = take_number("scalar")) {
+    scaling = {scaling.value * *trained, scaling.source + ", times scalar tensors"};
+  }
+  return scaling;
 }
 
 Error Module::shape_error() const {
@@ -87,26 +96,27 @@ Error Module::shape_error() const {
 }
 
 std::vector<Module> group_into_modules(const AdapterData& adapter) {
-  std::set<std::string> scale_stems;  // of keys that end in ".scale", until a sibling shows them to be modules
+  const auto is_scale = [](const Key& key) { return key.suffix == "scale" || key.suffix == "scalar"; };
+  std::set<std::string> scale_stems;  // of keys that end so, until a sibling shows them to be modules
   std::set<std::string> ia3_weights;
   std::vector<Key> keys;
   keys.reserve(adapter.tensors.size());
   for (const Tensor& tensor : adapter.tensors) {
     const Key& key = keys.emplace_back(parse_key(tensor.name()));
-    if (key.suffix == "scale") scale_stems.insert(key.module);
+    if (is_scale(key)) scale_stems.insert(key.module);
     if (key.suffix == "on_input") ia3_weights.insert(key.module + ".weight");
   }
   for (const Key& key : keys) {
-    if (!key.suffix.empty() && key.suffix != "scale") scale_stems.erase(key.module);
+    if (!key.suffix.empty() && !is_scale(key)) scale_stems.erase(key.module);
   }
 
   std::map<std::string, Module> by_name;
   for (size_t i = 0; i < keys.size(); ++i) {
     const Tensor& tensor = adapter.tensors[i];
     Key key = std::move(keys[i]);
-    // Two suffixes are ordinary parameter names too, and only their siblings tell: Flux's norms end in ".scale", and
+    // Some suffixes are ordinary parameter names too, and only their siblings tell: Flux's norms end in ".scale", and
     // LyCORIS calls its IA3 vector ".weight".
-    if (key.suffix == "scale" && scale_stems.contains(key.module)) key = {tensor.name(), {}};
+    if (is_scale(key) && scale_stems.contains(key.module)) key = {tensor.name(), {}};
     if (ia3_weights.contains(key.module)) key = {key.module.substr(0, key.module.rfind('.')), "weight"};
     // The tab keeps a bare parameter apart from a module of the same name.
     by_name.try_emplace(key.suffix.empty() ? key.module + '\t' : key.module, adapter, key.module)

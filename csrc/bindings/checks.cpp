@@ -6,6 +6,7 @@
 #include "checks/adapter_scales.h"
 #include "checks/base_model.h"
 #include "checks/downloads.h"
+#include "checks/trainer_headers.h"
 #include "checks/weight_scales.h"
 
 namespace lorabake::bindings {
@@ -106,7 +107,20 @@ void bind_weight_scales(py::module_& module) {
   module.def("check_fp8_is_unscaled", check_fp8_is_unscaled, "weight"_a);
 }
 
+py::list messages_for(const std::vector<Warning>& warnings) {
+  py::list messages;
+  for (const Warning& warning : warnings) messages.append(message_for(warning.message, warning.remedies));
+  return messages;
+}
+
 void bind_adapter_scales(py::module_& module) {
+  module.def(
+      "apply_header",
+      [](AdapterData adapter, const py::str& label, const py::object& metadata) {
+        const py::list warnings = messages_for(apply_header(adapter, label_from(label), from_mapping(metadata)));
+        return py::make_tuple(std::move(adapter), warnings);
+      },
+      "adapter"_a, "label"_a, "metadata"_a);
   module.def(
       "check_adapter_header",
       [](const py::str& label, size_t tensor_count, const py::object& metadata) {
@@ -123,11 +137,7 @@ void bind_adapter_scales(py::module_& module) {
          std::vector<std::string> configured_prefixes, const py::str& nearby_config, bool is_published_alone) {
         const AdapterContext context = {label_from(label), from_mapping(metadata), std::move(configured_prefixes),
                                         label_from(nearby_config), is_published_alone};
-        py::list warnings;
-        for (const Warning& warning : check_adapter_scales(adapter, context)) {
-          warnings.append(message_for(warning.message, warning.remedies));
-        }
-        return warnings;
+        return messages_for(check_adapter_scales(adapter, context));
       },
       "adapter"_a, "label"_a, "metadata"_a, py::kw_only(), "configured_prefixes"_a, "nearby_config"_a,
       "is_published_alone"_a);

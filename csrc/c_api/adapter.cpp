@@ -10,9 +10,11 @@
 namespace lorabake::c_api {
 namespace {
 
-// Throws for NaN or infinity. A merge would find it too, but only after changing the tensors before it.
+// Throws for NaN or infinity. A merge would find it too, but only after changing the tensors before it. An alpha that
+// is used is checked when it is bound, and one that is not may be infinite.
 void check_finite(const Tensor& tensor) {
   constexpr int64_t kChunk = 1 << 18;
+  if (tensor.elements() == 1 && tensor.name().ends_with(".alpha")) return;
   for (int64_t begin = 0; begin < tensor.elements() && tensor.type().decodable; begin += kChunk) {
     FactorLoader::read_rows(tensor, Range{begin, begin + kChunk}.intersect({0, tensor.elements()}), 1);
   }

@@ -26,6 +26,8 @@ struct ModuleKeys {
   std::optional<int64_t> rank() const;
   bool is_whole_lokr() const { return has("lokr_w1") && has("lokr_w2"); }
   bool states_scale() const { return has("alpha") || has("scale"); }
+  // Whether a strength has the effect of a scale: not so with DoRA, differences or replacements.
+  bool is_linear_in_scale() const;
   // Whether the result depends on an alpha that the tensors leave out.
   bool lacks_scale() const { return !scaled_algorithm().empty() && !states_scale(); }
 };
@@ -41,6 +43,11 @@ struct AdapterContext {
   std::string nearby_config;                     // the path of a PEFT config that may be this adapter's
   bool is_published_alone = false;               // of a kind that programs load as one file, at scale 1
 };
+
+// A number that a trainer recorded in the header, as a rule as text; 0 if there is none.
+double recorded_number(const Value& metadata, std::string_view key);
+// A scale, as messages show it.
+std::string four_digits(double number);
 
 // Throws for an adapter without tensors, and for one that a later lorabake converted.
 void check_adapter_header(const std::string& label, size_t tensor_count, const Value& metadata);

@@ -8,6 +8,7 @@
 #include "base/os.h"
 #include "base/text.h"
 #include "checks/adapter_scales.h"
+#include "checks/trainer_headers.h"
 #include "formats/json.h"
 
 namespace lorabake {
@@ -138,7 +139,7 @@ std::map<std::string, double> confirmed_scales(const AdapterData& adapter, const
 
 }  // namespace
 
-std::vector<Warning> check_stands_alone(const AdapterData& adapter, const Value& metadata, const std::string& path) {
+std::vector<Warning> check_stands_alone(AdapterData& adapter, const Value& metadata, const std::string& path) {
   check_adapter_header(adapter.name, adapter.tensors.size(), metadata);
   check_adapter_keys(adapter.name, adapter.tensors);
   const std::vector<ModuleKeys> modules = keys_by_module(adapter.tensors);
@@ -148,9 +149,12 @@ std::vector<Warning> check_stands_alone(const AdapterData& adapter, const Value&
       throw needs_config(adapter, "has PEFT's keys for OFT, whose rotations are described in a config");
     }
   }
-  AdapterData confirmed = adapter;
-  confirmed.scalings.merge(confirmed_scales(adapter, modules, header_configs(adapter, metadata)));
-  return check_adapter_scales(confirmed, {adapter.name, metadata, {}, {}, false});
+  adapter.scalings.merge(confirmed_scales(adapter, modules, header_configs(adapter, metadata)));
+  std::vector<Warning> warnings = apply_header(adapter, adapter.name, metadata);
+  for (Warning& warning : check_adapter_scales(adapter, {adapter.name, metadata, {}, {}, false})) {
+    warnings.push_back(std::move(warning));
+  }
+  return warnings;
 }
 
 }  // namespace lorabake

@@ -11,7 +11,7 @@
 namespace lorabake {
 
 // Throws unless the tensors alone say what to merge, and at what scale. `path` is the adapter's file, or empty where no
-// config can lie beside it. Includes the checks of adapter_scales.h, and returns their warnings.
-std::vector<Warning> check_stands_alone(const AdapterData& adapter, const Value& metadata, const std::string& path);
+// config can lie beside it. Applies its header, makes the checks of adapter_scales.h, and returns their warnings.
+std::vector<Warning> check_stands_alone(AdapterData& adapter, const Value& metadata, const std::string& path);
 
 }  // namespace lorabake

@@ -15,12 +15,14 @@ constexpr std::string_view kScaleSuffixes[] = {".weight_scale", ".weight_scale_i
 constexpr std::string_view kCompanionSuffixes[] = {".input_scale", ".scale_input", ".input_scale_ub",
                                                    ".activation_scale", ".comfy_quant"};
 // With one of these, a weight is more than its stored value times one scale.
-constexpr std::string_view kUnsupportedSuffixes[] = {".weight_scale_2", ".weight_global_scale", ".weight_zero_point",
-                                                     ".pre_quant_scale"};
+constexpr std::string_view kUnsupportedSuffixes[] = {".weight_scale_2",  ".weight_global_scale", ".weight_zero_point",
+                                                     ".pre_quant_scale", ".zero_point",          ".svd_up"};
 
-// llama.cpp multiplies a layer's output by `LAYER.scale`, whatever the weight's type. In the architectures whose names
-// start so, those tensors are parameters of the model itself: Gemma 4's belong to its router.
-constexpr std::string_view kArchitecturesWithOwnScales[] = {"gemma4"};
+// llama.cpp multiplies a layer's output by `LAYER.scale`, whatever the weight's type. Gemma 4 keeps two parameters of
+// its router under such names.
+constexpr std::string_view kGemma4 = "gemma4";
+constexpr std::string_view kRouter = ".ffn_gate_inp";
+constexpr std::string_view kDownExperts = ".ffn_down_exps";
 constexpr std::string_view kLlamaCppLayerPrefix = "blk.";
 
 constexpr std::string_view kComfyFormats[] = {"float8_e4m3fn", "float8_e5m2"};
@@ -41,6 +43,13 @@ constexpr std::string_view kUseOriginal =
 std::string layer_of(const Tensor& weight) {
   const std::string& name = weight.name();
   return name.ends_with(".weight") ? name.substr(0, name.rfind('.')) : name;
+}
+
+// SDNQ's `LAYER.scale` keeps all the weight's axes, with a length of 1 for those that share a value.
+bool is_from_sdnq(const Tensor& weight, const Tensor& scale) {
+  const Shape& shape = scale.shape();
+  return scale.name().ends_with(".scale") && shape.size() > 1 && shape.size() == weight.shape().size() &&
+         std::ranges::count(shape, 1) != 0;
 }
 
 // The JSON object in a tensor of bytes. Null if it holds none, or was described without its data.
@@ -95,10 +104,15 @@ const Tensor* WeightScales::tensor_for(const Tensor& weight) const {
   for (const std::string_view suffix : kScaleSuffixes) {
     if (const Tensor* scale = find_(layer + std::string(suffix))) return scale;
   }
+  if (architecture_.starts_with(kGemma4) && layer.ends_with(kRouter)) return nullptr;
   if (is_fp8(weight) || weight.type().name == "NVFP4") return find_(layer + ".scale");
-  const auto is_ours = [&](std::string_view start) { return architecture_.starts_with(start); };
-  if (!model_.is_gguf || architecture_.empty() || std::ranges::any_of(kArchitecturesWithOwnScales, is_ours)) {
-    return nullptr;
+  if (!model_.is_gguf || architecture_.empty()) return nullptr;
+  if (architecture_.starts_with(kGemma4) && layer.ends_with(kDownExperts)) {
+    // The router's factors, unless the layer's other experts show that it was quantized with scales.
+    const std::string block = layer.substr(0, layer.rfind('.'));
+    if (find_(block + ".ffn_up_exps.scale") == nullptr && find_(block + ".ffn_gate_up_exps.scale") == nullptr) {
+      return nullptr;
+    }
   }
   return find_llama_cpp_scale(weight);
 }
@@ -146,6 +160,9 @@ std::string WeightScales::problem(const Tensor& weight) const {
   for (const Tensor* tensor : {&weight, scale}) {
     if (tensor == nullptr || tensor->type().decodable) continue;
     return text("is quantized with ", tensor->type().name, " values, which lorabake cannot write");
+  }
+  if (scale != nullptr && !model_.is_gguf && block_size_.is_null() && is_from_sdnq(weight, *scale)) {
+    return "is quantized with SDNQ, whose tensors do not show whether it rotated or transposed them";
   }
   if (scale != nullptr || !is_fp8(weight)) return {};
   if (const Tensor* extra = find_(layer + ".scales")) return needs(*extra);

@@ -222,6 +222,9 @@ def check_adapter_header(label: str, tensor_count: int, metadata: Mapping[str, A
 def check_adapter_keys(label: str, tensors: Sequence[Tensor]) -> None:
     """For tensors without a config: refuses plain weights, and keys that mean nothing without one."""
 
+def apply_header(adapter: AdapterData, label: str, metadata: Mapping[str, Any]) -> tuple[AdapterData, list[Any]]:
+    """The adapter with the scales and markers that its trainer's header settles, and each doubt as a `Message`."""
+
 def check_adapter_scales(
     adapter: AdapterData,
     label: str,

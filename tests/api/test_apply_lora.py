@@ -164,6 +164,31 @@ def test_tiny_tensor_raises_no_false_alarm(tmp_path, seed):
     assert not any("lost" in warning for warning in apply_lora(base, adapter, tmp_path / "out.gguf").warnings)
 
 
+def test_every_module_and_command_runs_without_the_gguf_package(tmp_path, base, adapter):
+    script = """
+import importlib, pkgutil, sys
+sys.modules["gguf"] = None
+import lorabake.cli
+for module in pkgutil.walk_packages(lorabake.__path__, "lorabake."):
+    if not module.name.endswith("__main__"):
+        try:
+            importlib.import_module(module.name)
+        except ImportError as error:  # of an extra
+            assert error.name != "gguf", module.name
+model, adapter, folder = sys.argv[1:]
+inputs = ["-m", model, "--lora", adapter]
+for arguments in (
+    [*inputs, "-o", folder + "/out.gguf"],
+    ["convert", *inputs, "-o", folder + "/lora.gguf"],
+    ["layout", "-m", model, "-o", folder + "/layout.json"],
+    ["inspect", adapter],
+):
+    assert lorabake.cli.main(arguments) == 0, arguments
+"""
+    done = subprocess.run([sys.executable, "-c", script, base, adapter, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_main_job_imports_neither_numpy_nor_gguf(tmp_path, base, adapter):
     script = "import sys, lorabake; lorabake.apply_lora(*sys.argv[1:]); print({'numpy', 'gguf'} & set(sys.modules))"
     command = [sys.executable, "-c", script, base, adapter, tmp_path / "out.gguf"]
@@ -243,7 +268,7 @@ def test_absent_component_warns_with_its_role_unless_it_is_all_there_is(tmp_path
         tmp_path / "a.sft", encoder | lora_pair("lora_unet_double_blocks_0_img_attn_proj", 32, 32)[0]
     )
     assert any('role "clip_l"' in warning for warning in apply_lora(base, both, tmp_path / "merged.gguf").warnings)
-    assert "--clip_l" in refusal(tmp_path, "wrong_model", base, write_safetensors(tmp_path / "b.sft", encoder))
+    assert '"clip_l"' in refusal(tmp_path, "wrong_model", base, write_safetensors(tmp_path / "b.sft", encoder))
 
 
 @pytest.mark.parametrize(

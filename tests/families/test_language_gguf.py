@@ -223,3 +223,63 @@ def test_linear_layers_agree_with_the_gguf_package(name):
 def test_a_shape_cannot_make_the_layout_huge(tmp_path, name, shape, module, words):
     base = gguf_model(tmp_path, {name: shape}, attention__head_count=1)
     assert_refused(base, peft_adapter(tmp_path, {module: (2, 1)})[0], "unsupported", words)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35moe", "qwen35"])
+def test_qwen3_next_as_ollama_imports_it(tmp_path, architecture):
+    """Two key heads of 4 rows, each with three value heads of 2. Ollama only regroups `in_proj_qkvz`."""
+    shapes = {"attn_qkv": (28, 10), "attn_gate": (12, 10), "ssm_ba": (12, 10), "ssm_out": (10, 12)}
+    sizes = {"ssm__group_count": 2, "ssm__time_step_rank": 6, "ssm__state_size": 4}
+    base = gguf_model(
+        tmp_path, {f"blk.0.{name}.weight": shape for name, shape in shapes.items()}, architecture, **sizes
+    )
+    modules = {"in_proj_qkvz": (40, 10), "in_proj_ba": (12, 10), "out_proj": (10, 12)}
+    adapter, (qkvz, ba, out) = peft_adapter(
+        tmp_path, {f"model.layers.0.linear_attn.{name}": shape for name, shape in modules.items()}
+    )
+    q, k, v, z = (part.reshape(-1, 10) for part in np.split(qkvz.reshape(2, 20, 10), [4, 8, 14], axis=1))
+    changes = {"attn_qkv": np.vstack([q, k, v]), "attn_gate": z, "ssm_ba": ba, "ssm_out": out}
+    merged = merge(base, adapter)
+    assert_changes(base, merged, {f"blk.0.{name}.weight": change for name, change in changes.items()})
+    assert lorabake.verify(base, adapter, merged).ok
+
+
+@pytest.mark.parametrize("root", ["", "bert."])
+def test_the_pooler_that_conversion_drops_is_a_warning(tmp_path, root):
+    base = gguf_model(tmp_path, {"blk.0.ffn_up.weight": (40, 24)}, "bert")
+    modules = {f"{root}encoder.layer.0.intermediate.dense": (40, 24), f"{root}pooler.dense": (24, 24)}
+    adapter, (change, _) = peft_adapter(tmp_path, modules)
+    report = lorabake.apply_lora(base, adapter, tmp_path / "out.gguf")
+    assert_changes(base, tmp_path / "out.gguf", {"blk.0.ffn_up.weight": change})
+    assert any("2 keys for BERT's pooler" in warning and "drops" in warning for warning in report.warnings)
+
+
+def test_codeshell_s_head_is_not_changed_where_it_is_the_embedding_too(tmp_path):
+    adapter, (change,) = peft_adapter(tmp_path, {"lm_head": (40, 24)})
+    assert_refused(gguf_model(tmp_path, {"output.weight": (40, 24)}, "codeshell"), adapter, "unsupported", "as both")
+    base = gguf_model(tmp_path, {"output.weight": (40, 24), "token_embd.weight": (40, 24)}, "codeshell")
+    assert_changes(base, merge(base, adapter), {"output.weight": change})
+
+
+def gemma4(folder, shapes, scales):
+    tensors = weights({f"blk.0.{name}.weight": shape for name, shape in shapes.items()})
+    tensors |= {f"blk.0.{name}.scale": np.float32(values) for name, values in scales.items()}
+    return write_gguf(folder / "base.gguf", tensors, "gemma4")
+
+
+def test_only_two_of_gemma_4_s_scales_belong_to_its_router(tmp_path):
+    shapes = {"attn_q": (32, 24), "ffn_gate_inp": (2, 24), "ffn_down_exps": (2, 24, 8)}
+    base = gemma4(tmp_path, shapes, {"attn_q": [0.25], "ffn_gate_inp": [0.5] * 24, "ffn_down_exps": [0.5, 2]})
+    modules = {"self_attn.q_proj": (32, 24), "router.proj": (2, 24), "experts.1.down_proj": (24, 8)}
+    adapter, (q, router, down) = peft_adapter(tmp_path, {f"model.layers.0.{k}": v for k, v in modules.items()})
+    changes = {"attn_q": 4 * q, "ffn_gate_inp": router, "ffn_down_exps": np.stack([0 * down, down])}
+    assert_changes(base, merge(base, adapter), {f"blk.0.{name}.weight": change for name, change in changes.items()})
+
+
+def test_gemma_4_s_experts_are_refused_where_their_scale_holds_the_router_s_too(tmp_path):
+    shapes = {"ffn_up_exps": (2, 8, 32), "ffn_down_exps": (2, 32, 8)}
+    base = gemma4(tmp_path, shapes, {"ffn_up_exps": [0.5, 0.25], "ffn_down_exps": [0.01, 0.02]})
+    adapter, _ = peft_adapter(tmp_path, {"model.layers.0.experts.1.down_proj": (32, 8)})
+    assert_refused(base, adapter, "unsupported", "router's factors")
+    adapter, (up,) = peft_adapter(tmp_path, {"model.layers.0.experts.1.up_proj": (8, 32)})
+    assert_changes(base, merge(base, adapter), {"blk.0.ffn_up_exps.weight": np.stack([0 * up, 4 * up])})

@@ -103,3 +103,15 @@ def test_voxcpm2_permutes_only_its_main_file(tmp_path):
 
     assert_changes(model, tmp_path / "out" / model.name, {"blk.0.attn_q.weight": rope(query, 4)})
     assert_changes(tower, tmp_path / "out" / tower.name, dict(zip(modules.values(), rest, strict=True)))
+
+
+@pytest.mark.parametrize("root", ["model.vision_tower", "vision_tower.vision_model"])
+def test_llava_s_last_layer_is_a_warning(tmp_path, root):
+    tower = mmproj(tmp_path, {"v.blk.0.attn_q.weight": (32, 24)}, "mlp")
+    first, last, further = (f"{root}.encoder.layers.{layer}.self_attn.q_proj" for layer in (0, 1, 10))
+    adapter, (change, _) = peft_adapter(tmp_path, {first: (32, 24), last: (32, 24)})
+    report = lorabake.apply_lora(tower, adapter, tmp_path / "out.gguf")
+    assert_changes(tower, tmp_path / "out.gguf", {"v.blk.0.attn_q.weight": change})
+    assert any("last layer" in warning for warning in report.warnings)
+    with pytest.raises(lorabake.LorabakeError, match=r"no tensor for .*layers\.10"):
+        merge(tower, peft_adapter(tmp_path, {first: (32, 24), further: (32, 24)})[0])

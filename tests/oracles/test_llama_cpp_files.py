@@ -1,5 +1,6 @@
 """Splits and merges that llama.cpp's own programs made, and ours as those programs read them."""
 
+import re
 import subprocess
 
 import gguf
@@ -8,7 +9,7 @@ import pytest
 
 from lorabake import apply_lora, verify
 from support import llama_cpp
-from support.files import lora_pair, read_tensors, write_gguf
+from support.files import lora_pair, read_tensors, write_gguf, write_safetensors
 from support.merging import DOWN, INNER, UP, WIDTH, gguf_metadata, llama_gguf
 
 
@@ -47,3 +48,31 @@ def test_split_goes_through_llama_gguf_split_and_back(tmp_path, adapter):
     assert data[0] == data[1]
     assert gguf_metadata(tmp_path / "joined.gguf").items() >= gguf_metadata(whole).items()
     assert verify(tmp_path / "joined.gguf", adapter, whole).intact == 4, "a joined file keeps split.count, as 0"
+
+
+def spared_by_llama_quantize():
+    """Names of tensors that llama.cpp's source keeps from being quantized, by architecture."""
+    folder = llama_cpp.source_folder() / "src"
+    names = dict(re.findall(r'\{ (LLM_ARCH_\w+), +"([^"]+)"', (folder / "llama-arch.cpp").read_text("utf-8")))
+    function = (folder / "llama-quant.cpp").read_text("utf-8").partition("bool tensor_allows_quantization(")[2]
+    spared, architectures = {}, ["any"]
+    for line in function.partition("\n}")[0].splitlines():
+        if "arch == " in line or line == "    }":
+            architectures = [names[name] for name in re.findall(r"LLM_ARCH_\w+", line)] or ["any"]
+        if found := re.search(r'quantize &= name\.(find|rfind|compare)\([\d, ]*"([^"]+)"', line):
+            name = ("blk.0.x" if found[1] == "find" else "") + found[2]
+            for architecture in architectures:
+                spared.setdefault(architecture, []).append(name if name.endswith("weight") else f"{name}x.weight")
+    return spared
+
+
+def test_what_llama_quantize_spares_keeps_its_type(tmp_path):
+    spared = spared_by_llama_quantize()
+    assert len(spared["any"]) > 30
+    assert len(spared) > 5
+    adapter = write_safetensors(tmp_path / "any.safetensors", lora_pair(UP.removesuffix(".weight"), 2, 32)[0])
+    for architecture, names in spared.items():
+        tensors = dict.fromkeys([UP, *names], np.ones((2, 32), np.float32))
+        base = write_gguf(tmp_path / "base.gguf", tensors, architecture)
+        merged = read_tensors(apply_lora(base, adapter, tmp_path / "out.gguf", type="q8_0", overwrite=True).output)
+        assert [name for name, tensor in merged.items() if tensor.type != "F32"] == [UP], architecture

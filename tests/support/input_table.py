@@ -61,7 +61,8 @@ class Row:
     output: str | None = None  # a field of Files
     absent: Mapping[str, str] = field(default_factory=dict)  # by route: why the row cannot exist there
     is_scaled: bool = False  # the C library refuses every scaled weight, before it could find this fault
-    change: np.ndarray | None = None  # of `layer.weight`, if it merges
+    change: np.ndarray | None = None  # if it merges
+    changed: str = "layer.weight"
 
     def write(self, folder):
         tensors = {"layer.weight": WEIGHT, "other.weight": normal(2, 8, 32), **self.model}
@@ -165,6 +166,10 @@ BAD = {
     "fp8 with a scale of unknown name": Row(
         "unsupported", ".scales", {"layer.weight": WEIGHT.astype(FP8), "layer.scales": ONE}
     ),
+    "SDNQ without its config": Row(
+        "unsupported", "SDNQ", {"layer.weight": SCALED, "layer.scale": np.full((16, 1), 0.001, np.float32)}
+    ),
+    "SDNQ's low-rank part": Row("unsupported", "svd_up", {"layer.svd_up": normal(3, 16, 2)}),
     "integer weights": Row("unsupported", "I8", {"layer.weight": WEIGHT.astype(np.int8)}),
     "fp8 without the scale of its config": Row(
         "unsupported",
@@ -195,7 +200,18 @@ BAD = {
     "MLX's keys alone": Row(
         "invalid_config", "MLX", adapter=lora_pair("layer", *SHAPE, suffixes=("lora_a", "lora_b"))[0]
     ),
+    "alpha in the header, perhaps folded": Row(
+        "invalid_config", "Its scale is 2,", adapter=PAIR, adapter_metadata={"lora_alpha": "8"}
+    ),
+    "alpha in a trainer's config in the header": Row(
+        "invalid_config", "Its scale is 2,", adapter=PAIR, adapter_metadata={"lora_config": '{"lora_alpha": 8}'}
+    ),
+    "ai-toolkit's DoRA without its alpha": Row(
+        "invalid_config", "linear_alpha", adapter=PAIR | {"layer.magnitude": np.ones(16, np.float32)}
+    ),
     # Binding
+    "unknown tensor in a module": Row("unsupported", "layer.gate", adapter=PAIR | {"layer.gate": ONE}),
+    "kohya's OFT for Flux": Row("unsupported", "OFT for Flux", adapter={"layer.oft_blocks.0": normal(3, 4, 4, 4)}),
     "wrong model": Row("wrong_model", "elsewhere", adapter=lora_pair("elsewhere", *SHAPE)[0]),
     "unmatched keys": Row("unmatched_keys", "elsewhere", adapter=PAIR | lora_pair("elsewhere", *SHAPE)[0]),
     "shape mismatch": Row("shape_mismatch", "layer", adapter=lora_pair("layer", 16, 24)[0]),
@@ -213,6 +229,8 @@ BAD = {
 }
 
 _LOKR = {"layer.lokr_w1": normal(4, 2, 4), "layer.lokr_w2": normal(5, 8, 8)}
+_KRONECKER = np.kron(*(factor.astype(np.float64) for factor in _LOKR.values()))
+_ROUTER = "blk.0.ffn_gate_inp"
 
 # These merge rightly, with the warning whose words are given, or with none of these warnings.
 DOUBTFUL = {
@@ -228,11 +246,31 @@ DOUBTFUL = {
         "strength 0.1875",
         adapter=_LOKR | ALPHA,
         adapter_metadata={"ss_network_dim": "32"},
-        change=np.kron(*(factor.astype(np.float64) for factor in _LOKR.values())),
+        change=_KRONECKER,
     ),
     "Gemma 4's own scale": Row(
-        None, "", {"layer.scale": 0.5 * ONE}, architecture="gemma4", absent=NO_METADATA, change=1.5 * PRODUCT
+        None,
+        "",
+        {"layer.weight": None, f"{_ROUTER}.weight": WEIGHT, f"{_ROUTER}.scale": 0.5 * ONE},
+        architecture="gemma4",
+        adapter=lora_pair(_ROUTER, *SHAPE)[0],
+        absent=NO_METADATA,
+        change=PRODUCT,
+        changed=f"{_ROUTER}.weight",
     ),
+    "alpha in the header": Row(None, "here 1/4", adapter=PAIR, adapter_metadata={"alpha": "1"}, change=PRODUCT / 4),
+    "trained scalar": Row(None, "", adapter=PAIR | ALPHA | {"layer.scalar": np.float32(-0.5)}, change=-0.75 * PRODUCT),
+    "LoKr of whole factors with an infinite alpha": Row(
+        None, "", adapter=_LOKR | {"layer.alpha": np.float16(np.inf)}, change=_KRONECKER
+    ),
+    "LoKr of whole factors with rs_lora": Row(
+        None,
+        "",
+        adapter=_LOKR | {"layer.alpha": np.float32(64)},
+        adapter_metadata={"ss_network_dim": "16", "ss_network_args": '{"rs_lora": "True"}'},
+        change=4 * _KRONECKER,
+    ),
+    "compiled model": Row(None, "", adapter=lora_pair("_orig_mod.layer", *SHAPE)[0], change=PRODUCT),
     "config as Python writes it": Row(
         None, "", config={"limit": [0.0, float("inf")], "name": "é"}, absent=NO_METADATA, change=1.5 * PRODUCT
     ),
@@ -254,7 +292,7 @@ def flags_in(message):
 
 
 def merge(row, route, files, library=None):
-    """The merged `layer.weight` and the warnings."""
+    """The merged weight and the warnings."""
     overwrite = row.output is not None
     if route == "memory":
         weights = load(files.model)
@@ -265,16 +303,16 @@ def merge(row, route, files, library=None):
         except LorabakeError:
             assert bytes_of(weights) == before
             raise
-        return np.frombuffer(bytes_of(weights)["layer.weight"], np.float32).reshape(SHAPE), warnings
+        return np.frombuffer(bytes_of(weights)[row.changed], np.float32).reshape(SHAPE), warnings
     if route == "c_memory":
         tensors = read_tensors(files.model)
         outcome = library.merge(tensors, files.adapter, tensors=tensors)
-        return np.frombuffer(outcome.data["layer.weight"], np.float32).reshape(SHAPE), outcome.warnings
+        return np.frombuffer(outcome.data[row.changed], np.float32).reshape(SHAPE), outcome.warnings
     if route == "c_file":
         warnings = library.merge(files.model, files.adapter, output=files.output, overwrite=overwrite).warnings
     else:
         warnings = apply_lora(*files, overwrite=overwrite).warnings
-    return read_tensors(files.output)["layer.weight"].values, warnings
+    return read_tensors(files.output)[row.changed].values, warnings
 
 
 def assert_is_refused(row, route, folder, library=None):

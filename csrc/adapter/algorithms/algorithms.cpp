@@ -12,6 +12,7 @@ constexpr Unmergeable kUnmergeable[] = {
     {"q_layer", "T-LoRA cannot be merged, as its initial factors are not in the file"},
     {"bias_indices", "LyCORIS's sparse residual is not supported; extract the adapter again without it"},
     {"factor_scale", "its factors are scaled fp8, which is not supported; use the 16-bit version of the adapter"},
+    {"oft_blocks.0", "kohya's OFT for Flux, with rotations for each part of a layer, is not supported"},
     {"boft_R", "PEFT's BOFT is not supported; merge it with PEFT"},
     {"lora_diag", "KaSA rewrites the base by SVD and cannot be merged from this file; merge it with PEFT"},
 };

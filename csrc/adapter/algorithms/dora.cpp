@@ -84,6 +84,31 @@ class Dora final : public LoadedPatch {
   std::vector<float> factors_;
 };
 
+// An additive patch, times a number.
+class Multiple final : public LoadedPatch {
+ public:
+  Multiple(std::unique_ptr<LoadedPatch> inner, float factor) : inner_(std::move(inner)), factor_(factor) {}
+
+  Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const override {
+    return inner_->delta(graph, rows, weights, strength * factor_);
+  }
+
+  std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const override {
+    return inner_->tuned_term(placement, strength * factor_);
+  }
+
+ private:
+  std::unique_ptr<LoadedPatch> inner_;
+  float factor_;
+};
+
+Patch multiple_of(Patch patch, float factor) {
+  patch.load = [load = patch.load, factor](FactorLoader& loader, const ModuleShape& shape) {
+    return std::make_unique<Multiple>(load(loader, shape), factor);
+  };
+  return patch;
+}
+
 // Takes the magnitude vector and finds its axis. The suffix decides first, and then the shape as it is stored: on a
 // square weight the count says nothing, and [1, n, 1, 1] means rows to PEFT and channels to LyCORIS.
 DoraMagnitude take_magnitude(Module& module, const Patch& inner) {
@@ -106,12 +131,23 @@ void recognise_dora(Module& module, std::vector<Patch>& patches) {
     throw Error(code::kIncompleteAdapter, "a DoRA magnitude has no LoRA, LoHa or LoKr beside it");
   if (inner->expected.experts != 0) throw Error(code::kUnsupported, "DoRA on a stack of experts is not supported");
 
+  // ai-toolkit, whose suffix is `magnitude`, leaves the scaling s out of V: it trains DoRA at scaling 1, plus (s − 1)
+  // times the pair's product. Only where it flattens its names can s be other than 1.
+  const bool is_ai_toolkit = module.has("magnitude") && module.name().find('.') == std::string::npos;
+  const float scaling = inner->scaling.value_or(Scaling()).value;
+  std::optional<Patch> rest;
+  if (is_ai_toolkit && scaling != 1 && scaling != 0) {
+    rest = multiple_of(*inner, (scaling - 1) / scaling);
+    *inner = multiple_of(*inner, 1 / scaling);
+  }
+
   const DoraMagnitude magnitude = take_magnitude(module, *inner);
   if (magnitude.axis == Axis::kChannels) inner->expected.channels = magnitude.vector.elements();
   if (magnitude.axis == Axis::kRows && magnitude.vector.elements() != inner->expected.rows) throw module.shape_error();
   inner->magnitude = magnitude;
   inner->algorithm = inner->algorithm == "LoRA" ? "DoRA" : inner->algorithm + "+DoRA";
   inner->footprint.reads = Footprint::Reads::kElement;
+  if (rest) patches.push_back(std::move(*rest));
 }
 
 std::unique_ptr<LoadedPatch> with_dora(std::shared_ptr<const LoadedPatch> inner, Axis axis,

@@ -15,7 +15,7 @@ from lorabake._base.names import DIFFUSERS_CONFIG_KEY, PEFT_PREFIX
 from lorabake._base.patterns import Budget
 from lorabake._base.remedies import Message
 from lorabake._base.text import first_of
-from lorabake._core import AdapterData, check_adapter_scales, gguf_adapter
+from lorabake._core import AdapterData, apply_header, check_adapter_scales, gguf_adapter
 from lorabake._families import diffusion
 
 _MAX_COMPONENTS = 16
@@ -27,7 +27,8 @@ class LlamaCppAdapter(OpenedAdapter):
 
     def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
         assert self.weights.gguf_header
-        return ResolvedAdapter(gguf_adapter(self.name, self.weights.gguf_header))
+        data = gguf_adapter(self.name, self.weights.gguf_header)
+        return _checked(self, data, [])
 
 
 class SingleFileAdapter(OpenedAdapter):
@@ -44,15 +45,8 @@ class SingleFileAdapter(OpenedAdapter):
                 module.scale = configs[prefix].scale_of(module, path, rank_is_optional=True)
         scales = scales_of(modules)
         data = AdapterData(self.name, tensors_of(grouped), scales, scale_source if scales else "")
-        warnings += check_adapter_scales(
-            data,
-            str(self.path),
-            self.metadata,
-            configured_prefixes=list(configs),
-            nearby_config=str(doubtful_config(self.path) or ""),
-            is_published_alone=self._is_published_alone(model),
-        )
-        return ResolvedAdapter(data, tuple(warnings))
+        nearby_config = str(doubtful_config(self.path) or "")
+        return _checked(self, data, warnings, list(configs), nearby_config, self._is_published_alone(model))
 
     def _without_copies(self, modules: Sequence[Module], warnings: list[Message]) -> list[Module]:
         """A file that is meant for several loaders may hold each layer under the prefix of each."""
@@ -70,6 +64,28 @@ class SingleFileAdapter(OpenedAdapter):
         """Whether it is for a denoiser, whose adapters are shared as one file, and is not under PEFT's file name."""
         is_for_denoiser = model.layout.has_denoiser if model.layout else diffusion.adapter_family(self.shapes)
         return bool(is_for_denoiser) and not self.path.name.lower().startswith("adapter_model")
+
+
+def _checked(
+    adapter: OpenedAdapter,
+    data: AdapterData,
+    warnings: Sequence[Message],
+    configured_prefixes: Sequence[str] = (),
+    nearby_config: str = "",
+    is_published_alone: bool = False,
+) -> ResolvedAdapter:
+    """`data` with what the trainer's header settles. Refuses it if a scale is still unknown."""
+    label = str(adapter.path)
+    data, header_doubts = apply_header(data, label, adapter.metadata)
+    scale_doubts = check_adapter_scales(
+        data,
+        label,
+        adapter.metadata,
+        configured_prefixes=configured_prefixes,
+        nearby_config=nearby_config,
+        is_published_alone=is_published_alone,
+    )
+    return ResolvedAdapter(data, (*warnings, *header_doubts, *scale_doubts))
 
 
 def _are_alike(first: Module, second: Module) -> bool:

@@ -23,6 +23,9 @@ _GIVE_CONFIG = "put the {} that was saved with it beside it, in a folder of thei
 _WRITE_CONFIG = "write one: {} gives scale 1"
 _GIVE_SCALE = "add its scale to the weights as {}, with the value 1 if it really has none"
 _NAME_ARCHITECTURE = "merge into a GGUF that names its architecture"
+# The layers that kohya's `split_qkv` trains in parts, in the original names and in diffusers'.
+_FOUR_PARTS = "linear1|single_.*(to_[qkv]|proj_mlp)"
+_THREE_PARTS = "attn.(qkv|to_[qkv]|add_[qkv]_proj)"
 
 WORDINGS = {
     # Types and rounding
@@ -50,8 +53,8 @@ WORDINGS = {
     "give_scale": Wording(_GIVE_SCALE, _GIVE_SCALE),
     "give_metadata": Wording(_NAME_ARCHITECTURE, _NAME_ARCHITECTURE, "give the GGUF's key-values with metadata="),
     "restore_qkv_scale": Wording(
-        r"to restore that, use --rules 'attn\.qkv=3,linear1=4'",
-        r'to restore that, give the Adapter rules=[(r"attn\.qkv", 3), ("linear1", 4)]',
+        f"to restore that, use --rules '{_FOUR_PARTS}=4,{_THREE_PARTS}=3'",
+        f'to restore that, give the Adapter rules=[("{_FOUR_PARTS}", 4), ("{_THREE_PARTS}", 3)]',
     ),
     "give_model": Wording("give that model with --{flag}", 'give that model too, under the role "{}"'),
     "adapter_role": Wording("confine the adapter with --role {}", 'confine the adapter with Adapter(role="{}")'),

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from lorabake._base.remedies import Message
 
 LAYOUT_VERSION = 1
+DROPPED_ROLE = "dropped"  # of an absent component that no file can hold, since conversion leaves it out
 
 # A layout file's `absent_flag` by role. The values are part of the format, whatever the command accepts.
 _ABSENT_FLAGS = {
@@ -23,6 +24,7 @@ _ABSENT_FLAGS = {
     "t5xxl": "--t5xxl",
     "mmproj": "--mmproj",
     "llm": "-m, in an all-in-one checkpoint",
+    DROPPED_ROLE: "none",
 }
 
 

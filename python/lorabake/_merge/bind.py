@@ -212,6 +212,7 @@ def _adapter_warnings(
         *other_base_warnings(adapter, layout, views),
         *left_out_warnings(adapter, binding, layout),
         *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
+        *mixups.row_order_warnings(adapter.name, adapter.shapes),
         *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
         *_idle_rule_warnings(bound.request, views, layout),
     ]

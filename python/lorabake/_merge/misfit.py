@@ -10,7 +10,7 @@ from lorabake._base.remedies import Message, Remedy, advise, prefixed
 from lorabake._base.text import counted, sentence
 from lorabake._families.diffusion import mixups
 from lorabake._families.language.ties import VOCABULARY_SIZED
-from lorabake._families.layout import Layout
+from lorabake._families.layout import DROPPED_ROLE, Layout
 from lorabake._models.view import ROLES, ModelView
 
 _SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
@@ -124,4 +124,6 @@ def _nothing_applies(
 def _give_model(absent_flag: str, layout: Layout) -> Remedy | str:
     """How to supply the component that the layout marks with this flag."""
     role = next(component.role for component in layout.components if component.absent_flag == absent_flag)
+    if role == DROPPED_ROLE:
+        return "conversion to GGUF drops that part, so only the model's safetensors folder can take it"
     return Remedy("give_model", role) if role in ROLES else "merge into an all-in-one checkpoint that holds it"

@@ -88,6 +88,9 @@ def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, drops_s
             continue
         if not (scale := scales.read(tensor.source)):
             continue
+        if tensor.is_touched and _holds_router_factors(plan.view, tensor.name):
+            problem = f"{scale.tensor.name} is the product of a quantizer's scales and Gemma 4's router's factors"
+            raise LorabakeError("unsupported", f"{problem}, and a change needs them apart. {_USE_ORIGINAL}.")
         if tensor.shape != tensor.source.shape and len(scale.values) > 1:
             raise LorabakeError("unsupported", f"{tensor.name} cannot grow, since it has scales. {_USE_ORIGINAL}.")
         if tensor.shape != tensor.source.shape:
@@ -100,6 +103,11 @@ def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, drops_s
         if not drops_scales and tensor.type in LARGEST:
             at_risk.append(ScaledWeight(plan, tensor, scale))
     return at_risk
+
+
+def _holds_router_factors(view: ModelView, weight: str) -> bool:
+    """Whether the converter has multiplied `router.per_expert_scale` into this scaled weight's scale."""
+    return (view.gguf_architecture or "").startswith("gemma4") and weight.endswith(".ffn_down_exps.weight")
 
 
 def raise_scale(scaled: ScaledWeight, peaks: Sequence[float]) -> PlannedTensor | None:

@@ -25,7 +25,17 @@ _DIFFUSION_EXCLUDED = re.compile(
 _LLAMA_CPP_EXCLUDED = re.compile(
     r"(?<!weight)$|_norm\.|ffn_gate_inp|ffn_router|_gate_tid2eid|engram_gate|position_embd|pos_embd|token_types|conv"
     r"|patch_embd|altup|laurel|per_layer_model_proj|time_mix_(first|[wvag][012]|decay_w|lerp)|rel_b|rel_pos|indexer\."
+    r"|\.patch_merger|sam\.neck\.|sam\.net_|a\.rvq\.codebook|mm\.a\.code_embd|^a\.gen\.wav\.quant\."
 )
+# What llama-quantize spares besides, by architecture.
+_EXCLUDED_BY_ARCHITECTURE = {
+    "limite": r"attn_(ve_)?gate\.weight|mudd_",
+    **dict.fromkeys(("inkling2", "inkling2_loop"), r"_(clip|res_query)\.weight|\.loop_"),
+    "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "glm5-next": r"hc_|indexer_compressor_(gate|ape)|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
+    "xing4_0": "hc_",
+    "vllm-decision2": r"^decision\.",
+}
 
 # llama-quantize's substitutes for a row that does not fit a block. After them comes F16.
 _SMALLER_BLOCKS = {
@@ -106,10 +116,12 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
         return
     view = plan.view
     for_llama_cpp, is_language = view.kind == "llama.cpp", view.kind == "transformers"
+    spared = _EXCLUDED_BY_ARCHITECTURE.get(view.gguf_architecture or "")
     misfits = []
     for tensor in plan.tensors.values():
         wanted, is_final = request.wanted(tensor.name)
-        if wanted and _may_convert(tensor, wanted, for_llama_cpp, is_language):
+        is_spared = spared and re.search(spared, tensor.name)
+        if wanted and not is_spared and _may_convert(tensor, wanted, for_llama_cpp, is_language):
             if fits_rows(wanted, tensor.shape):
                 tensor.type = wanted
             else:

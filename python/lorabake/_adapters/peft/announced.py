@@ -33,6 +33,8 @@ def check_announced(
         for suffix, tensor in module.parts.items():
             if own_parts.fullmatch(suffix) or suffix == "factor_scale":
                 continue
+            if suffix == "magnitude" and "." not in module.name:  # ai-toolkit's DoRA, whose alpha a config must give
+                continue
             if any(f"{name}." in f"{tensor.name}." for name in saved) or any(h.fullmatch(tensor.name) for h in habits):
                 continue
             if suffix == "alpha" and module.rank:

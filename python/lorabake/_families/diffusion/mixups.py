@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from lorabake._base.remedies import Message, Remedy, advise
-from lorabake._families.diffusion.recognition import adapter_family, suspected_family
+from lorabake._families.diffusion.recognition import adapter_family, bare_path, suspected_family
 from lorabake._families.diffusion.schema import Family, Shape
 from lorabake._families.diffusion.tables import FAMILIES
 from lorabake._families.diffusion.tables.generic import UNKNOWN
@@ -14,6 +14,7 @@ from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, ModelView
 
 _LEVEL_BY_ROLE = {HIGH_NOISE_ROLE: "high", DENOISER_ROLE: "low"}
 _TO_HIGH_NOISE = Remedy("high_noise", HIGH_NOISE_ROLE)
+_H3_QKV = re.compile(r"blocks_\d+_attn_qkv_proj")
 
 
 def is_for_another_family(shapes: Mapping[str, Shape], layout: Layout) -> bool:
@@ -28,6 +29,17 @@ def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout
         return []
     problem = f"{adapter} has the layers of a {lookalike} adapter, which fit {layout.family} too"
     return [f"{problem}. Check that it was trained for {layout.family}."]
+
+
+def row_order_warnings(adapter: str, shapes: Mapping[str, Shape]) -> list[Message]:
+    """Warns of an adapter for MiniMax-H3's fused attention, whose order neither it nor the model records."""
+    if not any(_H3_QKV.match(bare_path(key)) for key in shapes if "qkv_proj" in key):
+        return []
+    return [
+        f"{adapter} changes a qkv_proj like MiniMax-H3's, which has two row orders: head by head in the official files "
+        "and DiffSynth-Studio, and all q, all k, all v in ComfyUI's. Its rows are added as they are, so check that "
+        "the adapter and the model have the same order."
+    ]
 
 
 def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[Message]:

@@ -3,6 +3,7 @@
 A GGUF does not record its row orders, so `ARCHITECTURES` is an allow-list: add only what the converter's source shows.
 """
 
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ class Architecture(NamedTuple):
     # In a GGUF
     has_head: bool = True
     can_untie: bool = True  # llama.cpp loads `output.weight` if the file has one
+    may_store_only_head: bool = False  # llama.cpp then uses `output.weight` as the embedding too
+    # What the converter leaves out, by its name for people, and how the names of its modules start.
+    dropped: Mapping[str, Sequence[str]] = MappingProxyType({})
     has_gated_queries: bool = False  # `attn_q` has two rows for each input of `attn_output`
     padded_vocabulary: int | None = None  # the checkpoint's embedding rows, of which the converter may cut the padding
 
@@ -119,13 +123,21 @@ ARCHITECTURES = {
     "llama4": Architecture(layers.decoder(layers.LLAMA4), ["llama4", "llama4_text"], has_transposed_experts=True),
     "gpt2": Architecture(layers.gpt(layers.GPT2), ["gpt2"], has_conv1d=True),
     "starcoder": Architecture(layers.gpt(layers.GPT2), ["gpt_bigcode"]),
-    "codeshell": Architecture(layers.gpt(layers.GPT2), ["codeshell"]),
+    "codeshell": Architecture(layers.gpt(layers.GPT2), ["codeshell"], may_store_only_head=True),
     "gptneox": Architecture(layers.NEOX, ["gpt_neox"]),
     "bloom": Architecture(
         layers.gpt(layers.BLOOM, token_embd="word_embeddings", token_embd_norm="word_embeddings_layernorm"), ["bloom"]
     ),
     "falcon": Architecture(layers.gpt(layers.FALCON, token_embd="word_embeddings"), ["falcon"]),
-    "bert": Architecture(layers.BERT, ["bert", "roberta", "xlm-roberta", "camembert"], has_head=False),
+    "bert": Architecture(
+        layers.BERT,
+        ["bert", "roberta", "xlm-roberta", "camembert"],
+        has_head=False,
+        dropped={
+            "BERT's pooler": ("pooler.", "bert.pooler.", "roberta.pooler."),
+            "BERT's pre-training heads": ("cls.predictions.", "cls.seq_relationship"),
+        },
+    ),
     "t5": Architecture(
         {"token_embd": "shared", "output": "lm_head", **layers.T5_ENCODER, **layers.T5_DECODER}, ["t5", "mt5", "umt5"]
     ),

@@ -1,6 +1,6 @@
 """A model in llama.cpp's names: its own tensors, and the checkpoint's parameters that they were converted from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lorabake._base.names import GGUF_EMBEDDING, GGUF_HEAD, TOKEN_TABLES
 from lorabake._base.remedies import Message, Remedy, advise
@@ -12,9 +12,9 @@ from lorabake._families.language.orders import Sizes
 from lorabake._families.language.rules import Table, trained_parameters
 from lorabake._families.language.spellings import add_spellings
 from lorabake._families.language.ties import add_shared_embedding
-from lorabake._families.layout import Component, Layout, Placement, Span, Tie
+from lorabake._families.layout import DROPPED_ROLE, Component, Layout, Placement, Span, Tie
 from lorabake._families.packed import Packing, PartSizes, joined_modules, split_modules
-from lorabake._families.placements import Parameters, add_aliases, whole
+from lorabake._families.placements import Parameters, add_aliases, refused, whole
 from lorabake._models.view import ModelView
 
 MMPROJ_ARCHITECTURE = "clip"
@@ -30,13 +30,20 @@ _OTHER_FUSIONS = (
 )
 FUSIONS = (_FUSED_QKV, *_OTHER_FUSIONS)
 
+_HEAD_IS_EMBEDDING = (
+    "this file has no embedding, so llama.cpp uses the output head as both, and a change would reach both. Merge into "
+    "the model's folder and convert that"
+)
+
 
 def build_layout(view: ModelView, name: str, hints: Hints) -> Layout:
     """The layout of one GGUF of the architecture `name`. An unknown one answers only to its own tensors' names."""
     if name == MMPROJ_ARCHITECTURE:
         return _mmproj_layout(view, hints)
-    architecture = ARCHITECTURES.get(name)
+    architecture = _architecture(view, name)
     parameters = _stored_parameters(view, hints, architecture)
+    if architecture and architecture.may_store_only_head and parameters.keys() & TOKEN_TABLES == {GGUF_HEAD}:
+        parameters[GGUF_HEAD] = refused(parameters[GGUF_HEAD], _HEAD_IS_EMBEDDING)
     ties = _ties(view, name, parameters, architecture)
     if architecture is None:
         advice = _unknown_conversion(f"the architecture {name!r}")
@@ -49,7 +56,7 @@ def build_layout(view: ModelView, name: str, hints: Hints) -> Layout:
     add_spellings(trained, {}, hints, architecture)
     return Layout(
         name,
-        [_component(view, parameters, trained, hints)],
+        [_component(view, parameters, trained, hints), *_dropped(architecture.dropped)],
         name,
         ties,
         has_transposed_experts=architecture.has_transposed_experts,
@@ -65,8 +72,19 @@ def _mmproj_layout(view: ModelView, hints: Hints) -> Layout:
     add_spellings(trained, {}, hints, Architecture())
     types = ", ".join(towers.projector_types(view)) or "unknown"
     advice = None if tables else _unknown_conversion(f"an mmproj file of the type {types}")
-    component = _component(view, parameters, trained, hints)
-    return Layout(f"mmproj ({types})", [component], MMPROJ_ARCHITECTURE, mismatch_advice=advice)
+    components = [_component(view, parameters, trained, hints), *_dropped(towers.dropped_modules(view))]
+    return Layout(f"mmproj ({types})", components, MMPROJ_ARCHITECTURE, mismatch_advice=advice)
+
+
+def _architecture(view: ModelView, name: str) -> Architecture | None:
+    """Ollama gives Qwen3-Next the name of Qwen3.5, but its own row orders. Only Qwen3-Next has `ssm_ba`."""
+    if name in ("qwen35", "qwen35moe") and any(tensor.endswith(".ssm_ba.weight") for tensor in view.tensors):
+        return ARCHITECTURES["qwen3next"]
+    return ARCHITECTURES.get(name)
+
+
+def _dropped(modules: Mapping[str, Sequence[str]]) -> list[Component]:
+    return [Component(name, DROPPED_ROLE, direct.wrapped(starts), is_absent=True) for name, starts in modules.items()]
 
 
 def _unknown_conversion(subject: str) -> Message:

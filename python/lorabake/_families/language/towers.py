@@ -211,6 +211,16 @@ def tower_tables(view: ModelView) -> list[Table]:
     return [*tables, _deepstack(view)] if tables else []
 
 
+def dropped_modules(view: ModelView) -> dict[str, list[str]]:
+    """How the names start of the layer after the file's last, which LLaVA never runs and its converter leaves out."""
+    if "mlp" not in projector_types(view):
+        return {}
+    count = len({name.split(".")[2] for name in view.tensors if name.startswith("v.blk.")})
+    roots = (*_CLIP_ROOTS, "vision_tower.vision_tower.vision_model")  # the last in LLaVA's own trainer
+    starts = [f"{model}{root}.encoder.layers.{count}." for root in roots for model in ("", "model.")]
+    return {"the vision tower's last layer": starts}
+
+
 def with_feed_forward_in_order(parameters: Parameters) -> Parameters:
     """The parameters with `ffn_up` and `ffn_down` exchanged where an old file has them the wrong way round.
 
