@@ -22,6 +22,16 @@ constexpr int64_t kStripRows = 16;
 constexpr int64_t kMaxBandWeights = 1 << 21;
 constexpr int64_t kMinBandRows = 128;
 
+// A change of several percent of the weights costs more in noise to keep whole than its last part is worth. So `kept`
+// may fall short by (the change's relative size / kSlackSize)⁴, up to kMaxSlack.
+constexpr double kSlackSize = 0.06;
+constexpr double kMaxSlack = 0.25;
+
+float slack_for(double change_squares, double target_squares) {
+  const double slack = std::pow(change_squares / (target_squares * kSlackSize * kSlackSize), 2);
+  return slack < kMaxSlack ? slack : kMaxSlack;
+}
+
 const FeedbackCodec* find_feedback_codec(const Type& type) {
   const FeedbackKernels& table = feedback_kernels();
   const std::span codecs(table.codecs, table.codec_count);
@@ -133,11 +143,13 @@ class FeedbackJob final : public Job {
   void round_with_feedback(const Band& band, int64_t expert, std::vector<float>& buffer) {
     const std::shared_ptr<const Hessian> hessian = hessian_of(expert);
     const HessianFactors factors = hessian->factors();
-    const FeedbackBand unpacked = lay_out(band.rows, factors.rank, buffer);
+    FeedbackBand unpacked = lay_out(band.rows, factors.rank, buffer);
     std::vector<uint8_t> is_changed(band.rows.size());
     std::vector<uint8_t> plain(kStripRows * row_bytes_ + kBlockPadding);
     const float* importance =
         task_.importance.empty() ? nullptr : &task_.importance[expert * width_ % std::ssize(task_.importance)];
+    double change_squares = 0;
+    double target_squares = 0;
     for_each_strip(band, false, [&](const Strip& strip) {
       const CodecTile& tile = strip.tile;
       for (int64_t row = 0; row < tile.rows; ++row) {
@@ -159,8 +171,11 @@ class FeedbackJob final : public Job {
         throw encode_error(band.rows);
       // Much of a replacement's change only undoes the base's own rounding, which no merge can keep.
       if (stored_.is_replaced()) std::fill_n(strip.changes, tile.size(), 0);
+      change_squares += kernels().dot(strip.changes, strip.changes, tile.size());
+      target_squares += kernels().dot(targets, targets, tile.size());
       codec_.unpack({strip.first, tile.rows, row_bytes_, old, plain.data(), targets, strip.changes}, unpacked);
     });
+    unpacked.slack = slack_for(change_squares, target_squares);
     codec_.round(factors, unpacked);
     codec_.pack(unpacked, 0, band.rows.size(), is_changed.data(), band.output, row_bytes_);
   }
@@ -188,8 +203,20 @@ class FeedbackJob final : public Job {
     size_t space = buffer.size() * sizeof(float);
     auto* next = static_cast<float*>(std::align(kLineBytes, size * sizeof(float), start, space));
     const auto take = [&](int64_t entries) { return std::exchange(next, next + panels * kPanelRows * entries); };
-    return {panels,           width_,           take(width_), take(width_), take(width_),    take(blocks), take(blocks),
-            take(sub_blocks), take(sub_blocks), take(rank),   next,         encoder_.seed(), rows.begin};
+    return {.panels = panels,
+            .columns = width_,
+            .errors = take(width_),
+            .changes = take(width_),
+            .quants = take(width_),
+            .scales = take(blocks),
+            .minimums = take(blocks),
+            .sub_scales = take(sub_blocks),
+            .sub_minimums = take(sub_blocks),
+            .state = take(rank),
+            .scratch = next,
+            .seed = encoder_.seed(),
+            .first_row = rows.begin,
+            .slack = 0};
   }
 
   void measure(const Band& band, Statistics& statistics) const {

@@ -5,7 +5,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import lorabake
-from lorabake._calibrate.hessian import MIN_TOKENS, attach_hessians, moments
+from lorabake._calibrate.hessian import MEDIAN_DAMPING, MIN_TOKENS, OWN_DAMPING, RESIDUAL_GAIN, attach_hessians, moments
 from lorabake._output.files import FileOutput
 from support.calibration_inputs import correlated_inputs, output_error
 from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_peft
@@ -26,7 +26,10 @@ def test_the_table_factors_a_close_likeness_of_the_second_moments():
     exact /= np.median(np.diag(exact))
     likeness = np.diag(d) + u @ u.T
     assert (np.diff(np.diag(exact)) < 1e-4).all()
-    assert np.linalg.norm(likeness - exact) < 0.01 * np.linalg.norm(exact)
+    rest = exact - u @ u.T
+    assert np.linalg.norm(rest) < 0.01 * np.linalg.norm(exact)
+    assert np.linalg.eigvalsh(rest).min() > -1e-3
+    np.testing.assert_allclose(d, RESIDUAL_GAIN * np.diag(rest) + MEDIAN_DAMPING + OWN_DAMPING * np.diag(exact), 1e-3)
     upper = np.linalg.cholesky(likeness[::-1, ::-1])[::-1, ::-1]
     np.testing.assert_allclose(np.triu(u @ p.T, 1), np.triu(upper / np.diag(upper), 1), atol=1e-4)
 
@@ -75,9 +78,9 @@ def merge(tmp_path, monkeypatch):
     changes, write = {STACK: np.stack(stack), GATE: gate, UP: up}, FileOutput.write
 
     def run(inputs, **options):
-        def attach_and_write(output):
+        def attach_and_write(output, *arguments):
             attach_hessians(output._plan, inputs, tmp_path)
-            return write(output)
+            return write(output, *arguments)
 
         monkeypatch.setattr(FileOutput, "write", attach_and_write)
         lorabake.apply_lora(base, adapter, tmp_path / "out.gguf", overwrite=True, **options)

@@ -43,6 +43,7 @@ struct FeedbackBand {
   float* scratch;  // [kMaxSubBlocks + 2][rank][kPanelRows]
   uint64_t seed;
   int64_t first_row;  // in the whole tensor
+  float slack;        // how far from 1 a column's `kept` may be
 };
 
 // Some rows of a band, which begin at a multiple of 16.

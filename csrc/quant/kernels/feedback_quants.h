@@ -43,20 +43,22 @@ float round_shifted(Column& column, float multiplier) {
 
 using RoundShifted = float (*)(Column&, float);
 
-// Brackets the multiplier by bisection, and takes one end at random, so that the excess is zero on average even where
-// the whole column is worth less than one flip.
-inline void round_without_bias(Column& column, RoundShifted round, float random) {
+// Brackets the multiplier by bisection, and takes one end at random, so that the excess is no more than `allowed` on
+// average even where the whole column is worth less than one flip.
+inline void round_without_bias(Column& column, RoundShifted round, float allowed, float random) {
   constexpr int kBisections = 7;
   constexpr float kMaxShift = 0.6F;  // in steps, of a row with the typical change
-  float near_excess = round(column, 0);
-  if (!(column.change_size > 1e-20F) || near_excess == 0) return;
+  const float unshifted = round(column, 0);
+  if (!(column.change_size > 1e-20F) || __builtin_fabsf(unshifted) <= allowed) return;
+  const float goal = __builtin_copysignf(allowed, unshifted);
+  float near_excess = unshifted - goal;
   float near = 0;
   float far = (near_excess < 0 ? kMaxShift : -kMaxShift) / column.change_size;
-  float far_excess = round(column, far);
+  float far_excess = round(column, far) - goal;
   if ((far_excess < 0) == (near_excess < 0)) return;
   for (int i = 0; i < kBisections; ++i) {
     const float middle = 0.5F * (near + far);
-    const float excess = round(column, middle);
+    const float excess = round(column, middle) - goal;
     const bool is_near = (excess < 0) == (near_excess < 0);
     (is_near ? near : far) = middle;
     (is_near ? near_excess : far_excess) = excess;
@@ -89,7 +91,7 @@ inline void round_column(const FeedbackBand& band, BlockShape shape, RoundShifte
     step_squares += change != 0.0F ? grid.step * grid.step : F{};
   }
   column.change_size = __builtin_sqrtf(sum_of_lanes(change_squares) / sum_of_lanes(step_squares));
-  round_without_bias(column, round, rng.first()[0]);
+  round_without_bias(column, round, band.slack * sum_of_lanes(change_squares), rng.first()[0]);
   for (int64_t i = 0, row = 0; i < column.vectors; ++i, row += kLanes) {
     const int64_t at = place(row, index, band.columns);
     const F error = load<F>(band.errors + at) - (grids[i].step * column.quants[i] - grids[i].offset);

@@ -27,11 +27,12 @@ from lorabake._merge.tensors import PlannedTensor
 MAX_RANK = 256
 MIN_TOKENS = 128  # with fewer, an input has only its diagonal
 TOKENS_PER_RANK = 8  # more directions than this allows would fit the sample's noise
-DAMPING = 0.01
+# Other text strays from the sample's directions. So d is a multiple of the variance that they leave, plus shares of the
+# median column's variance and of the column's own.
+RESIDUAL_GAIN, MEDIAN_DAMPING, OWN_DAMPING = 2, 0.15, 0.02
 
 _PRIOR_TOKENS = 8  # the diagonal is drawn towards its median as if by this many tokens
 _BATCH_TOKENS = 1024
-_ROUNDS = 2
 _CHUNK = 64
 _MAX_WORKERS = 8  # each holds about 250 MB at a width of 14,336
 
@@ -109,18 +110,20 @@ def moments(rows: Inputs, name: str) -> Moments:
     unit = np.median(squares[squares > 0])
     diagonal = squares / unit
     importance = diagonal + _PRIOR_TOKENS / tokens
+    importance = (importance / importance.mean()).astype(np.float32)
     if tokens < MIN_TOKENS:
-        return Moments((importance / importance.mean()).astype(np.float32), None)
+        return Moments(importance, None)
     rank = min(MAX_RANK, columns, tokens // TOKENS_PER_RANK)
-    u = _strongest_directions(rows, squares + DAMPING * unit, rank) / np.sqrt(unit)
-    d = np.maximum(diagonal - np.einsum("ij,ij->i", u, u), 0) + DAMPING * (1 + diagonal)
-    return Moments((importance / importance.mean()).astype(np.float32), _table(d, u, diagonal))
+    u = _strongest_directions(rows, squares + MEDIAN_DAMPING * unit, rank) / np.sqrt(unit)
+    residual = np.maximum(diagonal - np.einsum("ij,ij->i", u, u), 0)
+    d = RESIDUAL_GAIN * residual + MEDIAN_DAMPING + OWN_DAMPING * diagonal
+    return Moments(importance, _table(d, u, diagonal))
 
 
 def _strongest_directions(rows: Inputs, squares: NDArray[np.float64], rank: int) -> NDArray[np.float64]:
     """U [columns, rank] with U·Uᵀ ≤ XᵀX: Nyström's approximation, for inputs X whose columns are brought to one size.
 
-    The probes begin as sums of tokens with random signs, and are sharpened by subspace iteration.
+    The probes are sums of tokens with random signs. Sharpening them by subspace iteration only fits the sample closer.
     """
     scale = (1 / np.sqrt(squares)).astype(np.float32)[:, None]
     random, sums = np.random.default_rng(0), np.zeros((rank, len(squares)), np.float32)
@@ -128,13 +131,11 @@ def _strongest_directions(rows: Inputs, squares: NDArray[np.float64], rank: int)
         signed = batch * random.choice(np.array([-1, 1], np.float32), (len(batch), 1))
         for first in range(0, len(batch), rank):
             sums[: len(batch) - first] += signed[first : first + rank]
-    images = sums.T
-    for _ in range(_ROUNDS):
-        spanning = images * scale
-        probes = _whitened(spanning, spanning) * scale
-        images = np.zeros_like(images, order="C")
-        for batch in _batches(rows):
-            images += batch.T @ (batch @ probes)
+    spanning = sums.T * scale
+    probes = _whitened(spanning, spanning) * scale
+    images = np.zeros_like(probes, order="C")
+    for batch in _batches(rows):
+        images += batch.T @ (batch @ probes)
     return _whitened(images, probes).astype(np.float64)
 
 
