@@ -7,6 +7,7 @@ import shutil
 import signal
 from collections import namedtuple
 
+import gguf
 import numpy as np
 import pytest
 
@@ -130,6 +131,20 @@ def test_a_tensor_that_no_input_reaches_is_named(model, adapted, out, monkeypatc
     with pytest.raises(LorabakeError, match="nothing to calibrate"):
         without("blk")
     assert "No input reached blk.0.ffn_up.weight and 1 more" in " ".join(without("ffn_up").warnings)
+
+
+def test_verify_allows_for_the_columns_that_calibration_gave_up(tmp_path, scratch, adapted, out):
+    model = write_model(tmp_path / "base.gguf", "F16")
+    for tensor in gguf.GGUFReader(model, "r+").tensors:
+        if tensor.name.endswith("ffn_norm.weight"):
+            tensor.data[:] = np.where(np.arange(len(tensor.data)) % 4, 0.2, 3)
+    apply_lora(model, adapted[0], out, type="q4_0", calibrate="auto", **SMALL)
+    result = verify(model, adapted[0], out)
+    assert (result.problems, "blk.0.ffn_up.weight" in result.undecided) == ([], True)
+    assert "The merge was calibrated" in result.warnings[-1]
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(out, "r+").tensors}
+    tensors["blk.0.ffn_up.weight"][:] = tensors["blk.1.ffn_up.weight"]
+    assert verify(model, adapted[0], out).altered == ["blk.0.ffn_up.weight"]
 
 
 def test_dialogues_take_the_template_of_the_output(tmp_path, scratch, adapted, out):

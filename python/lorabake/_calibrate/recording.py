@@ -19,8 +19,8 @@ _OPENINGS = (
     *("The", "In", "A", "This", "When", "If", "For", "It", "To", "We", "There", "One", "You", "After", "Each", "I"),
     *("Some", "As", "Note", "1.", "#", "What", "She", "On", "By", "Example", "Most", "Here", "While", "An", "How"),
 )
-_MOST_SEQUENCES = 32  # written side by side, so that one pass over the weights serves them all
-_FEWEST_STEPS = 128
+_FEWEST_SEQUENCES, _MOST_SEQUENCES = 4, 32  # written side by side, so that one pass over the weights serves them all
+_STEPS = 128
 _CHAT_EVERY = 4  # one sequence in so many is a dialogue, if there is a template
 _LONGEST_QUESTION = 48
 
@@ -71,7 +71,7 @@ class _Writer:
     def write(self, tokens: int, observer: Observer | None, advance: Advance) -> list[Sample]:
         if not tokens:
             return []
-        count = min(max(tokens // _FEWEST_STEPS, 1), _MOST_SEQUENCES)
+        count = min(max(tokens // _STEPS, _FEWEST_SEQUENCES), _MOST_SEQUENCES)
         drafts = list(itertools.islice(self._drafts, count))
         written = list(drafts)
         with self._model.context(count, self._length, observer) as context:

@@ -47,6 +47,14 @@ def is_output(path: Path) -> bool:
         return False
 
 
+def is_calibrated(view: ModelView) -> bool:
+    """Whether the model's last merge was calibrated. A record that this version cannot read counts as no."""
+    try:
+        return any("calibration" in entry for entry in recorded(view)[-1:])
+    except LorabakeError:
+        return False
+
+
 class Provenance:
     """The records of one merge. Until the adapters are hashed, zeros stand in, so that the length is final."""
 

@@ -19,12 +19,14 @@ from lorabake._merge.bind import Bound, NameMap, bind
 from lorabake._merge.options import Options
 from lorabake._merge.report import adapter_reports
 from lorabake._models.files import Models
+from lorabake._output import provenance
 from lorabake._output.destination import open_counterparts
 from lorabake._tools.verify.judge import (
     Finding,
     Limits,
     Measurement,
     Origin,
+    allowing_for_calibration,
     is_requantized,
     judge,
     may_be_from_bf16,
@@ -88,7 +90,10 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
         for pair, tensor in zip(pairs, result.tensors, strict=True)
     ]
     limits = Limits.of(measured, len(adapters))
-    judged = list(zip(pairs, _judge_tensors(measured, found, limits), strict=True))
+    findings = _judge_tensors(measured, found, limits)
+    if is_calibrated := any(provenance.is_calibrated(opened.view) for opened in results.values()):
+        findings = list(map(allowing_for_calibration, measured, findings))
+    judged = list(zip(pairs, findings, strict=True))
     altered = found.altered + [pair.name for pair, finding in judged if finding.is_altered]
     undecided = [pair.name for pair, finding in judged if finding.is_undecided]
 
@@ -107,7 +112,9 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
         problems.append(f"The merged file lacks {first_of(found.missing)}.")
     if undecided and not doubts and not problems:
         doubts.append(f"Rounding could hide or mimic a fault in {first_of(undecided)}.")
-        if any(bits(pair.base.tensor.type) < min(16, bits(pair.merged.tensor.type)) for pair in found.touched):
+        if is_calibrated:
+            doubts[-1] += " The merge was calibrated, so its effect on a text says more than its weights do."
+        elif any(bits(pair.base.tensor.type) < min(16, bits(pair.merged.tensor.type)) for pair in found.touched):
             doubts[-1] += " If the merge started from a finer model than this base, verify against that one."
     return Verification(
         ok=not problems,

@@ -37,6 +37,8 @@ _BF16_ERROR = 2**-8
 # Rounding errors of neighbouring rows agree in at most 2.2% of the pairs, and those of a low-rank change in far more.
 _MOST_CORRELATED = 0.2
 _LEAST_CORRELATED_PAIRS = 16
+# Relative to the weights. Zeros are off by 1, and other weights by more.
+_UNRELATED_ERROR = 0.9
 
 
 class Sums(NamedTuple):
@@ -231,6 +233,21 @@ def judge(tensor: Measurement, limits: Limits, origin: Origin) -> Finding:
         finding.faults = dict.fromkeys(finding.strengths, fault)
     finding.is_undecided &= not finding.faults and not finding.is_altered
     return finding
+
+
+def allowing_for_calibration(tensor: Measurement, finding: Finding) -> Finding:
+    """Calibration gives up any accuracy in columns that its text hardly uses. So only values that are unrelated to the
+    base's, or a wrong strength in a whole tensor, are still a fault; any other finding is left undecided."""
+    sums, pair = tensor.sums, tensor.pair
+    is_rounded = is_quantized(pair.merged.tensor.type) and (
+        pair.is_touched or pair.merged.tensor.type != pair.base.tensor.type
+    )
+    is_related = tensor.is_finite and sums.error < _UNRELATED_ERROR**2 * sums.weights
+    if not (is_rounded and is_related) or tensor.residual.collapsed_rows:
+        return finding
+    faults = {index: fault for index, fault in finding.faults.items() if not fault.endswith("rows")}
+    is_undecided = not faults and (finding.is_undecided or finding.is_altered or bool(finding.faults))
+    return Finding(is_undecided=is_undecided, faults=faults, strengths=finding.strengths)
 
 
 def pooled(kept: float, standard_error: float, strengths: Sequence[Strength]) -> Strength:
