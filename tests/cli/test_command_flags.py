@@ -129,6 +129,7 @@ def test_every_keyword_of_the_api_is_reached_by_its_flag(monkeypatch):
     monkeypatch.setattr("lorabake._cli.merge.merge_files", record)
     texts = {"type": "q4_K", "merged_type": "f16", "tensor_type_rules": "a=q8_0", "imatrix": "i", "rounding": "nearest"}
     texts |= {"backend": "cpu", "name_map": "n", "tokenizer_from": "t", "threads": 3}
+    texts |= {"calibrate": "c", "calibrate_tokens": 1024}
     flags = [word for name, value in texts.items() for word in (f"--{name.replace('_', '-')}", value)]
     others = "-m m --mmproj p --clip_l c --lora a --strength 2 -o out --skip-unmatched --dry-run --force"
     run(*others.split(), *flags)
