@@ -34,13 +34,12 @@ def test_the_table_factors_a_close_likeness_of_the_second_moments():
     np.testing.assert_allclose(np.triu(u @ p.T, 1), np.triu(upper / np.diag(upper), 1), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["one token again and again", "dead columns", "one huge token", "tiny", "huge"])
+@pytest.mark.parametrize("kind", ["one token again and again", "dead columns", "tiny", "huge"])
 def test_degenerate_inputs_give_a_usable_table(kind):
     inputs, _ = correlated_inputs(0, 1100, COLUMNS)
     inputs = {
         "one token again and again": np.tile(inputs[0], (1100, 1)),
         "dead columns": inputs * (np.arange(COLUMNS) % 5 == 0),
-        "one huge token": np.vstack([1e5 * inputs[:1], inputs]),
         "tiny": 1e-12 * inputs,
         "huge": 1e12 * inputs,
     }[kind]
@@ -88,6 +87,15 @@ def merge(tmp_path, monkeypatch):
         return {name: (before[name].values, after[name].values, changes[name]) for name in shapes}
 
     return run
+
+
+def test_a_few_massive_tokens_do_not_spoil_the_others(merge):
+    inputs, hessian = correlated_inputs(0, 600, COLUMNS)
+    massive = inputs.copy()
+    massive[::100] = 1000 * inputs[0]
+    results = (merge({GATE: [rows]})[GATE] for rows in (inputs, massive))
+    usual, with_massive = (output_error(base + change - result, hessian) for base, result, change in results)
+    assert with_massive < 1.3 * usual
 
 
 def test_each_expert_gets_what_its_tokens_allow(merge):

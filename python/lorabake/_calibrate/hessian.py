@@ -30,6 +30,8 @@ TOKENS_PER_RANK = 8  # more directions than this allows would fit the sample's n
 # Other text strays from the sample's directions. So d is a multiple of the variance that they leave, plus shares of the
 # median column's variance and of the column's own.
 RESIDUAL_GAIN, MEDIAN_DAMPING, OWN_DAMPING = 2, 0.15, 0.02
+# In some layers the first token is hundreds of times as long as the rest. Cancelling its error would spoil theirs.
+MAX_TOKEN_LENGTH = 5
 
 _PRIOR_TOKENS = 8  # the diagonal is drawn towards its median as if by this many tokens
 _BATCH_TOKENS = 1024
@@ -94,7 +96,14 @@ def _suits(tensor: PlannedTensor, experts: Sequence[Inputs]) -> bool:
 
 
 def _batches(rows: Inputs) -> Iterator[Floats]:
-    return (rows[start : start + _BATCH_TOKENS] for start in range(0, rows.shape[0], _BATCH_TOKENS))
+    """The inputs, with no token longer than `MAX_TOKEN_LENGTH` times its batch's median."""
+    for start in range(0, rows.shape[0], _BATCH_TOKENS):
+        batch = rows[start : start + _BATCH_TOKENS]
+        lengths = np.sqrt(np.einsum("ij,ij->i", batch, batch))
+        limit = MAX_TOKEN_LENGTH * np.median(lengths)
+        if 0 < limit < lengths.max() < np.inf:
+            batch = batch * (limit / np.maximum(lengths, limit))[:, None]
+        yield batch
 
 
 def moments(rows: Inputs, name: str) -> Moments:
