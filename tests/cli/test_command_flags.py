@@ -118,7 +118,8 @@ def test_bad_usage_exits_with_2_and_says_so_in_json_too(line, words):
     assert words in outcome.err
 
 
-def test_every_keyword_of_the_api_is_reached_by_its_flag(monkeypatch):
+@pytest.mark.parametrize("choice", [{"rounding": "nearest"}, {"calibrate": "c", "calibrate_tokens": 1024}])
+def test_every_keyword_of_the_api_is_reached_by_its_flag(monkeypatch, choice):
     keywords = set(list(inspect.signature(lorabake.apply_lora).parameters)[3:])
     calls = []
 
@@ -127,9 +128,8 @@ def test_every_keyword_of_the_api_is_reached_by_its_flag(monkeypatch):
         raise lorabake.LorabakeError("cancelled", "recorded")
 
     monkeypatch.setattr("lorabake._cli.merge.merge_files", record)
-    texts = {"type": "q4_K", "merged_type": "f16", "tensor_type_rules": "a=q8_0", "imatrix": "i", "rounding": "nearest"}
+    texts = {"type": "q4_K", "merged_type": "f16", "tensor_type_rules": "a=q8_0", "imatrix": "i", **choice}
     texts |= {"backend": "cpu", "name_map": "n", "tokenizer_from": "t", "threads": 3}
-    texts |= {"calibrate": "c", "calibrate_tokens": 1024}
     flags = [word for name, value in texts.items() for word in (f"--{name.replace('_', '-')}", value)]
     others = "-m m --mmproj p --clip_l c --lora a --strength 2 -o out --skip-unmatched --dry-run --force"
     run(*others.split(), *flags)
@@ -137,7 +137,8 @@ def test_every_keyword_of_the_api_is_reached_by_its_flag(monkeypatch):
     assert arguments == [{"model": "m", "clip_l": "c", "mmproj": "p"}, [lorabake.Adapter("a", 2)], "out"]
     options = {name: getattr(given, name) for name in keywords - {"strength"}}
     assert callable(options.pop("progress"))
-    assert options == texts | {"skip_unmatched": True, "dry_run": True, "overwrite": True}
+    unchosen = {"rounding": "auto", "calibrate": None, "calibrate_tokens": None}
+    assert options == unchosen | texts | {"skip_unmatched": True, "dry_run": True, "overwrite": True}
 
 
 @pytest.mark.parametrize("command", COMMANDS)
