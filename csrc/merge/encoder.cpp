@@ -86,6 +86,17 @@ void check_encodable(const Task& task, const ModelTensor& stored, Rounding round
   if (!task.importance.empty()) check_importance(task, stored, row_length);
 }
 
+Error encode_error(const Weights& weights, Range rows, const Type& type) {
+  const Tensor& tensor = weights.stored->tensor;
+  if (!std::ranges::all_of(weights.values(rows).values, [](float value) { return std::isfinite(value); })) {
+    return Error(code::kNotFinite, tensor.source()->label(), ": ", tensor.name(),
+                 " holds NaN or infinity; the model is damaged");
+  }
+  return Error(code::kOverflow, "the result for ", tensor.name(), " is too large for ", type.name)
+      .with(remedy::kLowerStrength)
+      .with(remedy::kWiderType);
+}
+
 Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
     : task_(task),
       stored_(*delta.weights().stored),

@@ -14,6 +14,9 @@ bool requantizes(const Task& task, const ModelTensor& stored);
 // Throws if the task cannot be done, from types and shapes alone.
 void check_encodable(const Task& task, const ModelTensor& stored, Rounding rounding);
 
+// Why these rows could not be encoded: the model holds NaN or infinity there, or else the result overflows the type.
+Error encode_error(const Weights& weights, Range rows, const Type& type);
+
 // Rounds one tensor's tiles. Making one chooses the rounding; it is then shared by all threads.
 class Encoder {
  public:

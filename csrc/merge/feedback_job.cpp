@@ -136,7 +136,7 @@ class FeedbackJob final : public Job {
   void round_plainly(const Band& band) const {
     for_each_strip(band, false, [&](const Strip& strip) {
       if (!encoder_.encode(strip.tile, band.output + strip.first * row_bytes_, strip.weights, strip.changes))
-        throw encode_error(band.rows);
+        throw encode_error(delta_.weights(), band.rows, type_);
     });
   }
 
@@ -168,7 +168,7 @@ class FeedbackJob final : public Job {
       if (old != nullptr) std::memcpy(plain.data(), old, tile.rows * row_bytes_);
       if (!find_codec(type_)->encode({plain.data(), row_bytes_, old != nullptr ? strip.changes : targets, tile.rows,
                                       width_, encoder_.seed(), tile.first_index, width_, importance, Rounding::kAuto}))
-        throw encode_error(band.rows);
+        throw encode_error(delta_.weights(), band.rows, type_);
       // Much of a replacement's change only undoes the base's own rounding, which no merge can keep.
       if (stored_.is_replaced()) std::fill_n(strip.changes, tile.size(), 0);
       change_squares += kernels().dot(strip.changes, strip.changes, tile.size());
@@ -225,16 +225,6 @@ class FeedbackJob final : public Job {
       decode_scaled(strip.tile, type_, band.output + strip.first * row_bytes_, task_.scale_out, merged.row(0));
       statistics.add_tile(strip.weights, strip.changes, strip.by_adapter, merged.row(0), strip.tile.size());
     });
-  }
-
-  Error encode_error(Range rows) const {
-    if (!std::ranges::all_of(delta_.weights().values(rows).values, [](float value) { return std::isfinite(value); })) {
-      return Error(code::kNotFinite, stored_.tensor.source()->label(), ": ", stored_.tensor.name(),
-                   " holds NaN or infinity; the model is damaged");
-    }
-    return Error(code::kOverflow, "the result for ", stored_.tensor.name(), " is too large for ", type_.name)
-        .with(remedy::kLowerStrength)
-        .with(remedy::kWiderType);
   }
 
   const Task& task_;

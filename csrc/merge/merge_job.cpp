@@ -165,7 +165,8 @@ class MergeJob final : public Job {
     std::memset(delta.values, 0, delta.size() * sizeof(float));
     band.delta.add_to(delta, weights, measures_each_adapter ? &by_adapter : nullptr);
 
-    if (!task_.compare && !encoder_.encode(codec_tile, output, weights, delta.values)) throw encode_error(delta.rows);
+    if (!task_.compare && !encoder_.encode(codec_tile, output, weights, delta.values))
+      throw encode_error(delta_.weights(), delta.rows, output_type_);
     if (merged == nullptr) return;
     decode_scaled(codec_tile, output_type_, output, task_.scale_out, merged);
     if (residual_ && band.residual != nullptr) residual_->add_tile(*band.residual, delta, weights, by_adapter, merged);
@@ -180,16 +181,6 @@ class MergeJob final : public Job {
     for (int64_t row = 0; row < codec_tile.rows && scale; ++row) {
       scale->multiply(codec_tile.elements(row), delta_.weights().row_length(), values + row * codec_tile.columns);
     }
-  }
-
-  Error encode_error(Range rows) const {
-    if (!std::ranges::all_of(delta_.weights().values(rows).values, [](float value) { return std::isfinite(value); })) {
-      return Error(code::kNotFinite, stored_.tensor.source()->label(), ": ", stored_.tensor.name(),
-                   " holds NaN or infinity; the model is damaged");
-    }
-    return Error(code::kOverflow, "the result for ", stored_.tensor.name(), " is too large for ", output_type_.name)
-        .with(remedy::kLowerStrength)
-        .with(remedy::kWiderType);
   }
 
   const Task& task_;
