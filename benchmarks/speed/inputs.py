@@ -87,10 +87,13 @@ def _add_tokenizer(writer: gguf.GGUFWriter, count: int) -> None:
     def repeated(texts: list[str]) -> list[str]:
         return list(itertools.islice((f"{text}{turn or ''}" for turn in itertools.count() for text in texts), count))
 
-    tokenizer = read("tokenizer.json")["model"]
+    fields = read("tokenizer.json")
+    tokenizer, controls = fields["model"], {token["id"] for token in fields["added_tokens"]}
+    writer.add_tokenizer_pre("smollm")
     writer.add_token_list(repeated(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get)))
-    writer.add_token_types([gguf.TokenType.NORMAL.value] * count)
+    writer.add_token_types([gguf.TokenType["CONTROL" if i in controls else "NORMAL"].value for i in range(count)])
     writer.add_token_merges(repeated([m if isinstance(m, str) else " ".join(m) for m in tokenizer["merges"]]))
+    writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_chat_template(read("tokenizer_config.json")["chat_template"])
 
