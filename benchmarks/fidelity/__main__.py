@@ -13,10 +13,10 @@ import transformers
 
 from .cache import Cache
 from .denoiser import DenoiserCell, denoiser_cells
-from .language import Inputs, LanguageCell, language_cells
+from .inputs import Inputs
+from .language import LanguageCell, language_cells
 from .llama_cpp import LlamaCpp
 from .report import Results, plot, table
-from .routes import ROUTES
 from .texts import write_text
 
 
@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seeds", type=int, default=3)
     add("--threads", type=int, default=torch.get_num_threads())
     add("--only", default="", help="regular expression for runs such as GPT-2-light-Q4_K-auto-0")
+    add("--keep", type=Path, help="keep the merged models in this folder")
     add("--plot", type=Path, help="write the plot here, as SVG")
     return parser.parse_args()
 
@@ -54,12 +55,14 @@ def main() -> None:
     results: Results = {}
     with tempfile.TemporaryDirectory() as scratch:
         for cell in cells(args, cache):
-            for route in ROUTES:
+            for route in cell.routes:
                 for seed in range(args.seeds if route.is_random else 1):
                     run = "-".join([*cell.labels, route.name, str(seed)])
                     if not re.search(args.only, run):
                         continue
-                    figures = scores.figures(run, partial(cell.measure, route, seed, Path(scratch)))
+                    merged = args.keep / f"{run}.gguf" if args.keep else Path(scratch, "merged.gguf")
+                    merged.parent.mkdir(parents=True, exist_ok=True)
+                    figures = scores.figures(run, partial(cell.measure, route, seed, merged))
                     print(run, figures, file=sys.stderr)
                     for measure, value in figures.items():
                         row = results.setdefault((*cell.labels, measure), {})

@@ -1,12 +1,18 @@
 """The language models' adapters: trained here, or extracted from a fine-tuned model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from .dialogues import Dialogue
+from .samples import Samples, answers
 
 BATCH, WINDOW, WARM_UP = 2, 128, 5
 
@@ -20,10 +26,34 @@ class Recipe:
 
 
 def train(model_folder: Path, text: Path, recipe: Recipe, output: Path) -> None:
-    """AdamW on random windows; after the warm-up the rate falls linearly to a fifth."""
-    torch.manual_seed(0)
+    """On random windows of the text."""
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     tokens = torch.tensor(tokenizer(text.read_text("utf-8")).input_ids)
+
+    def batches() -> Iterator[Samples]:
+        while True:
+            starts = torch.randint(len(tokens) - WINDOW, (BATCH,))
+            batch = torch.stack([tokens[start : start + WINDOW] for start in starts])
+            yield Samples(batch, (torch.arange(WINDOW) < WINDOW - 1).expand_as(batch))
+
+    _fit(model_folder, batches(), recipe, output)
+
+
+def teach(model_folder: Path, dialogues: list[Dialogue], recipe: Recipe, output: Path) -> None:
+    """On the dialogues' answers, shuffled for each epoch."""
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+
+    def batches() -> Iterator[Samples]:
+        while True:
+            for chosen in torch.randperm(len(dialogues)).split(BATCH):
+                yield answers(tokenizer, [dialogues[index] for index in chosen])
+
+    _fit(model_folder, batches(), recipe, output)
+
+
+def _fit(model_folder: Path, batches: Iterator[Samples], recipe: Recipe, output: Path) -> None:
+    """AdamW; after the warm-up the rate falls linearly to a fifth."""
+    torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     config = LoraConfig(
         r=recipe.rank,
@@ -38,10 +68,8 @@ def train(model_folder: Path, text: Path, recipe: Recipe, output: Path) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / WARM_UP) * (1 - 0.8 * step / recipe.steps)
     )
-    for _ in range(recipe.steps):
-        starts = torch.randint(len(tokens) - WINDOW, (BATCH,))
-        batch = torch.stack([tokens[start : start + WINDOW] for start in starts])
-        model(batch, labels=batch).loss.backward()
+    for batch in islice(batches, recipe.steps):
+        cross_entropy(base.lm_head(batch.hidden_states(base)), batch.next_tokens).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()

@@ -1,7 +1,7 @@
 """Effect kept on a small flow-matching denoiser: 1 - |live - merged|² / |live - base|².
 
 The model learns to draw blobs on 16 x 16 images, and the adapter teaches it stripes. It is scored
-on its predictions for noised images, and on samples made in a few steps from fixed noise.
+on samples made in a few steps from fixed noise, and on its predictions for noised images.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from .cache import Cache
 from .llama_cpp import LlamaCpp
-from .routes import FLOAT_ROUTE, Route
+from .routes import AUTO, AUTO_IMATRIX, FLOAT_ROUTE, NEAREST, Route
 
 SIDE, WIDTH, DEPTH, BATCH, SAMPLING_STEPS = 16, 256, 4, 128, 4
 TYPES = ("Q4_0", "Q4_K", "Q8_0")
@@ -119,24 +119,25 @@ def read_layers(path: Path) -> Weights:
 class DenoiserCell:
     cache: Cache
     llama: LlamaCpp
-    weight: str
+    tuning: str
     type_name: str
+    routes = (NEAREST, AUTO, AUTO_IMATRIX, FLOAT_ROUTE)
 
     @property
     def labels(self) -> tuple[str, str, str]:
-        return "Denoiser", self.weight, self.type_name
+        return "Denoiser", self.tuning, self.type_name
 
-    def measure(self, route: Route, seed: int, scratch: Path) -> dict[str, float]:
-        path, merged = self.cache.path, scratch / "merged.gguf"
+    def measure(self, route: Route, seed: int, merged: Path) -> dict[str, float]:
+        path = self.cache.path
         original = load_file(path("denoiser.safetensors", lambda out: train("base", None, out)))
-        adapter = path(f"denoiser-{self.weight}.safetensors", lambda out: train(self.weight, original, out))
+        adapter = path(f"denoiser-{self.tuning}.safetensors", lambda out: train(self.tuning, original, out))
         base = path(f"denoiser-{self.type_name}.gguf", lambda out: self._quantize(original, out))
         imatrix = path("denoiser-imatrix.gguf", lambda out: _write_imatrix(original, out))
         factors = load_file(adapter)
         if route is FLOAT_ROUTE:
             self._quantize(adapted(original, factors), merged)
         else:
-            route.merge(base, adapter, merged, seed, imatrix if route.uses_imatrix else None)
+            route.merge(base, adapter, merged, seed, imatrix=imatrix if route.uses_imatrix else None)
         plain = original | read_layers(base)
         return _scores(plain, adapted(plain, factors), original | read_layers(merged))
 
@@ -166,12 +167,12 @@ def _scores(base: Weights, live: Weights, merged: Weights) -> dict[str, float]:
         return 1 - float((goal - run(merged)).square().sum() / (goal - run(base)).square().sum())
 
     return {
-        "predictions": kept(lambda weights: predict(weights, noisy, time)),
-        "samples": kept(lambda weights: sample(weights, noise)),
+        "effect kept, predictions": kept(lambda weights: predict(weights, noisy, time)),
+        "effect kept": kept(lambda weights: sample(weights, noise)),
     }
 
 
 def denoiser_cells(cache: Cache, llama: LlamaCpp) -> Iterator[DenoiserCell]:
-    for weight in ("light", "heavy"):
+    for tuning in ("light", "heavy"):
         for type_name in TYPES:
-            yield DenoiserCell(cache, llama, weight, type_name)
+            yield DenoiserCell(cache, llama, tuning, type_name)

@@ -1,7 +1,10 @@
-"""Effect kept on language models: 1 - KL(live || merged) / KL(live || base).
+"""How closely a merged language model follows the fine-tune, run by transformers in f32.
 
-SmolLM2's rows do not fit K-quants, so GPT-2 covers those. The light adapters and GPT-2's heavy one are trained by
-`RECIPES`. SmolLM2's heavy one is the low-rank fit to its instruction tuning, and is merged into the untuned model.
+There are two references: the adapter applied at run time to the quantized base ("live"), and to the 16-bit original.
+Effect kept is 1 - KL(live || merged) / KL(live || base). A route from the original has no reason to repeat the base's
+rounding errors, so the second reference is the one to judge it by.
+
+SmolLM2's rows do not fit K-quants, so GPT-2 covers those. No constant of lorabake was chosen on SmolLM2-360M.
 """
 
 from collections.abc import Iterator
@@ -10,162 +13,168 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from . import adapters, weights
-from .cache import Cache
-from .llama_cpp import LlamaCpp
-from .routes import FLOAT_ROUTE, Route
+from . import dialogues, samples, weights
+from .inputs import CHAT, GPT2, HEAVY, INSTRUCT, LIGHT, SMOLLM2, SMOLLM2_360M, Inputs
+from .routes import LIVE, ROUTES, Route
+from .samples import Samples
 
 WINDOW = 256
-SMOLLM2, INSTRUCT, GPT2 = "smollm2", "smollm2-instruct", "gpt2"
-HUB_NAMES = {
-    SMOLLM2: "HuggingFaceTB/SmolLM2-135M",
-    INSTRUCT: "HuggingFaceTB/SmolLM2-135M-Instruct",
-    GPT2: "openai-community/gpt2",
-}
-DOWNLOADED_FILES = ["*.json", "model.safetensors", "merges.txt"]
+PROSE, ANSWERS = "prose", "answers"
+TITLES = {SMOLLM2: "SmolLM2", INSTRUCT: "SmolLM2", SMOLLM2_360M: "SmolLM2-360M", GPT2: "GPT-2"}
 SMOLLM2_TYPES = ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL")
-GPT2_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
-RECIPES = {
-    (INSTRUCT, "light"): adapters.Recipe(rank=16, alpha=16),
-    (GPT2, "light"): adapters.Recipe(rank=8, alpha=16),
-    (GPT2, "heavy"): adapters.Recipe(rank=32, alpha=64, steps=40, learning_rate=2e-3),
-}
-EXTRACTED_RANK = 64
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Makes, on first use, the files that the cells share."""
-
-    cache: Cache
-    llama: LlamaCpp
-    training_text: Path
-    held_out_text: Path
-    windows: int
-    given_adapter: Path | None = None
-
-    def folder(self, model: str) -> Path:
-        def download(output: Path) -> None:
-            if model == GPT2:
-                # Saving again leaves out the attention masks that its published file holds.
-                for kind in (AutoModelForCausalLM, AutoTokenizer):
-                    kind.from_pretrained(HUB_NAMES[model]).save_pretrained(output)
-            else:
-                snapshot_download(HUB_NAMES[model], allow_patterns=DOWNLOADED_FILES, local_dir=output)
-
-        return self.cache.path(f"{model}-hf", download)
-
-    def original(self, model: str) -> Path:
-        return self.cache.path(f"{model}-f16.gguf", lambda output: self.llama.convert(self.folder(model), output))
-
-    def base(self, model: str, type_name: str) -> Path:
-        return self.cache.path(
-            f"{model}-{type_name}.gguf",
-            lambda output: self.llama.quantize(self.original(model), type_name, output),
-        )
-
-    def imatrix(self, model: str) -> Path:
-        return self.cache.path(
-            f"{model}-imatrix.gguf",
-            lambda output: self.llama.imatrix(self.base(model, "Q8_0"), self.training_text, output),
-        )
-
-    def adapter(self, model: str, weight: str) -> Path:
-        if self.given_adapter and (model, weight) == (INSTRUCT, "light"):
-            return self.given_adapter
-
-        def make(output: Path) -> None:
-            folder = self.folder(model)
-            if model == SMOLLM2:
-                adapters.extract(folder, self.folder(INSTRUCT), EXTRACTED_RANK, output)
-            else:
-                adapters.train(folder, self.training_text, RECIPES[model, weight], output)
-
-        return self.cache.path(f"{model}-{weight}-lora", make)
+GPT2_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q4_K_M", "Q5_K", "Q6_K", "IQ4_XS")
+# The log-probabilities at the scored positions of each text.
+Predictions = dict[str, torch.Tensor]
 
 
 @dataclass
 class LanguageCell:
+    """Scored on held-out prose."""
+
     inputs: Inputs
     model: str
-    weight: str
+    tuning: str
     type_name: str
+    routes = ROUTES
 
     @property
     def labels(self) -> tuple[str, str, str]:
-        return "GPT-2" if self.model == GPT2 else "SmolLM2", self.weight, self.type_name
+        return TITLES[self.model], self.tuning, self.type_name
 
-    def measure(self, route: Route, seed: int, scratch: Path) -> dict[str, float]:
-        inputs, merged = self.inputs, scratch / "merged.gguf"
-        adapter = inputs.adapter(self.model, self.weight)
-        if route is FLOAT_ROUTE:
-            merged_f16 = scratch / "merged-f16.gguf"
-            original = inputs.original(self.model)
-            weights.merge_into_f16(self._network.config, original, adapter, merged_f16)
-            inputs.llama.quantize(merged_f16, self.type_name, merged)
+    def measure(self, route: Route, seed: int, merged: Path) -> dict[str, float]:
+        if route is LIVE:
+            return self._scores(self._live)
+        if route.rounding:
+            self._merge(route, seed, merged)
         else:
-            base = inputs.base(self.model, self.type_name)
-            imatrix = inputs.imatrix(self.model) if route.uses_imatrix else None
-            route.merge(base, adapter, merged, seed, imatrix)
-        return {"effect_kept": self.effect_kept(merged)}
+            self._quantize_merged_original(route, merged)
+        return self.score(merged)
 
-    def effect_kept(self, merged: Path) -> float:
-        live, whole_effect, adapted = self._reference
-        weights.load(self._network, merged, only=adapted)
-        return 1 - _divergence(live, self._predict(self._hidden_states())) / whole_effect
+    def score(self, merged: Path) -> dict[str, float]:
+        weights.load(self._network, merged)
+        return self._scores(self._predict(self._hidden_states()))
+
+    def _merge(self, route: Route, seed: int, merged: Path) -> None:
+        options: dict[str, object] = {}
+        if route.uses_imatrix:
+            options["imatrix"] = self.inputs.imatrix(self.model)
+        if route.calibration:
+            options["calibrate"] = "auto" if route.calibration == "auto" else self.inputs.training_set(self.tuning)
+        if route.from_original:
+            options["tensor_type_rules"] = weights.type_rules(self._base)
+        model = self.inputs.original(self.model) if route.from_original else self._base
+        route.merge(model, self._adapter, merged, seed, threads=self.inputs.llama.threads, **options)
+
+    def _quantize_merged_original(self, route: Route, merged: Path) -> None:
+        llama, wide, imatrix = self.inputs.llama, merged.with_suffix(".f16.gguf"), None
+        weights.merge_into_f16(self._network.config, self.inputs.original(self.model), self._adapter, wide)
+        if route.uses_imatrix:
+            imatrix = merged.with_suffix(".imatrix.gguf")
+            llama.imatrix(wide, self.inputs.imatrix_text(self.tuning), imatrix)
+        llama.quantize(wide, self.type_name, merged, imatrix)
+        wide.unlink()
+
+    def _scores(self, merged: Predictions) -> dict[str, float]:
+        return {
+            "effect kept": 1 - _divergence(self._live[PROSE], merged[PROSE]) / self._effect[PROSE],
+            "KL from F16": _divergence(self._live_original[PROSE], merged[PROSE]),
+        }
+
+    @property
+    def _base(self) -> Path:
+        return self.inputs.base(self.model, self.type_name)
+
+    @property
+    def _adapter(self) -> Path:
+        return self.inputs.adapter(self.model, self.tuning)
 
     @cached_property
     def _network(self) -> PreTrainedModel:
-        folder = self.inputs.folder(self.model)
-        network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-        weights.load(network.requires_grad_(False), self.inputs.base(self.model, self.type_name))
-        return network
+        network = AutoModelForCausalLM.from_pretrained(self.inputs.folder(self.model), dtype=torch.float32)
+        return network.eval().requires_grad_(False)
 
     @cached_property
-    def _windows(self) -> torch.Tensor:
-        """Evenly spaced over the held-out text."""
-        tokenizer = AutoTokenizer.from_pretrained(self.inputs.folder(self.model))
-        tokens = torch.tensor(tokenizer(self.inputs.held_out_text.read_text("utf-8")).input_ids)
-        starts = torch.linspace(0, len(tokens) - WINDOW, self.inputs.windows).long()
-        return torch.stack([tokens[start : start + WINDOW] for start in starts])
+    def _texts(self) -> dict[str, Samples]:
+        return self._tokenize(AutoTokenizer.from_pretrained(self.inputs.folder(self.model)))
+
+    def _tokenize(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, Samples]:
+        text = self.inputs.held_out_text.read_text("utf-8")
+        return {PROSE: samples.windows(tokenizer, text, self.inputs.windows, WINDOW)}
 
     @cached_property
-    def _reference(self) -> tuple[list[torch.Tensor], float, set[str]]:
-        """The live log-probabilities, their divergence from the base, and the adapted names."""
+    def _live(self) -> Predictions:
+        return self._reference(self._base)
+
+    @cached_property
+    def _live_original(self) -> Predictions:
+        return self._reference(self.inputs.original(self.model))
+
+    @cached_property
+    def _effect(self) -> dict[str, float]:
+        """KL(live || base) on each text."""
+
+        def measure() -> dict[str, float]:
+            weights.load(self._network, self._base)
+            base = self._predict(self._hidden_states())
+            return {text: _divergence(self._live[text], base[text]) for text in base}
+
+        return self.inputs.cache.figures(f"{self._base.stem}-{self.tuning}-effect-{self.inputs.windows}", measure)
+
+    def _reference(self, model: Path) -> Predictions:
+        """With the adapter added in f32. The cache holds the hidden states, which are far smaller."""
 
         def run(output: Path) -> None:
-            change = weights.changes(self.inputs.adapter(self.model, self.weight))
-            base = self._hidden_states()
-            weights.add(self._network, change)
-            live = self._hidden_states()
-            effect = _divergence(self._predict(live), self._predict(base))
-            torch.save((live, effect, list(change)), output)
+            weights.load(self._network, model)
+            weights.add(self._network, weights.changes(self._adapter))
+            torch.save(self._hidden_states(), output)
 
-        name = f"{self.model}-{self.weight}-{self.type_name}-live-{self.inputs.windows}.pt"
-        live, effect, adapted = torch.load(self.inputs.cache.path(name, run))
-        return self._predict(live), effect, set(adapted)
+        states = torch.load(self.inputs.cache.path(f"{model.stem}-{self.tuning}-live-{self.inputs.windows}.pt", run))
+        weights.load(self._network, model, only=self._network.lm_head.weight)
+        return self._predict(states)
 
-    def _hidden_states(self) -> torch.Tensor:
-        return self._network.base_model(self._windows, use_cache=False).last_hidden_state
+    def _hidden_states(self) -> dict[str, torch.Tensor]:
+        return {name: text.hidden_states(self._network) for name, text in self._texts.items()}
 
-    def _predict(self, hidden_states: torch.Tensor) -> list[torch.Tensor]:
-        return [self._network.lm_head(window).log_softmax(-1) for window in hidden_states]
+    def _predict(self, hidden_states: dict[str, torch.Tensor]) -> Predictions:
+        return {name: self._network.lm_head(states).log_softmax(-1) for name, states in hidden_states.items()}
+
+
+class ChatCell(LanguageCell):
+    """Scored on the answers to taught and reworded questions, and on prose that has nothing to do with them."""
+
+    def _tokenize(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, Samples]:
+        return super()._tokenize(tokenizer) | {
+            ANSWERS: samples.answers(tokenizer, dialogues.TAUGHT + dialogues.REWORDED)
+        }
+
+    def _scores(self, merged: Predictions) -> dict[str, float]:
+        from_live = _divergence(self._live[ANSWERS], merged[ANSWERS])
+        exact = self._texts[ANSWERS].word_for_word(merged[ANSWERS])
+        return {
+            "taught answers": sum(exact[: len(dialogues.TAUGHT)]),
+            "effect kept": 1 - from_live / self._effect[ANSWERS],
+            "KL from live": from_live,
+            "KL from F16": _divergence(self._live_original[ANSWERS], merged[ANSWERS]),
+            "KL from F16, prose": _divergence(self._live_original[PROSE], merged[PROSE]),
+        }
 
 
 def language_cells(inputs: Inputs) -> Iterator[LanguageCell]:
-    for model, weight, types in (
-        (INSTRUCT, "light", SMOLLM2_TYPES),
-        (GPT2, "light", GPT2_TYPES),
-        (SMOLLM2, "heavy", SMOLLM2_TYPES),
-        (GPT2, "heavy", GPT2_TYPES),
+    yield ChatCell(inputs, INSTRUCT, CHAT, "Q4_0")
+    for model, tuning, types in (
+        (INSTRUCT, LIGHT, SMOLLM2_TYPES),
+        (GPT2, LIGHT, GPT2_TYPES),
+        (SMOLLM2, HEAVY, SMOLLM2_TYPES),
+        (SMOLLM2_360M, HEAVY, ("Q4_0",)),
+        (GPT2, HEAVY, GPT2_TYPES),
     ):
         for type_name in types:
-            yield LanguageCell(inputs, model, weight, type_name)
+            yield LanguageCell(inputs, model, tuning, type_name)
 
 
-def _divergence(reference: list[torch.Tensor], other: list[torch.Tensor]) -> float:
-    pairs = zip(reference, other, strict=True)
-    return sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / len(reference)
+def _divergence(reference: torch.Tensor, other: torch.Tensor) -> float:
+    """The mean over positions, summed a window at a time to save memory."""
+    pairs = zip(reference.split(WINDOW), other.split(WINDOW), strict=True)
+    return sum(float((p.exp() * (p - q)).sum()) for p, q in pairs) / len(reference)

@@ -22,9 +22,11 @@ class LlamaCpp:
         converter = self.source / "convert_hf_to_gguf.py"
         _run(sys.executable, converter, model_folder, "--outtype", "f16", "--outfile", output)
 
-    def quantize(self, model: Path, type_name: str, output: Path) -> None:
-        """Every linear layer gets the one type, so that a cell measures that type alone."""
-        options = ["--pure", "--token-embedding-type", "q8_0"]
+    def quantize(self, model: Path, type_name: str, output: Path, imatrix: Path | None = None) -> None:
+        """Unless a mix is named, every linear layer gets the one type, so that a cell measures that type alone."""
+        options = ["--token-embedding-type", "q8_0"]
+        options += ["--pure"] if type_name in gguf.GGMLQuantizationType.__members__ else []
+        options += ["--imatrix", imatrix] if imatrix else []
         _run(self.programs / "llama-quantize", *options, model, output, type_name, self.threads)
 
     def quantize_array(self, weight: np.ndarray, stored: gguf.GGMLQuantizationType) -> np.ndarray:
@@ -40,7 +42,7 @@ class LlamaCpp:
         return blocks
 
     def imatrix(self, model: Path, text: Path, output: Path) -> None:
-        options = ["-c", CONTEXT, "--chunks", IMATRIX_CHUNKS, "-t", self.threads, "--no-ppl"]
+        options = ["-c", CONTEXT, "--chunks", IMATRIX_CHUNKS, "-t", self.threads, "--no-ppl", "--parse-special"]
         _run(self.programs / "llama-imatrix", "-m", model, "-f", text, "-o", output, *options)
 
 

@@ -3,60 +3,44 @@
 from math import log10
 from statistics import mean
 
-from .routes import AUTO, AUTO_IMATRIX, FLOAT_ROUTE, NEAREST, ROUTES, Route
+from .routes import AUTO, AUTO_IMATRIX, CALIBRATED, FLOAT_ROUTE, NEAREST, ROUTES, Route
 
 # (model, adapter, type, measure) -> route -> one score for each seed
 Key = tuple[str, str, str, str]
 Results = dict[Key, dict[Route, list[float]]]
 
-COLOURS = {NEAREST: "#999", FLOAT_ROUTE: "#e69f00", AUTO: "#0072b2", AUTO_IMATRIX: "#009e73"}
+COLOURS = {NEAREST: "#999", FLOAT_ROUTE: "#e69f00", AUTO: "#0072b2", AUTO_IMATRIX: "#009e73", CALIBRATED: "#cc79a7"}
 LEFT, WIDTH, TOP, LINE = 250, 440, 60, 16
 
 
 def table(results: Results) -> str:
-    lines = [
-        ["Model", "Adapter", "Type", *(route.title for route in ROUTES)],
-        ["---"] * (len(ROUTES) + 3),
-    ]
-    for (model, weight, type_name, measure), row in _sorted(results):
-        scores = [_summary(row.get(route, [])) for route in ROUTES]
-        lines.append([_name(model, measure), weight, type_name, *scores])
+    routes = [route for route in ROUTES if any(route in row for row in results.values())]
+    heading = ["Model", "Adapter", "Type", "Measure", *(route.title for route in routes)]
+    lines = [heading, ["---"] * len(heading)]
+    lines += [[*key, *(_summary(row.get(route, [])) for route in routes)] for key, row in results.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def plot(results: Results) -> str:
-    """A dot for each route on a line for each cell. The axis is logarithmic in what is lost."""
-    rows = [item for item in _sorted(results) if item[0][3] != "predictions"]
+    """A dot for each main route on a line for each cell. The axis is logarithmic in what is lost."""
+    rows = {", ".join(labels): row for (*labels, measure), row in results.items() if measure == "effect kept"}
     bottom = TOP + LINE * len(rows)
     parts = ['<rect width="100%" height="100%" fill="white"/>']
-    for index, route in enumerate(ROUTES):
-        x = LEFT + 110 * index
+    for index, route in enumerate(COLOURS):
+        x = LEFT + 110 * (index - 1)
         parts += [_dot(x, 16, route), _text(x + 8, 16, route.title.replace("`", ""), "start")]
     parts.append(_text(LEFT - 20, TOP - 18, "Effect kept", "end"))
     for kept in (0, 0.5, 0.9, 0.99, 0.999):
         parts.append(f'<path d="M{_x(kept)} {TOP - 8}V{bottom}" stroke="#ccc"/>')
         parts.append(_text(_x(kept), TOP - 18, str(kept), "middle"))
-    for index, ((model, weight, type_name, measure), row) in enumerate(rows):
+    for index, (title, row) in enumerate(rows.items()):
         y = TOP + LINE * index
         parts.append(f'<path d="M{LEFT} {y}h{WIDTH}" stroke="#eee"/>')
-        parts.append(_text(LEFT - 20, y, f"{_name(model, measure)}, {weight}, {type_name}", "end"))
-        parts += [_dot(_x(mean(scores)), y, route) for route, scores in row.items()]
+        parts.append(_text(LEFT - 20, y, title, "end"))
+        parts += [_dot(_x(mean(scores)), y, route) for route, scores in row.items() if route in COLOURS]
     size = f'width="{LEFT + WIDTH + 20}" height="{bottom + 8}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
     return "\n".join([opening, *parts, "</svg>\n"])
-
-
-def _sorted(results: Results) -> list[tuple[Key, dict[Route, list[float]]]]:
-    return [(key, results[key]) for key in sorted(results, key=_order)]
-
-
-def _order(key: Key) -> tuple[bool, bool, bool, str]:
-    model, weight, _, measure = key
-    return model == "Denoiser", weight != "light", model == "GPT-2", measure
-
-
-def _name(model: str, measure: str) -> str:
-    return model if measure == "effect_kept" else f"{model} {measure}"
 
 
 def _spread(scores: list[float]) -> float:
@@ -66,7 +50,7 @@ def _spread(scores: list[float]) -> float:
 def _summary(scores: list[float]) -> str:
     if not scores:
         return ""
-    digits = 4 if mean(scores) > 0.99 else 3
+    digits = 1 if isinstance(scores[0], int) else 4 if mean(scores) > 0.99 else 3
     spread = f" ± {_spread(scores):.{digits}f}" if len(scores) > 1 else ""
     return f"{mean(scores):.{digits}f}{spread}"
 

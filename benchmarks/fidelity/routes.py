@@ -1,4 +1,4 @@
-"""The ways of getting an adapter into a quantized file that the benchmark compares."""
+"""The ways of getting an adapter into a quantized model that the benchmark compares."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +13,39 @@ SEED_STEP = 1e-6
 class Route:
     name: str
     title: str
-    rounding: str = ""
-    is_random: bool = False
+    rounding: str = ""  # empty if lorabake takes no part
     uses_imatrix: bool = False
+    calibration: str = ""  # "auto", or "training" for what the adapter was trained on
+    from_original: bool = False
 
-    def merge(self, base: Path, adapter: Path, output: Path, seed: int, imatrix: Path | None) -> None:
+    @property
+    def is_random(self) -> bool:
+        return self.rounding == "auto"
+
+    def merge(self, model: Path, adapter: Path, output: Path, seed: int, **options: object) -> None:
         strength = 1 + seed * SEED_STEP
-        options = {"rounding": self.rounding, "imatrix": imatrix, "overwrite": True}
-        lorabake.apply_lora(base, adapter, output, strength=strength, **options)
+        lorabake.apply_lora(
+            model, adapter, output, strength=strength, rounding=self.rounding, overwrite=True, **options
+        )
 
 
-FLOAT_ROUTE = Route("float", "Float route")
+LIVE = Route("live", "Live adapter")
 NEAREST = Route("nearest", "`nearest`", "nearest")
-AUTO = Route("auto", "`auto`", "auto", is_random=True)
-AUTO_IMATRIX = Route("auto-imatrix", "`auto`, imatrix", "auto", is_random=True, uses_imatrix=True)
-ROUTES = (NEAREST, FLOAT_ROUTE, AUTO, AUTO_IMATRIX)
+AUTO = Route("auto", "`auto`", "auto")
+AUTO_IMATRIX = Route("auto-imatrix", "`auto`, imatrix", "auto", uses_imatrix=True)
+CALIBRATED = Route("calibrated", "Calibrated, auto", "auto", calibration="auto")
+CALIBRATED_TRAINING = Route("calibrated-training", "Calibrated, training set", "auto", calibration="training")
+FLOAT_ROUTE = Route("float", "Float route", from_original=True)
+FLOAT_IMATRIX = Route("float-imatrix", "Float route, imatrix", uses_imatrix=True, from_original=True)
+FLOAT_CALIBRATED = Route("float-calibrated", "From F16, calibrated", "auto", calibration="training", from_original=True)
+ROUTES = (
+    LIVE,
+    NEAREST,
+    AUTO,
+    AUTO_IMATRIX,
+    CALIBRATED,
+    CALIBRATED_TRAINING,
+    FLOAT_ROUTE,
+    FLOAT_IMATRIX,
+    FLOAT_CALIBRATED,
+)

@@ -1,6 +1,7 @@
 """A transformers model's parameters, read from and written to a GGUF with the `gguf` package."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,11 +36,11 @@ class TensorReader(gguf.GGUFReader):
         return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
 
 
-def load(model: PreTrainedModel, path: Path, only: set[str] | None = None) -> None:
+def load(model: PreTrainedModel, path: Path, only: torch.Tensor | None = None) -> None:
     """Overwrite parameters with the file's values, undoing the converter's layout changes."""
     tensors = _tensors(model.config, TensorReader(path), dict(model.named_parameters()))
     for name, parameter in model.named_parameters():
-        if only is not None and name not in only:
+        if only is not None and parameter is not only:
             continue
         value = torch.tensor(gguf.dequantize(tensors[name].data, tensors[name].tensor_type))
         if name.endswith(ROTARY):
@@ -47,6 +48,12 @@ def load(model: PreTrainedModel, path: Path, only: set[str] | None = None) -> No
         elif name.endswith(TRANSPOSED):
             value = value.T
         parameter.data.copy_(value.reshape(parameter.shape))
+
+
+def type_rules(path: Path) -> str:
+    """lorabake's rules for giving each matrix the type that it has in this file."""
+    matrices = (tensor for tensor in TensorReader(path).tensors if len(tensor.shape) > 1)
+    return ",".join(f"^{re.escape(tensor.name)}$={tensor.tensor_type.name}" for tensor in matrices)
 
 
 def changes(adapter: Path) -> dict[str, torch.Tensor]:
