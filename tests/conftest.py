@@ -1,4 +1,11 @@
+import signal
+
 OPTIONAL_SETS = ("oracles", "native", "backends", "faults", "calibrate")
+
+
+def pytest_configure():
+    """A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -32,7 +32,7 @@ void add_files(const std::string& name, const Path& location, size_t most, std::
   if (files.size() >= most || is_from_macos || is_staging_name(last)) return;
   if (!is_folder(location)) files.push_back({name, location});
   for (const std::string& inner : names_in(location))
-    add_files(name + "/" + inner, child(location, inner), most, files);
+    add_files(text(name, "/", inner), child(location, inner), most, files);
 }
 
 std::optional<Path> locate(const Path& path, const PendingRecovery& recovery) {

@@ -25,7 +25,8 @@ Stamps stamps_of(const Path& folder, const std::string& name) {
   if (!status) throw Error(code::kIoError, os::name_of(child(folder, name)), " was removed meanwhile");
   if (!status->is_folder) return {{name, {status->size, status->modified}}};
   Stamps stamps;
-  for (const std::string& inner : names_in(child(folder, name))) stamps.merge(stamps_of(folder, name + "/" + inner));
+  for (const std::string& inner : names_in(child(folder, name)))
+    stamps.merge(stamps_of(folder, text(name, "/", inner)));
   return stamps;
 }
 

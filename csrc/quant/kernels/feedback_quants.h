@@ -19,12 +19,12 @@ LORABAKE_INLINE float sum_of_lanes(F values) {
 
 // One column of a band, in units of each row's step.
 struct Column {
-  int64_t vectors;
   F targets[kMaxBandRows / kLanes];
   F positions[kMaxBandRows / kLanes];  // the targets, and what they are owed
   F changes[kMaxBandRows / kLanes];
   F worths[kMaxBandRows / kLanes];  // what a quant adds to Σ D·result
   F quants[kMaxBandRows / kLanes];
+  int64_t vectors;
   float change_size;  // the root mean square of `changes`, with rows weighted by their steps' squares
 };
 
