@@ -1,4 +1,4 @@
-"""Hand-made language models, and a merge whose result is compared tensor by tensor."""
+"""Made-up language models, and a merge whose result is compared tensor by tensor."""
 
 import json
 
