@@ -57,12 +57,10 @@ WORDINGS = {
         f'to restore that, give the Adapter rules=[("{_FOUR_PARTS}", 4), ("{_THREE_PARTS}", 3)]',
     ),
     "give_model": Wording("give that model with --{flag}", 'give that model too, under the role "{}"'),
-    "adapter_role": Wording("confine the adapter with --role {}", 'confine the adapter with Adapter(role="{}")'),
     "high_noise": Wording(
         "send an adapter to the model for high noise with --role {} or the tag <lora:|high_noise|NAME:1>",
         'send an adapter to the model for high noise with Adapter(role="{}")',
     ),
-    "rules": Wording("use --rules '{}'", "give the Adapter the rules {}"),
     "list_tensors": Wording(
         "see the model's names with `lorabake inspect MODEL -v`",
         "see the model's names in the report of a merge without rules",
@@ -87,7 +85,6 @@ WORDINGS = {
     # Converting adapters
     "convert_for_model": Wording("give the model with -m", "give the model"),
     "convert_to_safetensors": Wording("write a file that needs no model with -o NAME.safetensors", "write safetensors"),
-    "convert_to_type": Wording("use --type {}", "use the type {}"),
     "leave_tensor_out": Wording("leave the tensor out with --rules", "leave the tensor out with the Adapter's rules"),
     # Running and writing
     "check_driver": Wording("check its driver and `lorabake --list-backends`", "check its driver"),

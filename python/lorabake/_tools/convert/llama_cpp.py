@@ -80,9 +80,7 @@ def _encoded(name: str, values: Factor, type: str) -> _core.Tensor:
             "not_finite", f"The factor {name} holds NaN or infinity. Check the adapter and its strength."
         )
     if type == "F16" and np.abs(values).max() > np.finfo(np.float16).max:
-        raise LorabakeError(
-            "overflow", advise(f"The factor {name} is too large for F16", Remedy("convert_to_type", "f32"))
-        )
+        raise LorabakeError("overflow", advise(f"The factor {name} is too large for F16", Remedy("type", "f32")))
     data = _core.quantize(values.tobytes(), type, values.shape[-1])
     return _core.Tensor(name, type, values.shape, _core.Source.memory(data, name))
 
