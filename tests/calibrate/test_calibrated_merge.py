@@ -57,7 +57,7 @@ def loss(model, changes, merged):
 def test_it_is_closer_to_the_live_adapter_than_the_plain_merge(tmp_path, scratch, training, out, base, target, kind):
     model = write_model(tmp_path / "base.gguf", base, tied="head" in kind, experts="experts" in kind)
     adapter, changes = write_adapter(tmp_path / "style", 0.04, **kind)
-    options = {"type": target, "tensor_type_rules": target and "token_embd=f16", "threads": 1}
+    options = {"type": target, "tensor_type_rules": target and "token_embd=f16,^output=q4_0", "threads": 1}
     plain = apply_lora(model, adapter, tmp_path / "plain.gguf", **options)
     report = apply_lora(model, adapter, out, calibrate=training, calibrate_tokens=2048, **options)
     assert loss(model, changes, out) < 0.8 * loss(model, changes, plain.output)
@@ -68,6 +68,21 @@ def test_it_is_closer_to_the_live_adapter_than_the_plain_merge(tmp_path, scratch
     rounded = {tensor.name for tensor in report.tensors if tensor.type_out == "Q4_0"}
     assert {name for name in ours if ours[name].data != theirs[name].data} == rounded
     assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize(
+    ("target", "tied", "tables"),
+    [
+        ("q4_0", True, {"token_embd.weight": "Q8_0"}),  # Q6_K, if the rows were long enough
+        ("q4_0", False, {"token_embd.weight": "Q4_0", "output.weight": "Q8_0"}),
+        ("Q4_K_M", False, {"token_embd.weight": "Q5_0", "output.weight": "Q8_0"}),
+    ],
+)
+def test_token_tables_get_the_types_of_llama_quantize(tmp_path, training, out, target, tied, tables):
+    model, (adapter, _) = write_model(tmp_path / "base.gguf", "F16", tied=tied), write_adapter(tmp_path / "style")
+    report = apply_lora(model, adapter, out, type=target, calibrate=training, calibrate_tokens=256, threads=1)
+    assert {name: each.type for name, each in read_tensors(out).items() if name in tables} == tables
+    assert any("do not fit" in warning for warning in report.warnings) == (target == "Q4_K_M")
 
 
 def test_the_bytes_depend_on_neither_threads_nor_the_name_of_the_text(tmp_path, model, adapted, training):

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lorabake import apply_lora
+from lorabake import apply_lora, verify
 from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_safetensors
 from support.merging import (
     DOWN,
@@ -25,6 +25,7 @@ from support.merging import (
     refusal,
     safetensors_metadata,
     up_adapter,
+    write_dat_matrix,
 )
 
 FileType = gguf.LlamaFileType
@@ -91,6 +92,41 @@ def test_llama_cpp_model_gets_its_fallbacks_and_exclusions(tmp_path, adapter):
     report = apply_lora(base, adapter, tmp_path / "out.gguf", type="q4_k")
     assert list(types_of(report.output).values()) == ["Q4_K", "Q5_0", "F16", "F32", "F32"]
     assert "rows of 96" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("mix", "name", "up", "down"),
+    [
+        ("Q4_K_M", "Q4_K_M", "Q4_K", "Q6_K"),
+        ("q3_k_mix", "Q3_K_M", "Q3_K", "Q4_K"),
+        ("Q4_0_MIX", "Q4_0", "Q4_0", "Q4_0"),
+    ],
+)
+def test_mix_is_written_labelled_recorded_and_verified(tmp_path, mix, name, up, down):
+    base, (adapter, _) = llama_gguf(tmp_path / "base.gguf", "F16"), up_adapter(tmp_path / "style", 5e-3)
+    output = apply_lora(base, adapter, tmp_path / "out.gguf", type=mix).output
+    assert types_of(output) == types_of(base) | {"token_embd.weight": "Q6_K", UP: up, DOWN: down}
+    metadata = gguf_metadata(output)
+    assert metadata["general.file_type"] == FileType[f"MOSTLY_{name}"]
+    assert json.loads(metadata["lorabake.merged"])["adapters"][0]["mix"] == name
+    result = verify(base, adapter, output)
+    assert (result.ok, result.conclusive, set(result.converted)) == (True, True, {"token_embd.weight", DOWN})
+    assert not verify(base, adapter, output, strength=2).ok
+
+
+def test_rules_and_merged_type_apply_on_top_of_a_mix(tmp_path, adapter):
+    base = llama_gguf(tmp_path / "base.gguf", "F16")
+    options = {"type": "Q4_K_M", "merged_type": "q5_k", "tensor_type_rules": "token_embd=q8_0"}
+    output = apply_lora(base, adapter, tmp_path / "out.gguf", **options).output
+    assert types_of(output) == types_of(base) | {"token_embd.weight": "Q8_0", UP: "Q5_K", DOWN: "Q6_K"}
+
+
+def test_mix_is_for_language_models_in_gguf(tmp_path, adapter, checkpoint):
+    assert 'type="q4_k"' in refusal(tmp_path, "unsupported", *checkpoint[:2], type="Q4_K_M")
+    assert apply_lora(*checkpoint[:2], tmp_path / "sd.gguf", type="q4_k").adapters[0].verdict == "present"
+    assert "convert_hf_to_gguf.py" in refusal(
+        tmp_path, "unsupported", hf_folder(tmp_path / "a"), adapter, type="Q4_K_M"
+    )
 
 
 @pytest.fixture
@@ -194,15 +230,6 @@ def write_gguf_matrix(path, entries, tokens=50):
     tensors = {f"{name}.in_sum2": (values * tokens).reshape(1, -1) for name, values in entries.items()}
     tensors |= {f"{name}.counts": np.full((1, 1), tokens, np.float32) for name in entries}
     return write_gguf(path, tensors, None, {"general.type": "imatrix"})
-
-
-def write_dat_matrix(path, entries, calls=2):
-    content = struct.pack("<i", len(entries))
-    for name, values in entries.items():
-        content += struct.pack(f"<i{len(name)}sii", len(name), name.encode(), calls, values.size)
-        content += (values * calls).tobytes()
-    path.write_bytes(content + struct.pack("<ii4s", 10, 4, b"text"))
-    return path
 
 
 def test_both_forms_of_importance_matrix_steer_the_quantizer_alike(tmp_path):

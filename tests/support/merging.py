@@ -111,3 +111,12 @@ def refusal(folder, code, model, adapter, output="out.gguf", **options):
     assert "\n" not in caught.value.message
     assert contents(folder) == before
     return caught.value.message
+
+
+def write_dat_matrix(path, entries, calls=2):
+    content = struct.pack("<i", len(entries))
+    for name, values in entries.items():
+        content += struct.pack(f"<i{len(name)}sii", len(name), name.encode(), calls, values.size)
+        content += (values * calls).tobytes()
+    path.write_bytes(content + struct.pack("<ii4s", 10, 4, b"text"))
+    return path

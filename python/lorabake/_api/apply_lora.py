@@ -51,7 +51,8 @@ def apply_lora(
         adapter: A file, a folder, a hub id, an `Adapter` or (path, strength); or a list of these, applied in order.
         output: Its suffix chooses the format. By default it lies in the current folder, named after the inputs.
         strength: Multiplies every adapter's own strength.
-        type: The type of every tensor that can have it, such as "q8_0". By default each keeps its own.
+        type: The type of every tensor that can have it, such as "q8_0", or one of llama-quantize's mixes, such as
+            "Q4_K_M". By default each keeps its own.
         merged_type: Widens the tensors that an adapter changes.
         tensor_type_rules: "REGEX=TYPE,...", or such pairs. The first match overrides the two above.
         imatrix: An importance matrix of llama.cpp's, which keeps rounding noise out of the columns that matter.

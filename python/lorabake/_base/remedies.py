@@ -37,7 +37,6 @@ WORDINGS = {
     ),
     "lower_strength": Wording("lower the strength", "lower the strength"),
     "type": Wording("use --type {}", 'use type="{}"', f'{_TO_A_FILE} and type="{{}}"'),
-    "type_rules": Wording("mix types with --tensor-type-rules", "mix types with tensor_type_rules=", ""),
     "auto_rounding": Wording("use --rounding auto", 'use rounding="auto"'),
     "imatrix": Wording("give an importance matrix with --imatrix", "give an importance matrix with imatrix="),
     "calibrate_auto": Wording("use --calibrate auto", 'use calibrate="auto"', ""),

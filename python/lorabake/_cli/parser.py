@@ -109,7 +109,7 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
     _add_adapters(parser)
     add = _add_output(parser, "a file, or a folder for several models (default: named after the inputs)")
     add("--dry-run", action="store_true", help="check everything and write nothing")
-    add("--type", action=_Once, help="convert the model's tensors to this type, such as q4_K or bf16")
+    add("--type", action=_Once, help="convert the model to this type or mix, such as bf16, q4_K or Q4_K_M")
     add("--merged-type", action=_Once, metavar="TYPE", help="convert only the tensors that are adapted")
     add("--tensor-type-rules", action=_Once, metavar="REGEX=TYPE,...", help="types by tensor name; overrides --type")
     add("--imatrix", "--imat-in", action=_Once, metavar="FILE", help="an importance matrix from llama-imatrix")

@@ -40,14 +40,16 @@ class Plan:
             list_tensors(model, bound)
             known = scales.Scales(model.view)
             drops_scales = scales.set_companions_aside(model, known, options.types)
-            tensor_types.choose_types(model, options.types)
+            tensor_types.choose_types(
+                model, options.types, has_imatrix=matrix is not None, is_calibrated=options.calibrate is not None
+            )
             self._scaled += scales.attach_scales(model, known, options.types, drops_scales)
         models[0].warnings += tensor_types.idle_rule_warnings(models, options.types)
         imatrix.attach_importance(models, matrix)
         check_coarse_types(list(self.tensors()), bound, options.rounding, lambda some: self._measure(some, "sample"))
         for model in models:
             imatrix.require_importance(model)
-            tensor_types.record_types(model)
+            tensor_types.record_types(model, options.types)
         plan_tokenizer(models[0], bound, options.tokenizer_from)
 
     @property

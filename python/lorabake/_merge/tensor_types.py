@@ -12,7 +12,9 @@ from lorabake._base.names import TOKEN_TABLES
 from lorabake._base.patterns import BoundedPattern
 from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import first_of
+from lorabake._merge import mixes
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
+from lorabake._models.view import MMPROJ_ROLE, ModelView
 
 FLOATS = ("F32", "F16", "BF16")
 
@@ -21,21 +23,11 @@ _DIFFUSION_EXCLUDED = re.compile(
     r"\.(bias|scale|weight_scale)$|(img_in|txt_in|time_in|vector_in|guidance_in|final_layer|time_embed|label_emb)\."
     r"|(x|t|y|context)_embedder\.|pos_embed|embedding"
 )
-# What llama.cpp's operations take only in the type that its converter chose.
+# What a single type spares in a model for llama.cpp, besides what llama-quantize does: all that is named like it.
 _LLAMA_CPP_EXCLUDED = re.compile(
-    r"(?<!weight)$|_norm\.|ffn_gate_inp|ffn_router|_gate_tid2eid|engram_gate|position_embd|pos_embd|token_types|conv"
-    r"|patch_embd|altup|laurel|per_layer_model_proj|time_mix_(first|[wvag][012]|decay_w|lerp)|rel_b|rel_pos|indexer\."
-    r"|\.patch_merger|sam\.neck\.|sam\.net_|a\.rvq\.codebook|mm\.a\.code_embd|^a\.gen\.wav\.quant\."
+    r"_norm\.|ffn_gate_inp|ffn_router|_gate_tid2eid|engram_gate|position_embd|pos_embd|token_types|conv|patch_embd"
+    r"|time_mix_(first|[wvag][012]|decay_w|lerp)|rel_b|rel_pos|indexer\."
 )
-# What llama-quantize spares besides, by architecture.
-_EXCLUDED_BY_ARCHITECTURE = {
-    "limite": r"attn_(ve_)?gate\.weight|mudd_",
-    **dict.fromkeys(("inkling2", "inkling2_loop"), r"_(clip|res_query)\.weight|\.loop_"),
-    "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
-    "glm5-next": r"hc_|indexer_compressor_(gate|ape)|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
-    "xing4_0": "hc_",
-    "vllm-decision2": r"^decision\.",
-}
 
 # llama-quantize's substitutes for a row that does not fit a block. After them comes F16.
 _SMALLER_BLOCKS = {
@@ -58,9 +50,10 @@ _DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 class TypeRequest:
     """The types that the user asked for, in upper case."""
 
-    type: str | None
+    type: str | None  # for a mix, the type of most tensors
     merged_type: str | None
     rules: Sequence[tuple[BoundedPattern, str]]
+    mix: mixes.Mix | None
 
     @classmethod
     def parse(
@@ -68,10 +61,12 @@ class TypeRequest:
     ) -> "TypeRequest":
         rules = list(rules.items()) if isinstance(rules, Mapping) else rules
         pairs = [rule.strip().split("=", 1) for rule in rules.split(",") if rule] if isinstance(rules, str) else rules
+        mix = None if type is None else _mix_named(type)
         return cls(
-            None if type is None else _type_name(type),
+            mix.type if mix else None if type is None else _type_name(type),
             None if merged_type is None else _type_name(merged_type),
             [_rule(pair) for pair in pairs or ()],
+            mix,
         )
 
     @property
@@ -82,9 +77,13 @@ class TypeRequest:
     def needs_gguf(self) -> bool:
         return not all(type_table()[name].in_safetensors for name in self.names)
 
-    def wanted(self, tensor_name: str) -> tuple[str | None, bool]:
-        """The type asked for, and whether a rule asks, which is final."""
-        return next(((name, True) for pattern, name in self.rules if pattern.search(tensor_name)), (self.type, False))
+    def ruled(self, tensor_name: str) -> str | None:
+        """The type that a rule asks for, which is final."""
+        return next((name for pattern, name in self.rules if pattern.search(tensor_name)), None)
+
+    def mix_of(self, view: ModelView) -> mixes.Mix | None:
+        """A mix is the language model's. Its projector keeps its types."""
+        return None if view.role == MMPROJ_ROLE else self.mix
 
 
 def check_format(plan: ModelPlan, request: TypeRequest) -> None:
@@ -110,18 +109,17 @@ def check_format(plan: ModelPlan, request: TypeRequest) -> None:
         )
 
 
-def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
+def choose_types(plan: ModelPlan, request: TypeRequest, *, has_imatrix: bool, is_calibrated: bool) -> None:
     """Sets each tensor's type."""
     if not request.names and not plan.is_converted:
         return
-    view = plan.view
-    for_llama_cpp, is_language = view.kind == "llama.cpp", view.kind == "transformers"
-    spared = _EXCLUDED_BY_ARCHITECTURE.get(view.gguf_architecture or "")
+    for_llama_cpp = plan.view.kind == "llama.cpp"
+    asked = _asked_types(plan, request, has_imatrix, is_calibrated)
     misfits = []
     for tensor in plan.tensors.values():
-        wanted, is_final = request.wanted(tensor.name)
-        is_spared = spared and re.search(spared, tensor.name)
-        if wanted and not is_spared and _may_convert(tensor, wanted, for_llama_cpp, is_language):
+        ruled = request.ruled(tensor.name)
+        wanted = ruled or asked.get(tensor.name)
+        if wanted and _may_convert(tensor, wanted, plan, request):
             if fits_rows(wanted, tensor.shape):
                 tensor.type = wanted
             else:
@@ -129,10 +127,30 @@ def choose_types(plan: ModelPlan, request: TypeRequest) -> None:
                 misfits += [tensor.name] if len(tensor.shape) == 2 else []  # no one expects it of a convolution
         if plan.is_converted and not (wanted == tensor.type or _survives(plan.format, tensor.type)):
             tensor.type = _widened_for(plan, tensor)
-        if request.merged_type and tensor.is_touched and not is_final:
+        if request.merged_type and tensor.is_touched and not ruled:
             narrow, tensor.type = tensor.type, widened(tensor, request.merged_type)
             misfits += [] if tensor.type in (narrow, request.merged_type) else [tensor.name]
     plan.warnings += _type_warnings(plan, request, list(dict.fromkeys(misfits)))
+
+
+def _asked_types(
+    plan: ModelPlan, request: TypeRequest, has_imatrix: bool, is_calibrated: bool
+) -> Mapping[str, str | None]:
+    """What `request.type` asks for each tensor."""
+    view, shapes = plan.view, {name: tensor.shape for name, tensor in plan.tensors.items()}
+    if request.mix:
+        if not request.mix_of(view):
+            return {}
+        if view.kind != "llama.cpp":
+            problem = f"{request.mix.name} is a mix for llama.cpp's language models, and {view.label} is not one"
+            raise LorabakeError("unsupported", advise(problem, Remedy("type", request.mix.type.lower())))
+        return mixes.mix_types(request.mix, view, shapes, has_imatrix)
+    asked = dict.fromkeys(shapes, request.type)
+    if is_calibrated and request.type and is_quantized(request.type):
+        # A token table cannot be calibrated, and in a narrow type it would cost more than calibration gains.
+        tables = mixes.table_types(mixes.mix_of_type(request.type), view, shapes)
+        asked |= {name: fitting_type(plan.tensors[name], wanted) for name, wanted in tables.items()}
+    return asked
 
 
 def idle_rule_warnings(plans: Sequence[ModelPlan], request: TypeRequest) -> list[str]:
@@ -164,9 +182,9 @@ def fitting_type(tensor: PlannedTensor, wanted: str) -> str:
     return next(name for name in (wanted, _SMALLER_BLOCKS.get(wanted, "F16"), "F16") if fits_rows(name, tensor.shape))
 
 
-def record_types(plan: ModelPlan) -> None:
+def record_types(plan: ModelPlan, request: TypeRequest) -> None:
     """Makes the result's metadata and config name its types."""
-    _label_file_type(plan)
+    _label_file_type(plan, request)
     if plan.is_folder:
         _record_dtype(plan)
 
@@ -181,15 +199,17 @@ def _record_dtype(plan: ModelPlan) -> None:
             section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})
 
 
-def _label_file_type(plan: ModelPlan) -> None:
+def _label_file_type(plan: ModelPlan, request: TypeRequest) -> None:
     """Sets `general.file_type`. A mix keeps its label, such as Q4_K_M, for as long as its main type stays."""
-    tensors = plan.tensors.values()
-    if plan.format != "gguf" or not (plan.is_converted or any(tensor.is_retyped for tensor in tensors)):
+    tensors, mix = plan.tensors.values(), request.mix_of(plan.view)
+    if plan.format != "gguf" or not (mix or plan.is_converted or any(tensor.is_retyped for tensor in tensors)):
         return
     matrices = [tensor for tensor in tensors if len(tensor.shape) > 1 and tensor.name not in TOKEN_TABLES] or tensors
     before = _main_type((tensor.source.type, tensor.shape) for tensor in matrices)
     after = _main_type((tensor.type, tensor.shape) for tensor in matrices)
-    if plan.is_converted or after != before:
+    if mix and after != request.merged_type:
+        plan.metadata["general.file_type"] = mix.file_type
+    elif mix or plan.is_converted or after != before:
         plan.metadata["general.file_type"] = _FILE_TYPES.get(after)
     if any(is_quantized(tensor.type) for tensor in tensors):
         plan.metadata["general.quantization_version"] = _QUANTIZATION_VERSION
@@ -202,13 +222,15 @@ def _main_type(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> str:
     return weights.most_common(1)[0][0]
 
 
-def _may_convert(tensor: PlannedTensor, wanted: str, for_llama_cpp: bool, is_language: bool) -> bool:
+def _may_convert(tensor: PlannedTensor, wanted: str, plan: ModelPlan, request: TypeRequest) -> bool:
+    for_llama_cpp, is_language = plan.view.kind == "llama.cpp", plan.view.kind == "transformers"
     if tensor.content is not None or not is_decodable(tensor.type) or 0 in tensor.shape:
         return False
     if len(tensor.shape) < 2 and (for_llama_cpp or wanted not in FLOATS):
         return False
     if for_llama_cpp:
-        return not _LLAMA_CPP_EXCLUDED.search(tensor.name)
+        is_excluded = not request.mix_of(plan.view) and _LLAMA_CPP_EXCLUDED.search(tensor.name)
+        return not is_excluded and not mixes.is_spared(tensor.name, plan.view.gguf_architecture)
     return (is_language and wanted in FLOATS) or not _DIFFUSION_EXCLUDED.search(tensor.name)
 
 
@@ -229,16 +251,25 @@ def _widened_for(plan: ModelPlan, tensor: PlannedTensor) -> str:
     return "F16"
 
 
+def _mix_named(given: str) -> mixes.Mix | None:
+    name = str(given).strip().upper()
+    return None if name in type_table() else mixes.MIXES.get(name.removesuffix(mixes.SUFFIX))
+
+
 def _type_name(given: str) -> str:
     name = str(given).strip().upper()
     writable = [name for name, info in type_table().items() if info.encodable]
     if name in writable:
         return name
-    if (pure := name.rsplit("_", 1)[0]) in writable:
-        problem = f"{given} is a mix of types, which llama-quantize makes"
-        raise LorabakeError("invalid_argument", advise(problem, f"use {pure.lower()}", Remedy("type_rules")))
-    problem = f"{given!r} is not a type that can be written"
-    raise LorabakeError("invalid_argument", f"{problem}. The types are {', '.join(writable).lower()}.")
+    if mix := _mix_named(name):
+        problem = f"{given} is a mix of types, which only a whole model can have"
+        raise LorabakeError("invalid_argument", advise(problem, f"use {mix.type.lower()}", Remedy("type", given)))
+    named = ", ".join(name for name in mixes.MIXES if name not in writable)
+    raise LorabakeError(
+        "invalid_argument",
+        f"{given!r} is not a type that can be written. The types are {', '.join(writable).lower()}. The mixes are "
+        f"{named}, and llama-quantize's others with {mixes.SUFFIX} after their names.",
+    )
 
 
 def _rule(pair: Sequence[str]) -> tuple[BoundedPattern, str]:

@@ -54,7 +54,7 @@ class FileOutput:
         calibration: Mapping[str, Any] | None = None,
     ) -> None:
         self._plan, self._models, self._destination, self._stamps = plan, models, destination, stamps
-        self._provenance = provenance.Provenance(plan.bound, plan.options.rounding, calibration)
+        self._provenance = provenance.Provenance(plan.bound, plan.options, calibration)
         self._warnings: list[Message] = []
         self._weights: list[WeightsFile] = []
         self._base_files: dict[str, Path] = {}  # the side files that the bases have, by their names in the output

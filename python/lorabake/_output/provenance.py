@@ -17,6 +17,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.files import pieces
 from lorabake._base.json_files import parse_json
 from lorabake._merge.bind import Bound, BoundAdapter
+from lorabake._merge.options import Options
 from lorabake._models.files import read_shard
 from lorabake._models.view import ModelView
 
@@ -58,14 +59,14 @@ def is_calibrated(view: ModelView) -> bool:
 class Provenance:
     """The records of one merge. Until the adapters are hashed, zeros stand in, so that the length is final."""
 
-    def __init__(self, bound: Bound, rounding: str, calibration: Mapping[str, Any] | None) -> None:
-        self._bound, self._rounding, self._calibration = bound, rounding, calibration
+    def __init__(self, bound: Bound, options: Options, calibration: Mapping[str, Any] | None) -> None:
+        self._bound, self._options, self._calibration = bound, options, calibration
         self._hashes: dict[Path, str] = {}
         self._is_cancelled = False
 
     def text(self, view: ModelView) -> str:
         """The model's earlier record, continued with the adapters that change it."""
-        entries = [*recorded(view), *map(self._entry, self._adapters_for(view))]
+        entries = [*recorded(view), *(self._entry(adapter, view) for adapter in self._adapters_for(view))]
         return json.dumps({"version": FORMAT_VERSION, "adapters": entries}, separators=(",", ":"))
 
     def repeats(self, view: ModelView) -> list[str]:
@@ -102,8 +103,8 @@ class Provenance:
             if view.role in roles or not roles:
                 yield adapter
 
-    def _entry(self, adapter: BoundAdapter) -> dict[str, Any]:
-        request, opened = adapter.request, adapter.opened
+    def _entry(self, adapter: BoundAdapter, view: ModelView) -> dict[str, Any]:
+        request, opened, mix = adapter.request, adapter.opened, self._options.types.mix_of(view)
         hashes = [self._hashes.get(path, _NO_HASH) for path in opened.files]
         sides = {file.path.name: self._hashes.get(file.path, _NO_HASH) for file in opened.side_files}
         return {
@@ -112,7 +113,8 @@ class Provenance:
             **({"side_files_sha256": sides} if sides else {}),
             "strength": request.strength,
             **({"rules": request.rules} if request.rules else {}),
-            "rounding": self._rounding,
+            "rounding": self._options.rounding,
+            **({"mix": mix.name} if mix else {}),
             **({"calibration": self._calibration} if self._calibration else {}),
             "lorabake": _core.__version__,
         }
