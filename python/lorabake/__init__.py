@@ -4,6 +4,7 @@ TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
     from lorabake._api.apply_in_place import apply_in_place
     from lorabake._api.apply_lora import apply_lora
+    from lorabake._api.apply_to_copy import apply_to_copy
     from lorabake._api.switcher import Switcher
     from lorabake._base.adapter import Adapter
     from lorabake._base.errors import LorabakeError
@@ -23,6 +24,7 @@ __all__ = [
     "__version__",
     "apply_in_place",
     "apply_lora",
+    "apply_to_copy",
     "verify",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "__version__": "_core",
     "apply_in_place": "_api.apply_in_place",
     "apply_lora": "_api.apply_lora",
+    "apply_to_copy": "_api.apply_to_copy",
     "verify": "_tools.verify",
 }
 

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lorabake import Adapter, Blocks, LorabakeError, Switcher, apply_in_place, apply_lora, verify
+from lorabake import Adapter, Blocks, LorabakeError, Switcher, apply_in_place, apply_lora, apply_to_copy, verify
 from lorabake._output.arrays import ArrayOutput
 from support.algorithms import ALGORITHMS, make_case
 from support.files import normal, quantize, write_gguf, write_safetensors
@@ -26,7 +26,7 @@ QUANTIZED = ("Q4_0", "Q8_0", "Q4_K", "Q6_K")
 
 
 def assert_same_as_file(model, adapter, **options):
-    """In place, and through a handle with either kind of base."""
+    """In place, in a copy, and through a handle with either kind of base."""
     output = model.with_name(f"merged{model.suffix}")
     written = apply_lora(model, adapter, output, overwrite=True, **options)
     weights, metadata = load(model), gguf_metadata(model) if model.suffix == ".gguf" else None
@@ -39,6 +39,8 @@ def assert_same_as_file(model, adapter, **options):
                 assert bytes_of(weights) == expected
                 switcher.set([])
                 assert bytes_of(weights) == base
+    copy, _ = apply_to_copy(weights, adapter, metadata=metadata, **options)
+    assert (bytes_of(copy), bytes_of(weights)) == (expected, base)
     report = apply_in_place(weights, adapter, metadata=metadata, **options)
     assert bytes_of(weights) == expected
     return report, written

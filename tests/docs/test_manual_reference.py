@@ -80,6 +80,7 @@ def test_the_public_names_are_listed():
         *((function, "docs/python.md") for function in (lorabake.apply_lora, lorabake.verify, lorabake.Adapter)),
         *((function, "docs/in-memory.md") for function in (lorabake.apply_in_place, lorabake.Switcher)),
         *((function, "docs/in-memory.md") for function in (lorabake.Switcher.set, lorabake.Blocks)),
+        (lorabake.apply_to_copy, "docs/in-memory.md"),
     ],
 )
 def test_signatures_are_shown_with_their_order_and_defaults(function, page):

@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import peft
 import pytest
 import tokenizers
@@ -12,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from lorabake import Adapter, Blocks, LorabakeError, Switcher, apply_in_place, apply_lora
+from lorabake import Adapter, Blocks, LorabakeError, Switcher, apply_in_place, apply_lora, apply_to_copy
 from support.files import normal, quantize
 from support.resident import pairs
 from support.tiny_transformers import DECODER, adapt, build
@@ -187,3 +188,16 @@ def test_a_live_diffusers_model_equals_its_own_adapter(tmp_path):
         assert (model(**inputs).sample - plain).abs().max() > 0.1
         torch.testing.assert_close(model(**inputs).sample, adapted(**inputs).sample, rtol=0, atol=1e-4)
     assert torch.equal(model(**inputs).sample, plain)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_tensor_over_a_read_only_mapping_is_refused_and_can_be_copied(tmp_path):
+    base = normal(1, *SHAPE)
+    base.tofile(tmp_path / "weights")
+    weights = {"layer.weight": torch.from_numpy(np.memmap(tmp_path / "weights", np.float32, "r", shape=SHAPE))}
+    down, up = (torch.nn.Parameter(torch.tensor(normal(2, *shape))) for shape in ((SHAPE[1], 4), (SHAPE[0], 4)))
+    adapter = {"layer.lora_down.weight": down.T, "layer.lora_up.weight": up, "layer.alpha": torch.tensor(6)}
+    with pytest.raises(LorabakeError, match="read-only"):
+        apply_in_place(weights, adapter)
+    merged, _ = apply_to_copy(weights, adapter)
+    torch.testing.assert_close(merged["layer.weight"], torch.tensor(base) + 1.5 * up @ down.T)

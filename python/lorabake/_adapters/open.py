@@ -15,6 +15,7 @@ from lorabake._adapters.files import (
     read_weights,
     unclaimed_config,
 )
+from lorabake._adapters.in_memory import name_in, read_tensors
 from lorabake._adapters.mlx import MlxAdapter
 from lorabake._adapters.neighbours import find_side_files, find_strays
 from lorabake._adapters.opened import OpenedAdapter
@@ -22,6 +23,7 @@ from lorabake._adapters.peft import PeftAdapter
 from lorabake._adapters.single_file import LlamaCppAdapter, SingleFileAdapter
 from lorabake._adapters.trainers import TELLING_FILES, Evidence, Trainer, recognise, why_refused
 from lorabake._adapters.voxcpm import VoxCpmAdapter
+from lorabake._base.adapter import Tensors
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
 from lorabake._base.json_files import read_json
@@ -47,8 +49,10 @@ _BASE_FIELDS = (
 )
 
 
-def open_adapter(source: PathLike) -> OpenedAdapter:
-    """Reads the headers and the config of the adapter that a file, a folder or a hub id names."""
+def open_adapter(source: PathLike | Tensors, metadata: Mapping[str, Any] | None = None) -> OpenedAdapter:
+    """Reads the headers and the config of the adapter that a file, a folder or a hub id names, or takes its tensors."""
+    if isinstance(source, Mapping):
+        return _open_tensors(source, metadata)
     path = locate(source, "adapter", _NOT_OF_AN_ADAPTER, TELLING_FILES)
     with os_errors(f"read {path}"):
         return _open(path)
@@ -77,6 +81,25 @@ def _open(path: Path) -> OpenedAdapter:
         side_files=side_files,
         strays=tuple(find_strays(weights, files, trainers)) if config_path else (),
         refusal=why_refused(evidence, trainers),
+    )
+
+
+def _open_tensors(tensors: Tensors, metadata: Mapping[str, Any] | None) -> OpenedAdapter:
+    weights = read_tensors(tensors, metadata or {})
+    _check_weights(weights)
+    check_adapter_keys(str(weights.path), weights.tensors)
+    evidence = Evidence({}, weights.metadata, list(tensors), (), "")
+    trainers = recognise(evidence)
+    return SingleFileAdapter(
+        name=name_in(weights.metadata),
+        path=weights.path,
+        files=(),
+        weights=weights,
+        config={},
+        declared_base=_declared_base(weights.metadata),
+        trainers=trainers,
+        refusal=why_refused(evidence, trainers),
+        lacks_header=metadata is None,
     )
 
 

@@ -40,7 +40,8 @@ class OpenedAdapter(ABC):
 
     name: str  # for people and for naming outputs: the folder's name, or the file's without its extension
     path: Path  # the folder if a config lies beside the weights, otherwise the file
-    files: tuple[Path, ...]  # the weights, the config, then any side files: all that the result depends on
+    # The weights, the config, then any side files: all that the result depends on. Empty for a dict of tensors.
+    files: tuple[Path, ...]
     weights: WeightsFile
     config: Mapping[str, Any]
     declared_base: str | None
@@ -48,6 +49,7 @@ class OpenedAdapter(ABC):
     side_files: tuple[WeightsFile, ...] = ()  # whole weights that were trained with it
     strays: tuple[Stray, ...] = ()
     refusal: str | None = None  # why a trainer's row forbids any merge
+    lacks_header: bool = False  # a dict of tensors that came without its file's metadata
 
     @property
     def config_path(self) -> Path:

@@ -45,7 +45,12 @@ class SingleFileAdapter(OpenedAdapter):
                 module.scale = configs[prefix].scale_of(module, path, rank_is_optional=True)
         scales = scales_of(modules)
         data = AdapterData(self.name, tensors_of(grouped), scales, scale_source if scales else "")
-        nearby_config = str(doubtful_config(self.path) or "")
+        nearby_config = str(doubtful_config(self.path) or "") if self.files else ""
+        if self.lacks_header and not all(module.get("alpha") or module.get("scale") for module in modules):
+            warnings.append(
+                f"{self.path} has factors without an alpha, which are merged at scale 1. If it came from a file, whose "
+                "header may hold the alpha, give that as the Adapter's metadata; metadata={} says that there is none."
+            )
         return _checked(self, data, warnings, list(configs), nearby_config, self._is_published_alone(model))
 
     def _without_copies(self, modules: Sequence[Module], warnings: list[Message]) -> list[Module]:

@@ -11,14 +11,11 @@ from lorabake._base.files import PathLike
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.remedies import prefixed
 from lorabake._base.reports import ProgressCallback, Report
-from lorabake._merge.bases import open_arrays
 from lorabake._merge.bind import NameMap
-from lorabake._merge.imatrix import read_imatrix
-from lorabake._merge.in_place import bind_arrays, plans_in_place
 from lorabake._merge.options import Options, Rounding
-from lorabake._merge.plan import Measured, Plan
+from lorabake._merge.plan import Measured
 from lorabake._models.resident import Weights
-from lorabake._output.arrays import ArrayOutput
+from lorabake._output.arrays import ArrayOutput, plan_arrays
 
 
 def apply_in_place(
@@ -67,12 +64,8 @@ def apply_in_place(
             dry_run=dry_run,
             progress=as_callback(progress),
         )
-        matrix, adapters = read_imatrix(imatrix), adapter_list(adapter, strength)
-        resident = open_arrays(weights, metadata, config, {})
-        bound = bind_arrays(resident, adapters, options)
-        arrays = ArrayOutput(resident, Plan(plans_in_place(resident, bound), bound, options, matrix))
+        arrays = plan_arrays(weights, adapter_list(adapter, strength), metadata, config, options, is_copied=False)
         measured = arrays.dry_run()
-        resident.check_unmoved()
         if dry_run:
             return arrays.report(measured, started)
         written: list[Measured] = []

@@ -48,7 +48,8 @@ def apply_lora(
 
     Args:
         model: A GGUF, a safetensors file, a model folder or a hub id; or a dict from role to these.
-        adapter: A file, a folder, a hub id, an `Adapter` or (path, strength); or a list of these, applied in order.
+        adapter: A file, a folder, a hub id, a dict of tensors, an `Adapter` or (path, strength); or a list of these,
+            applied in order.
         output: Its suffix chooses the format. By default it lies in the current folder, named after the inputs.
         strength: Multiplies every adapter's own strength.
         type: The type of every tensor that can have it, such as "q8_0", or one of llama-quantize's mixes, such as
@@ -100,7 +101,8 @@ def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | N
     models = open_bases(model)
     stamps = Stamps()
     for adapter in adapters:
-        stamps.take_ahead(user_path(adapter.source))
+        if not isinstance(adapter.source, Mapping):
+            stamps.take_ahead(user_path(adapter.source))
     with os_errors("plan the merge"):
         bound = bind([opened.view for opened in models.values()], adapters, options.name_map, options.skip_unmatched)
         label = "-".join(adapter.opened.name for adapter in bound.adapters)

@@ -178,6 +178,6 @@ class _State:
         self.damage = None
 
     def _holds(self, adapters: Sequence[BoundAdapter]) -> bool:
-        """Whether the weights hold just these. An adapter whose file has changed is another object."""
-        held = [(adapter.request, id(adapter.opened)) for adapter in self.current]
-        return held == [(adapter.request, id(adapter.opened)) for adapter in adapters]
+        """Whether the weights hold just these. A dict, or an adapter whose file has changed, is another object."""
+        held = [(id(adapter.opened), adapter.request) for adapter in self.current]
+        return held == [(id(adapter.opened), adapter.request) for adapter in adapters]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from lorabake import _core, _families
 from lorabake._adapters import OpenedAdapter, ResolvedAdapter, open_adapter
-from lorabake._base.adapter import Adapter, rule_factor
+from lorabake._base.adapter import Adapter, label_of, rule_factor
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
 from lorabake._base.patterns import BoundedPattern
@@ -101,8 +101,11 @@ class BindCache:
         self._adapters: dict[str, _CachedAdapter] = {}
         self._layouts: dict[frozenset[_Shapes], tuple[Layout, str]] = {}
 
-    def open(self, source: PathLike) -> OpenedAdapter:
-        """The same object as last time, unless the adapter's files have changed."""
+    def open(self, request: Adapter) -> OpenedAdapter:
+        """The same object as last time, unless the adapter's files have changed. A dict may have at any time."""
+        source = request.source
+        if isinstance(source, Mapping):
+            return open_adapter(source, request.metadata)
         key = os.fspath(source)
         cached = self._adapters.get(key)
         if cached and cached.stamps != _stamps(source, cached.opened):
@@ -143,7 +146,7 @@ def bind(
     """Binds from names and shapes alone. Without `strict`, an adapter that does not fit is reported, not refused."""
     _check_request(views, adapters)
     cache = cache or BindCache()
-    opened = [cache.open(adapter.source) for adapter in adapters]
+    opened = [cache.open(adapter) for adapter in adapters]
     for request, adapter in zip(adapters, opened, strict=True):
         if strict and not skip_unmatched and len(adapter.tensors) > _MAX_UNSAMPLED_TENSORS and cache.is_new(adapter):
             _refuse_by_sample(views, request, adapter, name_map)
@@ -230,7 +233,7 @@ def _check_request(views: Sequence[ModelView], adapters: Sequence[Adapter]) -> N
     roles = [view.role for view in views]
     for adapter in adapters:
         if adapter.role is not None and adapter.role not in roles:
-            message = f"{adapter.source} is confined to the role {adapter.role!r}, and no such model was given"
+            message = f"{label_of(adapter)} is confined to the role {adapter.role!r}, and no such model was given"
             raise LorabakeError("invalid_argument", f"{message}. The given roles are: {', '.join(roles)}.")
 
 

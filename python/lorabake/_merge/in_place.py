@@ -17,6 +17,7 @@ from lorabake._models.view import TensorKey
 
 _UNTIE = "give the head memory of its own, and set tie_word_embeddings to false in the config"
 _INTO_A_FILE = "Arrays in memory cannot be resized or added. Merge into a file with apply_lora, and load that"
+_READ_ONLY = "is read-only. Give the model a writable copy of it, or use apply_to_copy"
 _GIVE_METADATA = "give the GGUF's `metadata`, without which llama.cpp's names cannot be reached by Hugging Face's"
 
 
@@ -69,8 +70,8 @@ def check_writable(resident: Resident, key: TensorKey, meant: Sequence[TensorKey
 
 def _check_usable(resident: Resident, key: TensorKey, is_written: bool) -> None:
     array = resident.arrays[key]
-    is_locked = is_written and array.is_read_only
-    if problem := array.problem or ("is read-only. Give the model a writable copy of it" if is_locked else None):
+    is_locked = is_written and not (array.problem or resident.is_copied) and resident.is_read_only(key)
+    if problem := array.problem or (_READ_ONLY if is_locked else None):
         raise LorabakeError("invalid_argument", f"An adapter needs {key[1]}, which {problem}.")
 
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -79,7 +79,7 @@ class Array(NamedTuple):
 def describe(name: str, value: Any) -> Array:
     if isinstance(value, Blocks):
         return _blocks(name, value)
-    if hasattr(value, "data_ptr") and hasattr(value, "detach"):
+    if _is_torch(value):
         return _torch_tensor(value)
     if hasattr(value, "ctypes") and hasattr(value, "dtype"):
         return _numpy_array(value)
@@ -87,6 +87,28 @@ def describe(name: str, value: Any) -> Array:
     if not isinstance(getattr(value, "shape", None), tuple):
         raise LorabakeError("invalid_argument", f"{name} {problem}.")
     return Array("F32", tuple(value.shape), problem=problem)
+
+
+def contiguous(value: Any) -> Any:
+    """The values as a contiguous array on the CPU, copied if need be. What cannot be is left for `describe` to name."""
+    if _is_torch(value):
+        return value.detach().cpu().contiguous() if _dense_address(value) else value
+    return value.copy() if hasattr(value, "flags") and not value.flags.c_contiguous else value
+
+
+def empty_like(value: Any) -> Any:
+    """New memory on the CPU for a value that `describe` found no problem in, as a value of its kind."""
+    if isinstance(value, Blocks):
+        return replace(value, data=empty_like(value.data))
+    if _is_torch(value):
+        return value.new_empty(value.size(), device="cpu")
+    import numpy as np
+
+    return np.empty_like(value if hasattr(value, "dtype") else memoryview(value), subok=False)
+
+
+def _is_torch(value: Any) -> bool:
+    return hasattr(value, "data_ptr") and hasattr(value, "detach")
 
 
 def _numpy_array(array: Any) -> Array:

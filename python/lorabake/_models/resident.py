@@ -9,6 +9,7 @@ from lorabake import _core
 from lorabake._base.errors import LorabakeError
 from lorabake._models.arrays import Array, describe
 from lorabake._models.files import OpenedModel
+from lorabake._models.protection import WriteCheck, write_check
 from lorabake._models.view import MAIN_ROLE, ROLES, ModelView, TensorKey
 
 # From name to array; or from role to such a mapping.
@@ -55,6 +56,8 @@ class Resident:
     views: list[ModelView]
     bases: dict[str, dict[str, _core.Tensor]]  # the views' tensors, by role: where merges read the base from
     scales_checked: set[TensorKey] = field(default_factory=set)  # found to have a readable scale, or to need none
+    is_by_role: bool = False  # how the caller gave them
+    is_copied: bool = False  # results go into new arrays, and these are only read
 
     @cached_property
     def size(self) -> int:
@@ -67,6 +70,14 @@ class Resident:
         view = self.views[0]
         titles = (view.metadata.get("general.name"), view.config.get("_name_or_path"))
         return next((title for title in titles if title and isinstance(title, str)), view.label)
+
+    @cached_property
+    def _can_write(self) -> WriteCheck:
+        return write_check()
+
+    def is_read_only(self, key: TensorKey) -> bool:
+        array = self.arrays[key]
+        return array.is_read_only or not (array.on_device or self._can_write(array.address, array.size))
 
     def rebase(self, key: TensorKey, source: _core.Source, offset: int) -> None:
         """From now on, this tensor's base is read from there, under each of its names."""
@@ -100,7 +111,7 @@ def open_resident(
     config_of = _per_role(config, "config", given, is_by_role)
     named = {role: _describe_all(values) for role, values in given.items()}
     arrays = {(role, name): array for role, own in named.items() for name, array in own.items()}
-    resident = Resident(given, arrays, Overlaps(arrays), [], {})
+    resident = Resident(given, arrays, Overlaps(arrays), [], {}, is_by_role=is_by_role)
     for role, own in named.items():
         if file := (stored or {}).get(role):
             metadata_of.setdefault(role, dict(file.view.metadata))

@@ -76,7 +76,7 @@ class BaseWeights:
         wanted = self._first_names(keys)
         if stale := self._changed - wanted:
             bases = {(role, name): self._resident.bases[role][name] for role, name in stale}
-            copy_into(self._resident, bases, self._threads)
+            copy_into(self._resident.arrays, bases, self._threads)
         self._changed = wanted
 
     def _first_names(self, keys: Collection[TensorKey]) -> set[TensorKey]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from lorabake._adapters.files import is_displaced
+from lorabake._base.adapter import Tensors
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, real_path, user_path
 from lorabake._models.files import Models, OpenedModel, name_of, open_model
@@ -72,7 +73,7 @@ def check_inputs_open_alike(
     destination: Destination,
     names: Collection[str],
     models: Iterable[OpenedModel],
-    adapters: Mapping[tuple[Path, ...], PathLike],
+    adapters: Mapping[tuple[Path, ...], PathLike | Tensors],
 ) -> None:
     """Refuses an output, of the files `names`, beside which an input's folder would open as something else.
 
@@ -89,7 +90,10 @@ def check_inputs_open_alike(
         if (is_here(model.folder) and would_open_otherwise(root, names))
         or (model.pipeline and lies_in_component(model.pipeline, root))
     ]
-    for (weights, *config), source in adapters.items():
+    for files, source in adapters.items():
+        if isinstance(source, Mapping):
+            continue
+        weights, *config = files
         is_by_folder = user_path(source) != weights
         if is_here(weights.parent) and (is_by_folder or config) and is_displaced(weights, names, is_by_folder):
             changed.append(weights.parent)

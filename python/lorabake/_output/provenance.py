@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lorabake import _core
+from lorabake._adapters import OpenedAdapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import pieces
 from lorabake._base.json_files import parse_json
@@ -78,7 +79,7 @@ class Provenance:
             f"{view.label} already holds {opened.name}, at strength {earlier['strength']}. This merge adds it again."
             for request, opened in ((each.request, each.opened) for each in self._adapters_for(view))
             if held and request.strength
-            for earlier in held.get(self._hash(opened.files[0]), ())
+            for earlier in held.get(self._hash(opened.files[0]) if opened.files else _hash_of_tensors(opened), ())
             if earlier.get("strength")
         ]
 
@@ -105,7 +106,7 @@ class Provenance:
 
     def _entry(self, adapter: BoundAdapter, view: ModelView) -> dict[str, Any]:
         request, opened, mix = adapter.request, adapter.opened, self._options.types.mix_of(view)
-        hashes = [self._hashes.get(path, _NO_HASH) for path in opened.files]
+        hashes = [self._hashes.get(path, _NO_HASH) for path in opened.files] or [_hash_of_tensors(opened)]
         sides = {file.path.name: self._hashes.get(file.path, _NO_HASH) for file in opened.side_files}
         return {
             "name": opened.name,
@@ -133,3 +134,12 @@ class Provenance:
                 digest.update(piece)
             self._hashes[path] = digest.hexdigest()
         return self._hashes[path]
+
+
+def _hash_of_tensors(adapter: OpenedAdapter) -> str:
+    """For an adapter that has no file: of each tensor's name, type, shape and bytes."""
+    digest = hashlib.sha256()
+    for tensor in adapter.tensors:
+        digest.update(json.dumps([tensor.name, tensor.type, tensor.shape]).encode())
+        digest.update(tensor.read())
+    return digest.hexdigest()
