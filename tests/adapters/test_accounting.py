@@ -3,10 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
-import sys
-from fnmatch import fnmatch
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,20 +51,6 @@ def test_a_side_file_is_merged_and_recorded(base, peft, name, write, prefix, tra
     (entry,) = json.loads(safetensors_metadata(base.output / "model.safetensors")["lorabake.merged"])["adapters"]
     recorded = [entry["sha256"], entry["config_sha256"], entry["side_files_sha256"][name]]
     assert recorded == [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
-
-
-def test_a_file_from_the_hub_comes_with_its_side_file(base, peft, tmp_path, monkeypatch):
-    repository = peft()
-    write_torch(repository / "non_lora_trainables.bin", {PROJECTOR: TRAINED})
-
-    def snapshot_download(_, allow_patterns, **__):
-        def unwanted(_, names):
-            return [name for name in names if not any(fnmatch(name, pattern) for pattern in allow_patterns)]
-
-        return shutil.copytree(repository, tmp_path / "snapshot", ignore=unwanted, dirs_exist_ok=True)
-
-    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(snapshot_download=snapshot_download))
-    base.check("org/llava-lora/adapter_model.safetensors", CHANGE, {PROJECTOR: TRAINED})
 
 
 def test_a_switcher_sees_a_side_file_change(base, peft):

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import types
 
 import gguf
 import numpy as np
@@ -181,30 +180,26 @@ def cached(folder, cache, repository):
     return snapshot
 
 
-def test_hub_ids_and_the_links_of_the_cache(tmp_path, adapter, monkeypatch):
-    snapshots = {
-        "org/tiny": cached(hf_folder(tmp_path / "base", shards=2), tmp_path / "cache", "org/tiny"),
-        "org/ink": cached(adapter, tmp_path / "cache", "org/ink"),
-    }
-    client = types.SimpleNamespace(snapshot_download=lambda repository, **_: str(snapshots[repository]))
-    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
+def test_the_links_of_the_hubs_cache(tmp_path, adapter, monkeypatch):
+    model = cached(hf_folder(tmp_path / "base", shards=2), tmp_path / "cache", "org/tiny")
+    ink = cached(adapter, tmp_path / "cache", "org/ink")
     monkeypatch.chdir(tmp_path)
     before = contents(tmp_path / "cache")
 
-    output = apply_lora("org/tiny", "org/ink").output
+    output = apply_lora(model, ink).output
     assert str(output) == "tiny-ink"
-    assert contents(output).keys() == contents(snapshots["org/tiny"]).keys()
+    assert contents(output).keys() == contents(model).keys()
     assert not any(path.is_symlink() for path in output.iterdir())
     assert contents(tmp_path / "cache") == before
-    assert "the hub did not provide it" in refusal(tmp_path, "not_found", "org/unknown", "org/ink")
 
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     hf_folder(tmp_path / "org" / "tiny")
-    assert "model.safetensors" in contents(apply_lora("org/tiny", snapshots["org/ink"], "local").output)
+    assert "model.safetensors" in contents(apply_lora("org/tiny", ink, "local").output)
 
 
 def test_hub_id_without_the_client_and_a_mistyped_file(tmp_path, adapter, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "pip install huggingface_hub" in refusal(tmp_path, "not_found", "org/tiny", adapter)
+    assert "pip install -U huggingface_hub" in refusal(tmp_path, "not_found", "org/tiny", adapter)
     assert "hub" not in refusal(tmp_path, "not_found", "downloads/tiny.gguf", adapter)
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
 
 from lorabake._adapters.modules import Key
 from lorabake._adapters.trainers import SIDE_FILES
@@ -18,7 +18,7 @@ from lorabake._core import Header, Source, Tensor, check_download_finished, chec
 from lorabake._models.hub import cached_name
 
 # The names that trainers give their weights, best first, and the config that each writes beside them.
-_CONFIG_BY_WEIGHTS = {
+CONFIG_BY_WEIGHTS = {
     "adapter_model.safetensors": "adapter_config.json",
     "adapter_model.bin": "adapter_config.json",
     "adapters.safetensors": "adapter_config.json",
@@ -31,6 +31,8 @@ _MLX_STEP = re.compile(r"^\d+_(?=adapters\.safetensors$)")
 _WEIGHTS_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pt", ".pth", ".ckpt", ".bin")
 _TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|recipe_state|\.")
 
+_Path = TypeVar("_Path", bound=PurePath)  # on the disk, or on the hub
+
 _ZIP_SIGNATURE = b"PK\3\4"
 # The number that PyTorch before 1.6 pickles first.
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
@@ -42,31 +44,42 @@ _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 def find_weights(folder: Path) -> Path:
     """The weights file of the adapter in a folder. Refuses a folder that has none, or several."""
     entries = _entries(folder)
-    if standard := next((name for name in _CONFIG_BY_WEIGHTS if name in entries), None):
+    if weights := weights_among(folder, entries):
+        return weights
+    check_no_partial_download(folder)
+    inner = [path for path in entries.values() if _is_folder(path) and _entries(path).keys() & CONFIG_BY_WEIGHTS]
+    raise no_weights(folder, entries, inner)
+
+
+def weights_among(folder: _Path, entries: Mapping[str, _Path]) -> _Path | None:
+    """The adapter among a folder's entries, which are by lower-case name. Refuses several, and a whole model."""
+    if standard := next((name for name in CONFIG_BY_WEIGHTS if name in entries), None):
         return entries[standard]
     candidates = _candidates(entries)
     if any(name in entries for name in MODEL_CONFIGS) and not any(name in entries for name in ADAPTER_CONFIGS):
         raise LorabakeError("invalid_file", advise(f"{folder} is a whole model, not an adapter", Remedy("swap_inputs")))
-    if len(candidates) == 1:
-        return candidates[0]
-    if candidates:
+    if len(candidates) > 1:
         names = listed(path.name for path in candidates)
         raise LorabakeError("invalid_file", f"{folder} holds several weights files. Give the one to merge: {names}.")
-    check_no_partial_download(folder)
-    raise _no_weights(folder, entries)
+    return candidates[0] if candidates else None
 
 
 def is_displaced(weights: Path, new_names: Collection[str], is_by_folder: bool) -> bool:
     """Whether new files beside these weights would be found in their place, or would part them from their config."""
     own, new = weights.name.lower(), {name.lower() for name in new_names} - _entries(weights.parent).keys()
-    if own in _CONFIG_BY_WEIGHTS:
-        return is_by_folder and next(name for name in _CONFIG_BY_WEIGHTS if name in {own, *new}) != own
+    if own in CONFIG_BY_WEIGHTS:
+        return is_by_folder and next(name for name in CONFIG_BY_WEIGHTS if name in {own, *new}) != own
     return (is_by_folder or not own_config(weights)) and bool(weights_files({name: Path(name) for name in new}))
+
+
+def config_name(weights_name: str) -> str | None:
+    """The name of the config that a trainer writes with weights of this name."""
+    return CONFIG_BY_WEIGHTS.get(_MLX_STEP.sub("", weights_name.lower()))
 
 
 def own_config(weights: Path) -> Path | None:
     """The config that the trainer wrote with this file, going by the file's name."""
-    name = _CONFIG_BY_WEIGHTS.get(_MLX_STEP.sub("", weights.name.lower()))
+    name = config_name(weights.name)
     return _entries(weights.parent).get(name) if name else None
 
 
@@ -81,7 +94,7 @@ def unclaimed_config(weights: Path) -> Path | None:
 def doubtful_config(weights: Path) -> Path | None:
     """A PEFT config beside this file, for which no file of a trainer's own name is there."""
     entries = _entries(weights.parent)
-    is_taken = any(_CONFIG_BY_WEIGHTS.get(name) == "adapter_config.json" for name in entries)
+    is_taken = any(CONFIG_BY_WEIGHTS.get(name) == "adapter_config.json" for name in entries)
     return None if is_taken else entries.get("adapter_config.json")
 
 
@@ -92,7 +105,7 @@ def neighbours(weights: Path) -> Mapping[str, Path]:
 
 def display_name(weights: Path) -> str:
     """The adapter's name: its file's, or its folder's where the file has a trainer's standard name."""
-    if weights.name.lower() not in _CONFIG_BY_WEIGHTS:
+    if weights.name.lower() not in CONFIG_BY_WEIGHTS:
         return weights.stem if weights.suffix.lower() in _WEIGHTS_SUFFIXES else weights.name
     folder = Path(os.path.normpath(weights.absolute())).parent  # not resolved: the hub's cache links to hashes
     return cached_name(folder) or folder.name or weights.stem
@@ -103,16 +116,16 @@ def _entries(folder: Path) -> dict[str, Path]:
     try:
         names = sorted(path.name for path in folder.iterdir())
     except OSError:
-        names = [name for name in (*_CONFIG_BY_WEIGHTS, *ADAPTER_CONFIGS) if os.access(folder / name, os.F_OK)]
+        names = [name for name in (*CONFIG_BY_WEIGHTS, *ADAPTER_CONFIGS) if os.access(folder / name, os.F_OK)]
     return {name.lower(): folder / name for name in names}
 
 
-def _candidates(entries: Mapping[str, Path]) -> list[Path]:
+def _candidates(entries: Mapping[str, _Path]) -> list[_Path]:
     """The files that could be an adapter."""
     return [path for path in weights_files(entries) if path.name.lower() not in SIDE_FILES]
 
 
-def weights_files(entries: Mapping[str, Path]) -> list[Path]:
+def weights_files(entries: Mapping[str, _Path]) -> list[_Path]:
     """Those of a folder's entries that are named like weights, and not like the state of a training run."""
     return [
         path
@@ -121,19 +134,19 @@ def weights_files(entries: Mapping[str, Path]) -> list[Path]:
     ]
 
 
-def _is_folder(path: Path) -> bool:
+def _is_folder(path: PurePath) -> bool:
     return os.path.isdir(path)  # noqa: PTH112, since Path.is_dir raises where permission is denied
 
 
-def _no_weights(folder: Path, entries: dict[str, Path]) -> LorabakeError:
-    inner = [path for path in entries.values() if _is_folder(path) and _entries(path).keys() & _CONFIG_BY_WEIGHTS]
+def no_weights(folder: PurePath, entries: Collection[str], inner: Sequence[PurePath]) -> LorabakeError:
+    """The refusal of a folder without an adapter. `inner` are its subfolders that have one."""
     if inner:
         last = max(inner, key=lambda path: [int(digits) for digits in re.findall(r"\d+", path.name)])
         names = listed(path.name for path in inner)
         message = f"{folder} holds adapters in its subfolders ({names}). Give one of them, such as the last: {last}"
         return LorabakeError("invalid_file", message)
     if config := next((name for name in ADAPTER_CONFIGS if name in entries), None):
-        expected = next(weights for weights, its_config in _CONFIG_BY_WEIGHTS.items() if its_config == config)
+        expected = next(weights for weights, its_config in CONFIG_BY_WEIGHTS.items() if its_config == config)
         return LorabakeError("not_found", f"{folder} has {config} but no weights. Put {expected} beside it.")
     return LorabakeError("not_found", f"{folder} holds no adapter: no safetensors, GGUF or PyTorch file is in it.")
 

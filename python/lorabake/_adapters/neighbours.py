@@ -35,11 +35,16 @@ def find_side_files(weights: WeightsFile, trainers: Sequence[Trainer]) -> tuple[
     return tuple(_read(entries[name]) for name in names if name in entries and entries[name] != weights.path)
 
 
+def is_harmless(name: str) -> bool:
+    """Whether a weights file's name shows that it holds nothing that was trained with the adapter."""
+    return bool(_HARMLESS.fullmatch(name.lower()))
+
+
 def find_strays(weights: WeightsFile, used: Collection[Path], trainers: Sequence[Trainer]) -> Iterator[Stray]:
     """The weights files that are neither `used`, nor a trainer's state, nor another adapter, nor a whole model."""
     heads = {name for trainer in trainers for name in trainer.separate_heads}
     for path in weights_files(neighbours(weights.path)):
-        if path in used or _HARMLESS.fullmatch(path.name.lower()):
+        if path in used or is_harmless(path.name):
             continue
         try:
             other = None if path.name.lower() in heads else _read(path)

@@ -21,7 +21,7 @@ from lorabake._adapters.neighbours import find_side_files, find_strays
 from lorabake._adapters.opened import OpenedAdapter
 from lorabake._adapters.peft import PeftAdapter
 from lorabake._adapters.single_file import LlamaCppAdapter, SingleFileAdapter
-from lorabake._adapters.trainers import TELLING_FILES, Evidence, Trainer, recognise, why_refused
+from lorabake._adapters.trainers import Evidence, Trainer, recognise, why_refused
 from lorabake._adapters.voxcpm import VoxCpmAdapter
 from lorabake._base.adapter import Tensors
 from lorabake._base.errors import LorabakeError
@@ -32,9 +32,6 @@ from lorabake._core import check_adapter_header, check_adapter_keys
 from lorabake._models.hub import locate
 
 MAX_NAME_PARTS = 32  # every ending of a key is looked up
-
-# A trainer's repository holds its checkpoints and its optimizer too.
-_NOT_OF_AN_ADAPTER = ("checkpoint-*/*", "runs/*", "optimizer.*", "*.png", "*.jpg", "*.jpeg", "*.webp", "*.mp4")
 
 # Where trainers and converters name the base, the most exact first.
 _BASE_FIELDS = (
@@ -53,7 +50,7 @@ def open_adapter(source: PathLike | Tensors, metadata: Mapping[str, Any] | None 
     """Reads the headers and the config of the adapter that a file, a folder or a hub id names, or takes its tensors."""
     if isinstance(source, Mapping):
         return _open_tensors(source, metadata)
-    path = locate(source, "adapter", _NOT_OF_AN_ADAPTER, TELLING_FILES)
+    path = locate(source, "adapter", adapter_files)
     with os_errors(f"read {path}"):
         return _open(path)
 

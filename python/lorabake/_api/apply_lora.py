@@ -17,6 +17,7 @@ from lorabake._merge.options import Options, Rounding
 from lorabake._merge.plan import Plan
 from lorabake._merge.tensors import ModelPlan
 from lorabake._models.files import Models
+from lorabake._models.hub import reporting_downloads
 from lorabake._models.view import MAIN_ROLE
 from lorabake._output.destination import choose_destination
 from lorabake._output.files import FileOutput
@@ -91,7 +92,8 @@ def apply_lora(
         overwrite=overwrite,
         progress=as_callback(progress),
     )
-    return merge_files(model, adapter_list(adapter, strength), output, options)
+    with reporting_downloads(options.progress):
+        return merge_files(model, adapter_list(adapter, strength), output, options)
 
 
 def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | None, options: Options) -> Report:

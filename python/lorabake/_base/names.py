@@ -25,3 +25,15 @@ TEXT_CONFIGS = ("text_config", "llm_config", "lm_config", "decoder")
 # The files that show what a folder holds.
 ADAPTER_CONFIGS = ("adapter_config.json", "lora_config.json")
 MODEL_CONFIGS = ("config.json", "model_index.json")
+# Patterns for the files of a tokenizer, and for the configs that hold its special ids.
+TOKENIZER_PATTERNS = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "*.model", "*.tiktoken"),
+    *(
+        "vocab.*",
+        "merges.txt",
+        "chat_template.*",
+        "additional_chat_templates/*",
+        "config.json",
+        "generation_config.json",
+    ),
+)

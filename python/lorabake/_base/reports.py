@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 # "checking" computes without writing (peaks of scaled tensors, a trial of a coarse type), and may not occur.
 Stage: TypeAlias = Literal[
-    "checking", "merging", "copying", "verifying", "preparing", "running", "calibrating", "measuring"
+    "downloading", "checking", "merging", "copying", "verifying", "preparing", "running", "calibrating", "measuring"
 ]
 Verdict: TypeAlias = Literal["present", "lost", "doubled", "inconclusive"]
 
@@ -17,7 +17,7 @@ class Progress:
     """One event. Each stage counts its own bytes, or tokens where it runs the model, from 0 to `total`."""
 
     stage: Stage
-    tensor: str  # or the name of the file that is being copied
+    tensor: str  # or the name of the file that is being copied or downloaded
     done: int
     total: int
 

@@ -67,6 +67,9 @@ def _run(command: str, arguments: Sequence[str], console: Console, signals: Stop
         return 0
     console.quiet, console.verbose = flags.quiet, flags.verbose
     module = importlib.import_module(f"lorabake._cli.{command}")
+    from lorabake._models.hub import reporting_downloads  # which loads the core
+
     signals.arm()
-    status: int = module.run(flags, console)
+    with reporting_downloads(console.progress):
+        status: int = module.run(flags, console)
     return status

@@ -16,6 +16,7 @@ from lorabake._merge.bind import Bound
 from lorabake._merge.tensors import ModelPlan
 from lorabake._models.files import OpenedModel
 from lorabake._models.hub import locate
+from lorabake._models.hub.models import tokenizer_files
 from lorabake._models.view import MAIN_ROLE
 
 MAX_VOCABULARY_BYTES = 96 * 2**20  # of all of a tokenizer's files
@@ -33,7 +34,6 @@ _VOCABULARY_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt"),
 )
 _SETTINGS_FILES = (_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json")
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*onnx*")
 
 _GGUF_TEMPLATE = "tokenizer.chat_template"
 _GGUF_TOKENS = "tokenizer.ggml.tokens"
@@ -59,7 +59,7 @@ def plan_tokenizer(plan: ModelPlan, bound: Bound, source: PathLike | None) -> No
         if plan.role == MAIN_ROLE:
             _warn_of_differences(plan, plan.files, bound)
         return
-    path = locate(source, "tokenizer", _WEIGHTS)
+    path = locate(source, "tokenizer", tokenizer_files)
     is_template = path.suffix.lower() == ".jinja"
     folder = path if path.is_dir() else path.parent
     if not is_template:

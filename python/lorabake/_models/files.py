@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,9 +14,10 @@ from lorabake._base.files import PathLike, allow_open_files, check_inside, real_
 from lorabake._base.json_files import read_json
 from lorabake._models import folder
 from lorabake._models.hub import cached_name, locate
+from lorabake._models.hub.models import model_files
 from lorabake._models.pipeline import pipeline_folders
 from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
-from lorabake._models.view import MAIN_ROLE, ROLES, ModelView
+from lorabake._models.view import MAIN_ROLE, MMPROJ_ROLE, ROLES, ModelView
 
 Models: TypeAlias = PathLike | Mapping[str, PathLike]
 
@@ -90,7 +92,7 @@ class OpenedModel:
 def open_models(model: Models) -> dict[str, OpenedModel]:
     """Each model by its role. A diffusers pipeline's folder gives its denoiser and text encoders."""
     if not isinstance(model, Mapping):
-        path = locate(model, "model")
+        path = locate(model, "model", model_files)
         if folders := pipeline_folders(path):
             return {role: _open(folder, role, pipeline=path) for role, folder in folders.items()}
         return {MAIN_ROLE: _open(path, MAIN_ROLE)}
@@ -104,7 +106,9 @@ def open_models(model: Models) -> dict[str, OpenedModel]:
 
 
 def open_model(source: PathLike, role: str = MAIN_ROLE) -> OpenedModel:
-    return _open(locate(source, "model"), role)
+    is_projector = role == MMPROJ_ROLE
+    choose = partial(model_files, is_projector=is_projector)
+    return _open(locate(source, "model", choose, is_projector=is_projector), role)
 
 
 def read_shard(path: Path) -> Shard:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 from lorabake._base.errors import LorabakeError
@@ -11,7 +11,7 @@ from lorabake._base.files import real_path
 from lorabake._base.json_files import read_json
 from lorabake._base.text import listed, quoted
 from lorabake._core import check_no_partial_download
-from lorabake._models.shards import ShardNames
+from lorabake._models.shards import first_of_series
 
 MAX_INDEX_BYTES = 48 * 2**20
 MAX_INDEX_ENTRIES = 400_000
@@ -31,7 +31,7 @@ STANDARD_WEIGHTS = (
 # Of weights in other formats. A model may need further files of these kinds, such as a vocoder or a projection.
 OTHER_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".hdf5", ".keras", ".npz", ".pb", ".pkl", ".pdparams", ".sft")
 # The same weights for other runtimes. In the output they would be the unmerged model under the merged one's name.
-OTHER_COPIES = (
+_OTHER_COPIES = (
     *("pytorch_model*", "diffusion_pytorch_model*.bin*", "consolidated*", "tf_model*", "model*.pt", "model*.pth"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.mlpackage", "*.nemo"),
     *(f"{stem}{part}{suffix}" for stem in ("model", "weights") for part in ("", "[.-]*") for suffix in OTHER_SUFFIXES),
@@ -40,7 +40,7 @@ OTHER_COPIES = (
     *("original/*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*"),
 )
 # transformers would apply an adapter that it finds in the folder, on top of the merged one.
-_NOT_CARRIED = (*OTHER_COPIES, f"*{INDEX_SUFFIX}", "*.safetensors.index.*.json", "adapter_*", "optimizer.*")
+_NOT_CARRIED = (*_OTHER_COPIES, f"*{INDEX_SUFFIX}", "*.safetensors.index.*.json", "adapter_*", "optimizer.*")
 
 
 class Index(NamedTuple):
@@ -55,24 +55,32 @@ class Index(NamedTuple):
 
 def find_weights(folder: Path) -> Path:
     """The index, the only weights file, or the first of a numbered series."""
-    for name in STANDARD_WEIGHTS:
-        if (folder / name).exists() or (folder / name).is_symlink():
+    for name in STANDARD_WEIGHTS:  # in any letter case, where the file system ignores it
+        if (folder / name).exists():
             return folder / name
     names = sorted(entry.name for entry in folder.iterdir())
-    if len(found := _models_among(names)) == 1:
-        return folder / found[0]
-    if found:
+    if found := weights_among(folder, names):
+        return folder / found
+    check_no_partial_download(folder)
+    raise no_model(folder, names)
+
+
+def weights_among(folder: PurePath, names: Collection[str]) -> str | None:
+    """The one of a folder's entries that stands for its model. Refuses several, and PyTorch's format."""
+    if len(found := [name for name in STANDARD_WEIGHTS if name in names][:1] or _models_among(names)) > 1:
         raise LorabakeError("invalid_file", f"{folder} holds several models ({listed(found)}). Name one of them.")
-    if any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
+    if not found and any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
         remedy = "Load the model and save it again with `save_pretrained`, which writes safetensors"
         raise LorabakeError("unsupported", f"{folder} has its weights in PyTorch's format only. {remedy}.")
-    check_no_partial_download(folder)
+    return found[0] if found else None
+
+
+def no_model(folder: PurePath, names: Collection[str]) -> LorabakeError:
     if steps := [name for name in names if re.fullmatch(r"checkpoint-\d+", name)]:
         last = folder / max(steps, key=lambda name: (len(name), name))
         message = f"{folder} holds a trainer's checkpoints, and no model of its own. Give one, such as the last: {last}"
-        raise LorabakeError("invalid_file", message)
-    remedy = "For a hub repository of GGUF files, name one: ORG/NAME/FILE.gguf"
-    raise LorabakeError("not_found", f"{folder} holds no safetensors or GGUF model. {remedy}.")
+        return LorabakeError("invalid_file", message)
+    return LorabakeError("not_found", f"{folder} holds no safetensors or GGUF model.")
 
 
 def would_open_otherwise(folder: Path, new_names: Collection[str]) -> bool:
@@ -89,7 +97,7 @@ def _models_among(names: Iterable[str]) -> list[str]:
     """The files of the first kind that there are any of, each series by its first."""
     shown = [name for name in names if not name.startswith((".", "audiovae."))]
     for suffix in (INDEX_SUFFIX, ".safetensors", ".gguf"):
-        if found := {_first_of_series(name) for name in shown if name.lower().endswith(suffix)}:
+        if found := {first_of_series(name) for name in shown if name.lower().endswith(suffix)}:
             return sorted(found)
     return []
 
@@ -128,9 +136,13 @@ def side_files(folder: Path, own: set[Path], is_copy: Callable[[Path], bool]) ->
     for path in _walk(folder, lambda sub: _is_other_model(sub, own, is_copy), left):
         name = path.relative_to(folder).as_posix()
         if path not in own:
-            is_stale = any(fnmatchcase(name.lower(), pattern) for pattern in _NOT_CARRIED) or is_copy(path)
-            (left if is_stale else carried).append(name)
+            (left if is_stale(name) or is_copy(path) else carried).append(name)
     return carried, sorted({name.split("/")[0] for name in left})
+
+
+def is_stale(name: str) -> bool:
+    """Whether a file of this path in a model's folder would be out of date beside the merged weights."""
+    return any(fnmatchcase(name.lower(), pattern) for pattern in _NOT_CARRIED)
 
 
 def _is_other_model(folder: Path, own: set[Path], is_copy: Callable[[Path], bool]) -> bool:
@@ -148,8 +160,3 @@ def _walk(folder: Path, is_skipped: Callable[[Path], bool], skipped: list[str], 
             skipped.append(entry.name)
         else:
             yield from _walk(entry, is_skipped, skipped, depth + 1)
-
-
-def _first_of_series(name: str) -> str:
-    series = ShardNames.parse(name)
-    return series.name(1) if series else name

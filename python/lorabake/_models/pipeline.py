@@ -30,18 +30,23 @@ def pipeline_folders(folder: Path) -> dict[str, Path]:
     return {role: folder / name for role, name in roles.items() if (folder / name).is_dir()}
 
 
+def component_names(folder: Path) -> set[str]:
+    """The names that a pipeline's subfolders may have."""
+    return set(read_json(folder / PIPELINE_INDEX))
+
+
 def lies_in_component(folder: Path, path: Path) -> bool:
     """Whether a real path is, or lies in, the folder of one of the pipeline's components, present or not."""
     home = real_path(folder)
     parts = path.relative_to(home).parts if path.is_relative_to(home) else ()
-    return bool(parts) and parts[0] in read_json(folder / PIPELINE_INDEX)
+    return bool(parts) and parts[0] in component_names(folder)
 
 
 def other_files(folder: Path, merged: Collection[Path]) -> Iterator[str]:
     """The index and the files of the remaining components. Single-file checkpoints beside them would be stale."""
     check_inside(folder / PIPELINE_INDEX, folder)
     yield PIPELINE_INDEX
-    components = read_json(folder / PIPELINE_INDEX)
+    components = component_names(folder)
     for entry in sorted(folder.iterdir()):
         if entry.name in components and entry.is_dir() and entry not in merged:
             check_inside(entry, folder)

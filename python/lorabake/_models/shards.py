@@ -23,3 +23,9 @@ class ShardNames(NamedTuple):
 
     def name(self, number: int) -> str:
         return f"{self.prefix}-{number:05}-of-{self.length:05}{self.suffix}"
+
+
+def first_of_series(name: str) -> str:
+    """The name itself, unless it is numbered."""
+    series = ShardNames.parse(name)
+    return series.name(1) if series else name

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -13,7 +14,8 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, real_path, user_path
 from lorabake._models.files import Models, OpenedModel, name_of, open_model
 from lorabake._models.folder import would_open_otherwise
-from lorabake._models.hub import locate
+from lorabake._models.hub import Choice, Listing, locate
+from lorabake._models.hub.models import model_files
 from lorabake._models.pipeline import lies_in_component
 from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 
@@ -108,8 +110,8 @@ def open_counterparts(models: Mapping[str, OpenedModel], merged: Models) -> dict
         if set(merged) != set(models):
             raise LorabakeError("invalid_argument", f"The merged models need the base's roles: {', '.join(models)}.")
         return {role: open_model(merged[role], role) for role in models}
-    path = locate(merged, "merged model")
     layouts = [_places_in_folder(models, needs_gguf) for needs_gguf in (False, True)]
+    path = locate(merged, "merged model", partial(_files_of_places, [one for each in layouts for one in each.values()]))
     found = {}
     for role in models:
         candidates = [path / (places[role].folder or places[role].weights[0]) for places in layouts]
@@ -117,6 +119,17 @@ def open_counterparts(models: Mapping[str, OpenedModel], merged: Models) -> dict
             next(filter(Path.exists, candidates), candidates[0] if len(models) > 1 else path), role
         )
     return found
+
+
+def _files_of_places(places: Sequence[Place], folder: Listing, name: str | None) -> Choice:
+    """Of a hub repository that holds a merge's output: the models in their places, or else its one model."""
+    names: list[str] = []
+    for place in () if name else places:
+        if place.folder and (inner := folder.subfolder(place.folder.rstrip("/"))).sizes:
+            names += [place.folder + own for own in model_files(inner, None).names]
+        elif not place.folder:
+            names += folder.sizes.keys() & place.weights
+    return Choice(names) if names else model_files(folder, name)
 
 
 def _alone(parent: Path, role: str, place: Place) -> Destination:

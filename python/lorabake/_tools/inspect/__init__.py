@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from lorabake._adapters import OpenedAdapter, open_adapter
+from lorabake._adapters.hub import adapter_files
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
 from lorabake._base.names import MODEL_CONFIGS
 from lorabake._merge.bind import NameMap
 from lorabake._models.files import Models
-from lorabake._models.hub import locate
+from lorabake._models.hub import Choice, Listing, locate
+from lorabake._models.hub.models import model_files
 from lorabake._tools.inspect.adapter import AdapterFacts, adapter_facts
 from lorabake._tools.inspect.model import ModelFacts, model_facts
 
@@ -17,7 +19,7 @@ __all__ = ["AdapterFacts", "ModelFacts", "inspect"]
 
 def inspect(source: str, model: Models | None = None, name_map: NameMap = None) -> AdapterFacts | ModelFacts:
     """Tells an adapter from a model by content. With `model`, the source must be an adapter, and is tried on it."""
-    path = locate(source, "input")
+    path = locate(source, "input", _input_files)
     with os_errors(f"read {path}"):
         try:
             adapter = open_adapter(path)
@@ -28,6 +30,17 @@ def inspect(source: str, model: Models | None = None, name_map: NameMap = None) 
         if model is None and _is_model_with_some_factors(adapter):
             return model_facts(path, name_map)
         return adapter_facts(adapter, model, name_map)
+
+
+def _input_files(folder: Listing, name: str | None) -> Choice:
+    """Of a hub repository, before its content can tell which of the two it is."""
+    try:
+        adapter = adapter_files(folder, name)
+    except LorabakeError:
+        if not folder.matching([*MODEL_CONFIGS, "*.gguf", "*/*.gguf", "*.index.json"]):
+            raise
+        return model_files(folder, name)
+    return Choice({*adapter.names, *model_files(folder, name).names}) if name else adapter
 
 
 def _as_model(path: Path, name_map: NameMap, refusal_as_adapter: LorabakeError) -> ModelFacts:

@@ -19,6 +19,7 @@ from lorabake._merge.bind import Bound, NameMap, bind
 from lorabake._merge.options import Options
 from lorabake._merge.report import adapter_reports
 from lorabake._models.files import Models
+from lorabake._models.hub import reporting_downloads
 from lorabake._output import provenance
 from lorabake._output.destination import open_counterparts
 from lorabake._tools.verify.judge import (
@@ -63,7 +64,8 @@ def verify(
         text=text,
         progress=as_callback(progress),
     )
-    return verify_files(model, adapter_list(adapter, strength), merged, options)
+    with reporting_downloads(options.progress):
+        return verify_files(model, adapter_list(adapter, strength), merged, options)
 
 
 def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, options: Options) -> Verification:
