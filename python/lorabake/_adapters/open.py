@@ -15,6 +15,7 @@ from lorabake._adapters.files import (
     read_weights,
     unclaimed_config,
 )
+from lorabake._adapters.hub import adapter_files
 from lorabake._adapters.in_memory import name_in, read_tensors
 from lorabake._adapters.mlx import MlxAdapter
 from lorabake._adapters.neighbours import find_side_files, find_strays
