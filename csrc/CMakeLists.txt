@@ -10,7 +10,7 @@ target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
      base/*.cpp formats/*.cpp layout/*.cpp quant/*.cpp device/*.cpp adapter/*.cpp checks/*.cpp merge/*.cpp output/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/(quant/kernels/(kernel|feedback)_set|base/no_hooks)\\.cpp$") # compiled below
+list(FILTER core_sources EXCLUDE REGEX "/(quant/kernels/(kernel|feedback|layer)_set|base/no_hooks)\\.cpp$") # compiled below
 add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources})
 target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
 
@@ -20,9 +20,10 @@ target_precompile_headers(lorabake-core PRIVATE ${standard_headers})
 
 add_subdirectory(device/cuda)
 
-# Two sources, compiled once for each instruction set. quant/kernels/dispatch.cpp picks among them at run time.
+# Three sources, compiled once for each instruction set. quant/kernels/dispatch.cpp picks among them at run time.
 function(lorabake_add_kernels name)
-  add_library(lorabake-kernels-${name} OBJECT EXCLUDE_FROM_ALL quant/kernels/kernel_set.cpp quant/kernels/feedback_set.cpp)
+  add_library(lorabake-kernels-${name} OBJECT EXCLUDE_FROM_ALL quant/kernels/kernel_set.cpp quant/kernels/feedback_set.cpp
+              quant/kernels/layer_set.cpp)
   target_link_libraries(lorabake-kernels-${name} PRIVATE lorabake-settings)
   target_compile_definitions(lorabake-kernels-${name} PRIVATE LORABAKE_ISA=${name})
   target_compile_options(lorabake-kernels-${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

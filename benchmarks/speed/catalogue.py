@@ -66,6 +66,12 @@ def catalogue(tiny: bool = False) -> dict[str, Workload]:
             (Adapter(dialect="diffusers"),),
             (TorchLoop(64),),
         ),
+        "int8": Workload(
+            "Qwen-Image, rotated int8",
+            models.qwen_image_int8(256, 1) if tiny else models.qwen_image_int8(4096, 8),
+            (Adapter(dialect="diffusers"),),
+            runs=5,
+        ),
         "layers": Workload("Q4_K_M, ten times the layers", models.llama("Q4_K_M", 2 if tiny else 10 * layers)),
         "shards": Workload("F16 folder in shards", models.llama_folder("F16", 1 if tiny else 66), runs=1),
     }

@@ -15,6 +15,7 @@ from lorabake import _core
 from .. import workloads
 from . import timing
 from .catalogue import Workload
+from .models import INT8
 from .timing import CORES
 
 SIDE = 4096  # of the matrices whose product gives the peak
@@ -62,13 +63,13 @@ def encoder_rate(type_name: str, requantizes: bool) -> float:
 
 
 def encoder_seconds(workload: Workload) -> float:
-    """The encoder's part of the floor. Only a build with test hooks can time it; any other counts it as nothing."""
+    """The encoder's part of the floor. Only a build with test hooks can time it, for ggml's types; else it is 0."""
     if not _core.has_test_hooks:
         return 0.0
     counts: Counter[tuple[str, bool]] = Counter()
     adapted = {weight.name for adapter in workload.adapters for weight in adapter.weights(workload.model)}
     for before, after in zip(workload.model.weights, (workload.becomes or workload.model).weights, strict=True):
-        if before.name in adapted or before.type != after.type:
+        if after.type != INT8 and (before.name in adapted or before.type != after.type):
             counts[after.type, before.type != after.type] += before.size
     return sum(count / encoder_rate(*kind) for kind, count in counts.items())
 

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from .. import workloads
 from .adapters import Adapter
-from .models import Model, Weight
+from .models import INT8, Model, Weight
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TENSORS_IN_A_SHARD = 160
@@ -26,7 +26,7 @@ class Inputs:
     folder: Path
 
     def model(self, model: Model) -> Path:
-        write = _write_gguf if model.name.endswith(".gguf") else _write_folder
+        write = {".gguf": _write_gguf, ".safetensors": _write_comfy}.get(Path(model.name).suffix, _write_folder)
         return self._kept(model.name, lambda path: write(path, model))
 
     def adapter(self, model: Model, adapter: Adapter) -> Path:
@@ -96,6 +96,31 @@ def _add_tokenizer(writer: gguf.GGUFWriter, count: int) -> None:
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_chat_template(read("tokenizer_config.json")["chat_template"])
+
+
+@cache
+def _int8_parts(shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """By suffix. Gaussian weights stay Gaussian under the rotation, so it can be left out."""
+    rows, columns = shape
+    weights = workloads.normal(0, 256, columns)
+    scales = np.abs(weights).max(axis=1, keepdims=True) / 127
+    settings = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256})
+    return {
+        "weight": np.resize(np.rint(weights / scales).astype(np.int8), shape),
+        "weight_scale": np.resize(scales, (rows, 1)),
+        "comfy_quant": np.frombuffer(settings.encode(), np.uint8),
+    }
+
+
+def _write_comfy(path: Path, model: Model) -> None:
+    tensors = {}
+    for name, shape, type_name, _ in model.weights:
+        if type_name == INT8:
+            tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in _int8_parts(shape).items()}
+        else:
+            tensors[name] = _bytes(shape, type_name).view(ml_dtypes.bfloat16)
+    save_file(tensors, path)
+    _int8_parts.cache_clear()
 
 
 def _write_folder(folder: Path, model: Model) -> None:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from .. import workloads
 
+INT8 = "INT8_CONVROT"
+
 
 class Module(NamedTuple):
     name: str
@@ -31,7 +33,7 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    name: str  # a GGUF's ends in .gguf; any other is a Hugging Face folder
+    name: str  # a file's ends in .gguf or .safetensors; any other is a Hugging Face folder
     architecture: str
     weights: tuple[Weight, ...]
     metadata: Mapping[str, int] = field(default_factory=dict)
@@ -128,6 +130,17 @@ def _flux_block(stored: str, trained: str, width: int, layers: Mapping[str, tupl
     for leaf, (columns, parts) in layers.items():
         modules = [Module(f"{trained}.{part}", rows * width) for part, rows in parts.items()]
         yield from _layer(f"{stored}.{leaf}", (sum(parts.values()) * width, columns * width), "Q4_K", *modules)
+
+
+def qwen_image_int8(width: int, blocks: int) -> Model:
+    """Qwen-Image 2.1 as ComfyUI ships it, with a width of 4096: its blocks are in rotated int8."""
+    ends = {"img_in": (width, 64), "modulation.1": (4 * width, width), "proj_out": (64, width)}
+    weights = [Weight(f"{path}.weight", shape, "BF16") for path, shape in ends.items()]
+    shapes = {f"attn.{leaf}": (width, width) for leaf in ("to_q", "to_k", "to_v", "to_out.0")}
+    shapes |= {"img_mlp.gate_up": (6 * width, width), "img_mlp.out": (width, 3 * width)}
+    paths = ((f"transformer_blocks.{block}.{leaf}", shape) for block in range(blocks) for leaf, shape in shapes.items())
+    weights += [Weight(f"{path}.weight", shape, INT8, (Module(path, shape[0]),)) for path, shape in paths]
+    return Model(f"qwen-image-{width}-{blocks}-int8.safetensors", "qwen_image", tuple(weights))
 
 
 def sdxl(width: int, depths: tuple[int, int, int]) -> Model:

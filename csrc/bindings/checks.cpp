@@ -3,6 +3,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings/bindings.h"
+#include "bindings/interruptible.h"
 #include "checks/adapter_scales.h"
 #include "checks/base_model.h"
 #include "checks/downloads.h"
@@ -46,7 +47,7 @@ Value from_python(py::handle given, int depth_left = 4) {
 Value from_mapping(const py::object& mapping) { return from_python(py::dict(mapping)); }
 
 // Looks into the caller's dict each time, since a Switcher gives its tensors another source before it changes them.
-WeightScales::Lookup lookup_in(py::dict tensors) {
+TensorLookup lookup_in(py::dict tensors) {
   return [tensors = std::move(tensors)](const std::string& name) -> const Tensor* {
     const py::str key(name);
     return tensors.contains(key) ? tensors[key].cast<const Tensor*>() : nullptr;
@@ -89,11 +90,25 @@ void bind_base_model(py::module_& module) {
 }
 
 void bind_weight_scales(py::module_& module) {
+  py::class_<QuantizedLayer>(module, "QuantizedLayer")
+      .def_property_readonly("label", &QuantizedLayer::label)
+      .def_property_readonly("codes", [](const QuantizedLayer& layer) { return layer.codes; })
+      .def_property_readonly("scales", &QuantizedLayer::scale_tensors);
+  module.def("layer_behind", layer_behind, "tensor"_a, py::return_value_policy::copy);
+  module.def("stored_bits", stored_bits, "tensor"_a);
+  module.def("is_stored_alike", is_stored_alike, "first"_a, "second"_a, py::call_guard<Interruptible>());
   py::class_<WeightScales>(module, "WeightScales")
       .def(py::init([](ModelInfo model, py::dict tensors) {
              return WeightScales(std::move(model), lookup_in(std::move(tensors)));
            }),
            "model"_a, "tensors"_a)
+      .def(
+          "dequantized",
+          [](const WeightScales& scales, const Tensor& weight) {
+            std::optional<QuantizedLayer> layer = scales.layer(weight);
+            return layer ? dequantized(std::move(*layer)) : weight;
+          },
+          "weight"_a)
       .def("tensor_for", &WeightScales::tensor_for, "weight"_a, py::return_value_policy::reference)
       .def(
           "read",

@@ -84,7 +84,7 @@ RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named,
     if (!progress.is_none()) progress(tensor, done, total);
   };
   const py::gil_scoped_release unlocked;
-  return run(model, tasks, options);
+  return run(model, std::move(tasks), options);
 }
 
 void bind_tasks(py::module_& module) {

@@ -11,12 +11,14 @@ namespace lorabake {
 namespace {
 
 // These follow a layer's name.
-constexpr std::string_view kScaleSuffixes[] = {".weight_scale", ".weight_scale_inv", ".scale_weight"};
+constexpr std::string_view kScaleSuffixes[] = {".weight_scale", ".weight_scale_inv", ".scale_weight",
+                                               ".weight_s_channel"};
 constexpr std::string_view kCompanionSuffixes[] = {".input_scale", ".scale_input", ".input_scale_ub",
                                                    ".activation_scale", ".comfy_quant"};
+constexpr std::string_view kInputFactors = ".pre_quant_scale";
 // With one of these, a weight is more than its stored value times one scale.
-constexpr std::string_view kUnsupportedSuffixes[] = {".weight_scale_2",  ".weight_global_scale", ".weight_zero_point",
-                                                     ".pre_quant_scale", ".zero_point",          ".svd_up"};
+constexpr std::string_view kUnsupportedSuffixes[] = {".weight_scale_2", ".weight_global_scale", ".weight_zero_point",
+                                                     kInputFactors,     ".zero_point",          ".svd_up"};
 
 // llama.cpp multiplies a layer's output by `LAYER.scale`, whatever the weight's type. Gemma 4 keeps two parameters of
 // its router under such names.
@@ -25,7 +27,6 @@ constexpr std::string_view kRouter = ".ffn_gate_inp";
 constexpr std::string_view kDownExperts = ".ffn_down_exps";
 constexpr std::string_view kLlamaCppLayerPrefix = "blk.";
 
-constexpr std::string_view kComfyFormats[] = {"float8_e4m3fn", "float8_e5m2"};
 constexpr std::string_view kComfyMarker = "scaled_fp8";
 constexpr std::string_view kComfyMetadata = "_quantization_metadata";
 constexpr std::string_view kDenoiserPrefix = "model.diffusion_model.";
@@ -43,6 +44,10 @@ constexpr std::string_view kUseOriginal =
 std::string layer_of(const Tensor& weight) {
   const std::string& name = weight.name();
   return name.ends_with(".weight") ? name.substr(0, name.rfind('.')) : name;
+}
+
+std::string needs(const Tensor& extra) {
+  return text("is quantized in a scheme that needs ", extra.name(), ", which lorabake cannot write");
 }
 
 // SDNQ's `LAYER.scale` keeps all the weight's axes, with a length of 1 for those that share a value.
@@ -81,7 +86,7 @@ std::optional<std::pair<int64_t, int64_t>> declared_block(const Value& block_siz
 
 }  // namespace
 
-WeightScales::WeightScales(ModelInfo model, Lookup find)
+WeightScales::WeightScales(ModelInfo model, TensorLookup find)
     : model_(std::move(model)),
       find_(std::move(find)),
       architecture_(model_.architecture()),
@@ -123,35 +128,47 @@ const Tensor* WeightScales::find_llama_cpp_scale(const Tensor& weight) const {
   return scale != nullptr && (scale->elements() == 1 || scale->elements() == weight.rows()) ? scale : nullptr;
 }
 
-// ComfyUI describes a layer in JSON: in the tensor `LAYER.comfy_quant`, or in the header, with or without the prefix.
-std::string WeightScales::comfy_problem(const Tensor& weight) const {
+// ComfyUI describes a layer in JSON: in the header, with or without the prefix, or else in `LAYER.comfy_quant`.
+ComfyLayer WeightScales::comfy_layer(const Tensor& weight) const {
   if (has_unreadable_comfy_metadata_ && weight.shape().size() > 1) {
-    return text("may be scaled or rotated, since the ", kComfyMetadata, " in the header cannot be read");
+    return ComfyProblem{text("may be scaled or rotated, since the ", kComfyMetadata, " in the header cannot be read")};
   }
   const auto in_header = [this](const std::string& name) {
     const auto found = comfy_layers_.find(name);
     return found == comfy_layers_.end() ? Value() : object_in(found->second);
   };
   const std::string layer = layer_of(weight);
-  const Tensor* note = find_(layer + ".comfy_quant");
-  const size_t prefix = layer.starts_with(kDenoiserPrefix) ? kDenoiserPrefix.size() : 0;
-  Value settings = note != nullptr ? read_note(*note) : in_header(layer.substr(prefix));
-  if (!settings.is_truthy()) settings = in_header(layer);
-  if (note == nullptr && !settings.is_truthy()) return {};
+  Value settings = in_header(layer);
+  if (!settings.is_truthy() && layer.starts_with(kDenoiserPrefix))
+    settings = in_header(layer.substr(kDenoiserPrefix.size()));
+  if (!settings.is_truthy()) {
+    const Tensor* note = find_(layer + ".comfy_quant");
+    if (note == nullptr) return {};
+    settings = read_note(*note);
+  }
+  ComfyLayer found = read_comfy_layer(stored_tensor(weight), settings, find_);
+  // AWQ's factors scale the layer's inputs, and are partly folded into other layers.
+  const Tensor* factors = find_(layer + std::string(kInputFactors));
+  if (factors != nullptr && std::holds_alternative<QuantizedLayer>(found)) return ComfyProblem{needs(*factors)};
+  return found;
+}
 
-  if (settings["convrot"].is_truthy()) return "holds rotated weights (convrot), to which a change cannot be added";
-  const auto* format = settings["format"].as<std::string>();
-  if (format != nullptr && std::ranges::count(kComfyFormats, *format) != 0) return {};
-  return text("is quantized as ", format != nullptr ? format->substr(0, limit::kName.most) : "an unknown comfy_quant",
-              ", which lorabake cannot write");
+std::optional<QuantizedLayer> WeightScales::layer(const Tensor& weight) const {
+  ComfyLayer found = comfy_layer(weight);
+  if (const auto* problem = std::get_if<ComfyProblem>(&found)) throw refusal_for(weight, problem->text);
+  auto* known = std::get_if<QuantizedLayer>(&found);
+  return known != nullptr ? std::optional(std::move(*known)) : std::nullopt;
+}
+
+Error WeightScales::refusal_for(const Tensor& weight, const std::string& problem) const {
+  return Error(code::kUnsupported, weight.name(), " of ", model_.label, " ", problem, kUseOriginal);
 }
 
 // What follows the weight's name in its refusal; empty if there is none.
 std::string WeightScales::problem(const Tensor& weight) const {
-  if (std::string found = comfy_problem(weight); !found.empty()) return found;
-  const auto needs = [](const Tensor& extra) {
-    return text("is quantized in a scheme that needs ", extra.name(), ", which lorabake cannot write");
-  };
+  const ComfyLayer comfy = comfy_layer(weight);
+  if (const auto* found = std::get_if<ComfyProblem>(&comfy)) return found->text;
+  if (std::holds_alternative<QuantizedLayer>(comfy)) return {};
   const std::string layer = layer_of(weight);
   for (const std::string_view suffix : kUnsupportedSuffixes) {
     if (const Tensor* extra = find_(layer + std::string(suffix))) return needs(*extra);
@@ -170,9 +187,7 @@ std::string WeightScales::problem(const Tensor& weight) const {
 }
 
 std::optional<Error> WeightScales::refusal(const Tensor& weight) const {
-  if (const std::string found = problem(weight); !found.empty()) {
-    return Error(code::kUnsupported, weight.name(), " of ", model_.label, " ", found, kUseOriginal);
-  }
+  if (const std::string found = problem(weight); !found.empty()) return refusal_for(weight, found);
   const bool may_be_llama_cpp = model_.metadata.is_null() || weight.name().starts_with(kLlamaCppLayerPrefix);
   if (!architecture_.empty() || !may_be_llama_cpp || tensor_for(weight) != nullptr) return std::nullopt;
   const Tensor* scale = find_llama_cpp_scale(weight);
@@ -183,7 +198,9 @@ std::optional<Error> WeightScales::refusal(const Tensor& weight) const {
 }
 
 std::optional<WeightScale> WeightScales::read(const Tensor& weight) const {
+  if (layer_behind(weight) != nullptr) return std::nullopt;
   if (const std::optional<Error> error = refusal(weight)) throw Error(*error);
+  if (layer(weight)) throw Error(code::kInvalidArgument, weight.name(), " holds codes, and not weights");
   const Tensor* scale = tensor_for(weight);
   if (scale == nullptr) return std::nullopt;
   std::vector<float> values = read_values(*scale);
@@ -227,6 +244,14 @@ std::set<std::string> WeightScales::companions(const TensorList& tensors) const 
     const Tensor* scale = tensor_for(*tensor);
     if (scale == nullptr) continue;
     names.insert(scale->name());
+    const ComfyLayer comfy = comfy_layer(*tensor);
+    if (const auto* known = std::get_if<QuantizedLayer>(&comfy)) {
+      const LayerFormat& format = *known->format;
+      for (const std::string_view suffix : {format.scale_suffix, format.block_scale_suffix, format.codebook_suffix}) {
+        const Tensor* part = suffix.empty() ? nullptr : find_(tensor->name() + std::string(suffix));
+        if (part != nullptr) names.insert(part->name());
+      }
+    }
     for (const std::string_view suffix : kCompanionSuffixes) {
       if (const Tensor* companion = find_(layer_of(*tensor) + std::string(suffix))) names.insert(companion->name());
     }

@@ -2,6 +2,7 @@
 
 #include "merge/encoder.h"
 #include "merge/job.h"
+#include "quant/quantized_layer.h"
 
 namespace lorabake {
 namespace {
@@ -35,7 +36,8 @@ bool is_plain_copy(const Task& task, const ModelTensor& stored) {
 }
 
 std::unique_ptr<Job> copy_job(const Task& task, const RunContext& context) {
-  const Tensor& tensor = context.weights[task.tensor].tensor;
+  const Weights& weights = context.weights[task.tensor];
+  const Tensor& tensor = keeps_layer_format(task, *weights.stored) ? stored_tensor(weights.tensor) : weights.tensor;
   const bool writes = task.sink && context.options.mode == Mode::kMerge;
   return std::make_unique<CopyJob>(task, tensor.strides().empty() ? tensor : tensor.snapshot(), writes);
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 #include "quant/codec.h"
+#include "quant/quantized_layer.h"
 
 namespace lorabake {
 namespace {
@@ -12,26 +13,6 @@ namespace {
 constexpr double kMinKeptByNearest = 0.9;
 constexpr int64_t kProbeRuns = 48;
 constexpr int64_t kSuperBlock = 256;
-
-// A hash of the patches, and of some of the weights that they land on. Merging the same adapter a second time then gets
-// other random numbers, instead of flipping the same quants again.
-uint64_t seed_of(const TensorDelta& delta) {
-  constexpr int64_t kWeightsHashed = 1 << 15;
-  const Weights& weights = delta.weights();
-  const ModelTensor& stored = *weights.stored;
-  if (stored.patches.empty()) return 0;
-  const int64_t first =
-      std::min(stored.patches.front().placement().rows.stored.begin * stored.input_width, weights.tensor.elements());
-  const Range elements = Range{first, first + kWeightsHashed}
-                             .aligned(weights.tensor.type().block_weights)
-                             .intersect({0, weights.tensor.elements()});
-  std::vector<uint8_t> data(weights.tensor.type().bytes(elements.size()));
-  weights.tensor.read_bytes(elements, data.data());
-  Hash hash;
-  hash.add(delta.content_hash());
-  hash.add(data.data(), data.size());
-  return hash.value();
-}
 
 void check_importance(const Task& task, const ModelTensor& stored, int64_t row_length) {
   const int64_t count = std::ssize(task.importance);
@@ -55,6 +36,28 @@ std::vector<float> relative_to_mean(std::vector<float> importance, int64_t row_l
 }
 
 }  // namespace
+
+uint64_t seed_of(const TensorDelta& delta) {
+  constexpr int64_t kWeightsHashed = 1 << 15;
+  const Weights& weights = delta.weights();
+  const ModelTensor& stored = *weights.stored;
+  if (stored.patches.empty()) return 0;
+  const int64_t first =
+      std::min(stored.patches.front().placement().rows.stored.begin * stored.input_width, weights.tensor.elements());
+  const Range elements = Range{first, first + kWeightsHashed}
+                             .aligned(weights.tensor.type().block_weights)
+                             .intersect({0, weights.tensor.elements()});
+  std::vector<uint8_t> data(weights.tensor.type().bytes(elements.size()));
+  weights.tensor.read_bytes(elements, data.data());
+  Hash hash;
+  hash.add(delta.content_hash());
+  hash.add(data.data(), data.size());
+  return hash.value();
+}
+
+bool keeps_layer_format(const Task& task, const ModelTensor& stored) {
+  return task.type == nullptr && !task.compare && layer_behind(stored.tensor) != nullptr;
+}
 
 const Type& output_type(const Task& task, const ModelTensor& stored) {
   if (task.compare) return task.compare->type();
@@ -112,7 +115,7 @@ Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) cons
   if (find_codec(type_) == nullptr) return Rounding::kNearest;
   // Given blocks of zeros, the codec searches for new scales. For the types with sub-scales its search is as good as
   // ggml's and many times faster; with an importance matrix, ggml's is the one that was tuned on models.
-  const bool narrows = type_.bits() < stored_.tensor.type().bits();
+  const bool narrows = type_.bits() < stored_bits(stored_.tensor);
   if (asked == Rounding::kAuto && narrows && type_.block_weights == kSuperBlock && task_.importance.empty())
     return asked;
   if (stored_.patches.empty()) return Rounding::kNearest;

@@ -7,6 +7,12 @@
 
 namespace lorabake {
 
+// A hash of the patches, and of some of the weights that they land on. Merging the same adapter a second time then gets
+// other random numbers, instead of flipping the same quants again.
+uint64_t seed_of(const TensorDelta& delta);
+
+// Whether the task writes a quantized layer's codes, and not its values in some type.
+bool keeps_layer_format(const Task& task, const ModelTensor& stored);
 // The type that the task writes, or that it compares with.
 const Type& output_type(const Task& task, const ModelTensor& stored);
 // Whether the output is made from values, rather than by changing the input's bytes.

@@ -1,6 +1,7 @@
 // One task, prepared, as bands that any thread may do in any order.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct Workspace {
   std::vector<uint8_t> output;
   std::vector<float> tiles;
 };
+
+// Three tiles, each starting on a cache line.
+std::array<float*, 3> reserve_tiles(std::vector<float>& buffer, int64_t tile_size);
 
 struct JobOutcome {
   Statistics statistics;
@@ -46,8 +50,14 @@ struct RunContext {
 // Whether the output's bytes are the input's.
 bool is_plain_copy(const Task& task, const ModelTensor& stored);
 bool overwrites_its_input(const Task& task, const Tensor& input);
+// The weights, or a snapshot of them where one band would overwrite what another reads.
+Weights stable_weights(const Task& task, Weights weights);
+// Moves the sinks of the scales of each quantized layer that changes to the layer's task, which alone knows their
+// values.
+void hand_over_scales(const LoraModel& model, std::vector<Task>& tasks);
 
 std::unique_ptr<Job> copy_job(const Task& task, const RunContext& context);
+std::unique_ptr<Job> layer_job(const Task& task, const RunContext& context);
 std::unique_ptr<Job> merge_job(const Task& task, const RunContext& context);
 std::unique_ptr<Job> peaks_job(const Task& task, const RunContext& context);
 

@@ -6,35 +6,21 @@
 #include "base/cancellation.h"
 #include "merge/encoder.h"
 #include "merge/job.h"
+#include "merge/measured_rows.h"
 #include "merge/residual.h"
+#include "quant/quantized_layer.h"
 
 namespace lorabake {
 namespace {
-
-// The statistics look at this many weights, or at one in kMaxSampleStride if that is more.
-constexpr int64_t kSampleWeights = 1 << 18;
-constexpr int64_t kMaxSampleStride = 32;
-
-Weights stable_weights(const Task& task, Weights weights) {
-  if (overwrites_its_input(task, weights.tensor) && reads_across_bands(*weights.stored))
-    weights.tensor = weights.tensor.snapshot();
-  return weights;
-}
 
 uint8_t* reserve_bytes(std::vector<uint8_t>& buffer, int64_t bytes) {
   if (std::ssize(buffer) < bytes + kBlockPadding) buffer.resize(bytes + kBlockPadding);
   return buffer.data();
 }
 
-// Three tiles, each starting on a cache line.
-std::array<float*, 3> reserve_tiles(std::vector<float>& buffer, int64_t tile_size) {
-  constexpr int64_t kLine = 16;
-  const int64_t pitch = divide_up(tile_size, kLine) * kLine;
-  if (std::ssize(buffer) < 3 * pitch + kLine) buffer.resize(3 * pitch + kLine);
-  void* start = buffer.data();
-  size_t space = buffer.size() * sizeof(float);
-  auto* first = static_cast<float*>(std::align(kLine * sizeof(float), 3 * pitch * sizeof(float), start, space));
-  return {first, first + pitch, first + 2 * pitch};
+MeasuredRows::Scope scope_of(const Task& task, const ModelTensor& stored) {
+  if (task.compare) return MeasuredRows::Scope::kAllWhole;
+  return requantizes(task, stored) ? MeasuredRows::Scope::kAll : MeasuredRows::Scope::kTouched;
 }
 
 class MergeJob final : public Job {
@@ -49,8 +35,8 @@ class MergeJob final : public Job {
         has_output_buffer_(task.compare || requantizes(task, stored_)),
         encoder_(task, delta_, task.compare ? Rounding::kNearest : context.options.rounding),
         tiling_(encoder_.tiling()),
+        measured_(delta_, tiling_, scope_of(task, stored_), context.adapter_count),
         statistics_(band_count(), Statistics(context.adapter_count)) {
-    choose_rows();
     if (task.compare) residual_.emplace(task, stored_, tiling_, context.adapter_count);
   }
 
@@ -63,7 +49,7 @@ class MergeJob final : public Job {
     const int64_t bytes = output_type_.bytes(elements.size());
     if (context_.options.mode == Mode::kSample) {
       for (int64_t row = tile_rows.begin; row < tile_rows.end; ++row) {
-        if (sample_factors_[row] > 0) compute({row, row + 1}, workspace, statistics_[index]);
+        if (measured_.factor(row) > 0) compute({row, row + 1}, workspace, statistics_[index]);
       }
       return bytes;
     }
@@ -80,7 +66,7 @@ class MergeJob final : public Job {
 
   void finish(JobOutcome& outcome) const override {
     for (const Statistics& band : statistics_) outcome.statistics.add(band);
-    outcome.statistics.add(unchanged_statistics_);
+    outcome.statistics.add(measured_.unchanged_statistics());
     if (residual_) outcome.residual = residual_->result();
   }
 
@@ -93,39 +79,6 @@ class MergeJob final : public Job {
     Statistics& statistics;
     ResidualMeter::Band* residual;  // null unless the task compares
   };
-
-  // Which rows of tiles change, and which of those the statistics look at.
-  void choose_rows() {
-    std::vector<int64_t> changed;
-    std::vector<Range> changed_rows;
-    std::vector<Range> unchanged_rows;
-    is_changed_.resize(tiling_.tile_row_count());
-    for (int64_t row = 0; row < tiling_.tile_row_count(); ++row) {
-      const Range rows = tiling_.rows({row, row + 1});
-      is_changed_[row] = has_output_buffer_ || delta_.touches(rows);
-      (is_changed_[row] ? changed_rows : unchanged_rows).push_back(rows);
-      if (is_changed_[row]) changed.push_back(row);
-    }
-    sample_factors_.resize(tiling_.tile_row_count());
-    const Picks measured = delta_.pick(changed_rows, evenly_spaced(std::ssize(changed)), kMaxSampleStride);
-    for (const auto [run, factor] : measured.picks) sample_factors_[changed[run]] = factor;
-    const Picks others = Picks::alike(evenly_spaced(std::ssize(unchanged_rows)), unchanged_rows.size());
-    for (const auto [run, factor] : others.picks) {
-      cancellation_point();
-      Statistics own(context_.adapter_count);
-      own.add_unchanged(delta_.weights().values(unchanged_rows[run]));
-      unchanged_statistics_.add(own, factor);
-    }
-  }
-
-  // The indices of a sample of so many rows of tiles.
-  std::vector<size_t> evenly_spaced(int64_t all) const {
-    const int64_t wanted = divide_up(kSampleWeights, tiling_.rows({0, 1}).size() * stored_.width);
-    const int64_t count = task_.compare ? all : std::min(all, std::max({wanted, all / kMaxSampleStride, int64_t{4}}));
-    std::vector<size_t> indices(count);
-    for (int64_t i = 0; i < count; ++i) indices[i] = (2 * i + 1) * all / (2 * count);
-    return indices;
-  }
 
   const uint8_t* compute(Range tile_rows, Workspace& workspace, Statistics& statistics,
                          ResidualMeter::Band* residual = nullptr) const {
@@ -142,9 +95,9 @@ class MergeJob final : public Job {
     for (int64_t column = 0; column < stored_.width; column += tiling_.tile_columns()) {
       const Range columns = {column, std::min(column + tiling_.tile_columns(), stored_.width)};
       for (int64_t row = tile_rows.begin; row < tile_rows.end; ++row) {
-        if (!is_changed_[row]) continue;
+        if (!measured_.is_changed(row)) continue;
         merge_tile(band, {tiling_.rows({row, row + 1}), columns, delta}, weights,
-                   sample_factors_[row] > 0 ? merged : nullptr, sample_factors_[row]);
+                   measured_.factor(row) > 0 ? merged : nullptr, measured_.factor(row));
       }
     }
     return output;
@@ -192,19 +145,34 @@ class MergeJob final : public Job {
   bool has_output_buffer_;  // the output has a buffer of its own
   Encoder encoder_;
   Tiling tiling_;
-  std::vector<bool> is_changed_;        // for each row of tiles
-  std::vector<double> sample_factors_;  // how many rows of tiles each stands for in the statistics; 0: none
+  MeasuredRows measured_;
   std::vector<Statistics> statistics_;  // for each band, and added in order, so that threads change no digit
-  Statistics unchanged_statistics_{context_.adapter_count};
   std::optional<ResidualMeter> residual_;
 };
 
 }  // namespace
 
+std::array<float*, 3> reserve_tiles(std::vector<float>& buffer, int64_t tile_size) {
+  constexpr int64_t kLine = 16;
+  const int64_t pitch = divide_up(tile_size, kLine) * kLine;
+  if (std::ssize(buffer) < 3 * pitch + kLine) buffer.resize(3 * pitch + kLine);
+  void* start = buffer.data();
+  size_t space = buffer.size() * sizeof(float);
+  auto* first = static_cast<float*>(std::align(kLine * sizeof(float), 3 * pitch * sizeof(float), start, space));
+  return {first, first + pitch, first + 2 * pitch};
+}
+
 bool overwrites_its_input(const Task& task, const Tensor& input) {
-  const uint8_t* source = input.source()->address();
+  const Tensor& stored = stored_tensor(input);
+  const uint8_t* source = stored.source()->address();
   return task.sink && source != nullptr && task.sink->address() != nullptr &&
-         task.sink->address() + task.offset == source + input.offset();
+         task.sink->address() + task.offset == source + stored.offset();
+}
+
+Weights stable_weights(const Task& task, Weights weights) {
+  if (overwrites_its_input(task, weights.tensor) && reads_across_bands(*weights.stored))
+    weights.tensor = stored_snapshot(weights.tensor);
+  return weights;
 }
 
 std::unique_ptr<Job> merge_job(const Task& task, const RunContext& context) {

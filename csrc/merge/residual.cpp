@@ -4,6 +4,8 @@
 #include <cmath>
 #include <functional>
 
+#include "quant/quantized_layer.h"
+
 namespace lorabake {
 namespace {
 
@@ -78,13 +80,20 @@ void add_pair(Residual& result, const ResidualMeter::RowSums& row, const Residua
 
 }  // namespace
 
-Grid::Grid(const Type& type, const std::optional<ValueScale>& scale)
-    : block_weights_(type.block_weights), relative_step_(steps_of(type).relative), least_step_(steps_of(type).least) {
+Grid::Grid(const Tensor& tensor, const std::optional<ValueScale>& scale)
+    : block_weights_(tensor.type().block_weights),
+      relative_step_(steps_of(tensor.type()).relative),
+      least_step_(steps_of(tensor.type()).least) {
+  if (const QuantizedLayer* layer = layer_behind(tensor)) {
+    layer_steps_ = std::make_shared<const Values>(layer->least_steps());
+    block_weights_ = layer->columns() / layer->block_scales.columns();
+    relative_step_ = layer->format->relative_step;
+  }
   if (scale) least_step_ *= std::abs(std::ranges::max(scale->values, {}, [](float value) { return std::abs(value); }));
 }
 
 Grid Grid::narrowed(const Values& values) const {
-  if (block_weights_ > 1) return *this;
+  if (block_weights_ > 1 || layer_steps_) return *this;
   uint32_t used = 0;
   for (const float value : values) used |= std::bit_cast<uint32_t>(value);
   Grid result = *this;
@@ -96,12 +105,22 @@ Grid Grid::narrowed(const Values& values) const {
   return result;
 }
 
-Values Grid::steps(const Values& magnitudes) const {
+Values Grid::steps(const Values& magnitudes, const Tile& tile, int64_t width) const {
   const auto step = [relative = relative_step_, least = least_step_](float size) {
     return std::max(size * relative, least);
   };
   const int64_t count = std::ssize(magnitudes);
   Values result(count);
+  if (layer_steps_) {
+    const int64_t length = tile.columns.size();
+    for (int64_t i = 0; i < count;) {
+      const int64_t element = (tile.rows.begin + i / length) * width + tile.columns.begin + i % length;
+      const float least = (*layer_steps_)[element / block_weights_];
+      const int64_t end = i + std::min(length - i % length, block_weights_ - element % block_weights_);
+      for (; i < end; ++i) result[i] = std::max(magnitudes[i] * relative_step_, least);
+    }
+    return result;
+  }
   if (block_weights_ == 1) {
     std::ranges::transform(magnitudes, result.begin(), step);
     return result;
@@ -120,8 +139,9 @@ double Grid::variance() const { return block_weights_ > 1 ? 1.0 / 12 : 0.16; }
 
 ResidualMeter::ResidualMeter(const Task& task, const ModelTensor& stored, const Tiling& tiling, size_t adapter_count)
     : tiling_(tiling),
-      merged_grid_(task.compare ? task.compare->type() : stored.tensor.type(), task.scale_out),
-      base_grid_(stored.tensor.type(), task.scale_in),
+      width_(stored.width),
+      merged_grid_(task.compare.value_or(stored.tensor), task.scale_out),
+      base_grid_(stored.tensor, task.scale_in),
       adapter_count_(adapter_count),
       tile_rows_(tiling.tile_row_count()),
       bands_(divide_up(tiling.tile_row_count(), tiling.tile_rows_per_band())) {}
@@ -143,8 +163,8 @@ void ResidualMeter::add_tile(Band& band, const Tile& change, const float* weight
   kernels().add_scaled(error.data(), delta, -1, count);
   Values sizes(count);
   for (int64_t i = 0; i < count; ++i) sizes[i] = std::max(std::abs(weights[i]), std::abs(target[i]));
-  const Values steps = grid.steps(sizes);
-  const Values base_steps = base_grid_.steps(sizes);
+  const Values steps = grid.steps(sizes, change, width_);
+  const Values base_steps = base_grid_.steps(sizes, change, width_);
   // A weight that moves by d on average, in whole steps, has a variance of at most |d| · step, and step² / 4.
   Values flips(count);
   for (int64_t i = 0; i < count; ++i) flips[i] = steps[i] * std::min(std::abs(delta[i]), steps[i] / 4);

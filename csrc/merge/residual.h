@@ -2,6 +2,7 @@
 // `verify` judges these sums.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "merge/task.h"
@@ -12,12 +13,12 @@ namespace lorabake {
 // How far apart a type's neighbouring values lie, near given weights.
 class Grid {
  public:
-  Grid(const Type& type, const std::optional<ValueScale>& scale);
+  Grid(const Tensor& tensor, const std::optional<ValueScale>& scale);
 
   // The same, unless these values of a float type all fit a 16-bit one with fewer digits, in which they were computed.
   Grid narrowed(const std::vector<float>& values) const;
-  // The step near each of these magnitudes, which begin with a block.
-  std::vector<float> steps(const std::vector<float>& magnitudes) const;
+  // The step near each of a tile's magnitudes, which begin with a block. `width` is that of the tile's matrix.
+  std::vector<float> steps(const std::vector<float>& magnitudes, const Tile& tile, int64_t width) const;
   // The variance of rounding, in squared steps.
   double variance() const;
 
@@ -25,6 +26,7 @@ class Grid {
   int64_t block_weights_;
   float relative_step_;  // of the largest magnitude in a block, or of a float's own
   float least_step_;
+  std::shared_ptr<const std::vector<float>> layer_steps_;  // a quantized layer's least, for each of its blocks
 };
 
 class ResidualMeter {
@@ -58,6 +60,7 @@ class ResidualMeter {
 
  private:
   Tiling tiling_;
+  int64_t width_;
   Grid merged_grid_;
   Grid base_grid_;
   size_t adapter_count_;

@@ -10,11 +10,13 @@
 #include "merge/job.h"
 #include "merge/scheduler.h"
 #include "quant/codebooks.h"
+#include "quant/quantized_layer.h"
 
 namespace lorabake {
 namespace {
 
 int64_t output_bytes(const Task& task, const ModelTensor& stored) {
+  if (keeps_layer_format(task, stored)) return stored_tensor(stored.tensor).bytes();
   return output_type(task, stored).bytes(element_count(stored.shape));
 }
 
@@ -36,7 +38,7 @@ void check(const Task& task, const ModelTensor& stored, const RunOptions& option
     throw Error(code::kUnsupported, input.name(), " is of type ", input.type().name, ", which does not hold weights");
   if (task.scale_in) task.scale_in->check(stored);
   if (task.scale_out) task.scale_out->check(stored);
-  if (overwrites_its_input(task, input) && output_bytes(task, stored) != input.bytes()) {
+  if (overwrites_its_input(task, input) && output_bytes(task, stored) != stored_tensor(input).bytes()) {
     throw Error(code::kUnsupported, input.name(), " changes its size, and so cannot be merged in place");
   }
   if (task.compare) {
@@ -61,7 +63,7 @@ std::vector<Weights> base_weights(const LoraModel& model, const std::vector<Task
     if (task.scale_in) task.scale_in->check(*own.stored);
     own.scale = task.scale_in;
     if (read_by_others.contains(task.tensor) && overwrites_its_input(task, own.tensor))
-      own.tensor = own.tensor.snapshot();
+      own.tensor = stored_snapshot(own.tensor);
   }
   return weights;
 }
@@ -83,7 +85,7 @@ std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, UsedJo
   if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
     return peaks_job(task, context);
   if (is_plain_copy(task, stored)) return copy_job(task, context);
-  if (std::unique_ptr<Job> job = feedback_job(task, context)) {
+  if (std::unique_ptr<Job> job = (keeps_layer_format(task, stored) ? layer_job : feedback_job)(task, context)) {
     used.has_tiled = true;
     return job;
   }
@@ -112,7 +114,9 @@ RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std:
                               std::move(outcomes[i].residual)});
     // Replacing quantized weights "intends" to undo their quantization error too, which no merge can.
     const ModelTensor& stored = model.tensors()[tasks[i].tensor];
-    if (!stored.is_replaced() || output_type(tasks[i], stored).bits() >= 16) overall.add(own);
+    const bool is_layer =
+        tasks[i].compare ? layer_behind(*tasks[i].compare) != nullptr : keeps_layer_format(tasks[i], stored);
+    if (!stored.is_replaced() || (!is_layer && output_type(tasks[i], stored).bits() >= 16)) overall.add(own);
   }
   result.adapters = overall.adapter_shares();
   return result;
@@ -120,8 +124,9 @@ RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std:
 
 }  // namespace
 
-RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunOptions& options) {
+RunResult run(const LoraModel& model, std::vector<Task> tasks, const RunOptions& options) {
   if (options.threads < 0) throw Error(code::kInvalidArgument, "the number of threads cannot be negative");
+  hand_over_scales(model, tasks);
   int64_t total_bytes = 0;
   std::set<Sink*> files;
   for (const Task& task : tasks) {

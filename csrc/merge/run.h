@@ -8,6 +8,6 @@ namespace lorabake {
 
 // Does the tasks on all threads. Whatever can be refused from types and shapes is refused before the first byte is
 // written. The bytes do not depend on the number of threads.
-RunResult run(const LoraModel& model, const std::vector<Task>& tasks, const RunOptions& options);
+RunResult run(const LoraModel& model, std::vector<Task> tasks, const RunOptions& options);
 
 }  // namespace lorabake

@@ -14,18 +14,25 @@
 
 namespace lorabake {
 
+struct Place {
+  std::shared_ptr<Sink> sink;
+  int64_t offset = 0;
+};
+
 // One output tensor. It is copied if no patch touches it and its type stays.
 struct Task {
   size_t tensor = 0;
   std::shared_ptr<Sink> sink;  // null: the result is computed and dropped
   int64_t offset = 0;
-  const Type* type = nullptr;     // null: the input's
+  const Type* type = nullptr;     // null: the input's, which for a quantized layer is its own format
   std::vector<float> importance;  // one for each column, expert after expert in a stack; or none
   std::optional<ValueScale> scale_in;
   std::optional<ValueScale> scale_out;
   std::optional<Tensor> compare;  // a finished tensor to measure, instead of making one
   // For error feedback: one table (merge/hessian.h) for each expert, or nothing for one whose inputs are unknown.
   std::vector<std::optional<Tensor>> hessians;
+  // For a quantized layer that changes: where its scale tensors go. The run takes these from their own tasks.
+  std::vector<Place> scale_places = {};
 };
 
 enum class Mode : uint8_t {

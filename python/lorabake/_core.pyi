@@ -203,10 +203,29 @@ def are_adapter_keys(names: Sequence[str]) -> bool: ...
 def refuse_adapter_as_model(label: str) -> NoReturn: ...
 
 @final
+class QuantizedLayer:
+    """One of ComfyUI's: a weight that is stored as codes and scales."""
+
+    label: str  # of its format, for people
+    codes: Tensor
+    scales: list[Tensor]  # which a merge rewrites
+
+def layer_behind(tensor: Tensor) -> QuantizedLayer | None:
+    """None unless `WeightScales.dequantized` made the tensor's source."""
+
+def stored_bits(tensor: Tensor) -> float:
+    """For each weight: of a dequantized layer's codes, or of any other tensor's type."""
+
+def is_stored_alike(first: Tensor, second: Tensor) -> bool:
+    """As `same_bytes`, but dequantized layers are compared by their formats, codes and scales."""
+
+@final
 class WeightScales:
     """The scales of one model. It looks each tensor up in `tensors` when it needs it."""
 
     def __init__(self, model: ModelInfo, tensors: Mapping[str, Tensor]) -> None: ...
+    def dequantized(self, weight: Tensor) -> Tensor:
+        """A quantized layer as F32, decoded as it is read, or else the weight itself. Refuses an unknown format."""
     def tensor_for(self, weight: Tensor) -> Tensor | None: ...
     def read(self, weight: Tensor) -> tuple[Tensor, list[float], int, int] | None:
         """The scale's tensor, its values, and the rows and columns that share one. Refuses any other scheme."""
@@ -259,7 +278,10 @@ class ValueScale:
 
 @final
 class Task:
-    """One output tensor. It is copied if no patch touches it and its type stays. Without a sink it is only computed."""
+    """One output tensor. It is copied if no patch touches it and its type stays. Without a sink it is only computed.
+
+    Without a `type`, a dequantized layer keeps its format, and its new scales go to the sinks of their own tasks.
+    """
 
     def __init__(
         self,

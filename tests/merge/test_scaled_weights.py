@@ -140,7 +140,7 @@ def test_scale_beside_a_gguf_weight_divides_the_change(tmp_path, type_name):
         ({"x.weight": np.zeros((2, 1), np.uint8), "x.weight.absmax": normal(0, 2)}, {}, "bitsandbytes"),
         ({"x.weight": np.zeros((2, 1), np.uint32), "x.scales": normal(0, 2)}, {"quantization": {"bits": 4}}, "MLX"),
         ({}, {"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}, "rotated"),
-        ({f"{HF_UP}.comfy_quant": note(format="int8_tensorwise", convrot=True)}, {}, "rotated"),
+        ({f"{HF_UP}.comfy_quant": note(format="int8_tensorwise", convrot=True)}, {}, "not a matrix of I8"),
         ({f"{HF_UP}.comfy_quant": note(format="nvfp4")}, {}, "nvfp4"),
         ({f"{HF_UP}.weight_scale": normal(0, 1), f"{HF_UP}.weight_scale_2": normal(0, 1)}, {}, "weight_scale_2"),
         ({f"{HF_UP}.weight_scale": normal(0, 7)}, {}, "no known scaling"),

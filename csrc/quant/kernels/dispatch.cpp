@@ -4,20 +4,24 @@
 #include "base/hooks.h"
 #include "quant/kernels/feedback.h"
 #include "quant/kernels/kernels.h"
+#include "quant/kernels/layer.h"
 
 namespace lorabake {
 
 namespace baseline {
 extern const Kernels kKernels;
 extern const FeedbackKernels kFeedbackKernels;
+extern const LayerKernels kLayerKernels;
 }  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
 extern const FeedbackKernels kFeedbackKernels;
+extern const LayerKernels kLayerKernels;
 }  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
 extern const FeedbackKernels kFeedbackKernels;
+extern const LayerKernels kLayerKernels;
 }  // namespace avx512
 
 namespace {
@@ -26,6 +30,7 @@ struct KernelSet {
   const char* name;
   const Kernels* kernels;
   const FeedbackKernels* feedback;
+  const LayerKernels* layer;
 };
 
 std::vector<KernelSet> find_sets() {
@@ -35,13 +40,14 @@ std::vector<KernelSet> find_sets() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  if (has_avx2 && has_avx512) sets.push_back({"avx512", &avx512::kKernels, &avx512::kFeedbackKernels});
-  if (has_avx2) sets.push_back({"avx2", &avx2::kKernels, &avx2::kFeedbackKernels});
+  if (has_avx2 && has_avx512)
+    sets.push_back({"avx512", &avx512::kKernels, &avx512::kFeedbackKernels, &avx512::kLayerKernels});
+  if (has_avx2) sets.push_back({"avx2", &avx2::kKernels, &avx2::kFeedbackKernels, &avx2::kLayerKernels});
 #endif
 #ifdef __ARM_NEON
-  sets.push_back({"neon", &baseline::kKernels, &baseline::kFeedbackKernels});
+  sets.push_back({"neon", &baseline::kKernels, &baseline::kFeedbackKernels, &baseline::kLayerKernels});
 #else
-  sets.push_back({"portable", &baseline::kKernels, &baseline::kFeedbackKernels});
+  sets.push_back({"portable", &baseline::kKernels, &baseline::kFeedbackKernels, &baseline::kLayerKernels});
 #endif
   return sets;
 }
@@ -60,6 +66,11 @@ const Kernels& kernels() {
 
 const FeedbackKernels& feedback_kernels() {
   static const FeedbackKernels& chosen = *runnable_sets()[hooks::kernel_set()].feedback;
+  return chosen;
+}
+
+const LayerKernels& layer_kernels() {
+  static const LayerKernels& chosen = *runnable_sets()[hooks::kernel_set()].layer;
   return chosen;
 }
 

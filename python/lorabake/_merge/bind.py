@@ -19,6 +19,7 @@ from lorabake._base.text import sentence
 from lorabake._families.diffusion import mixups
 from lorabake._families.layout import Layout, Tie
 from lorabake._merge.declared_base import other_base_warnings
+from lorabake._merge.layers import dequantized
 from lorabake._merge.misfit import check_fit, left_out_warnings
 from lorabake._models.view import ModelView
 
@@ -55,7 +56,7 @@ class BoundAdapter:
 class Bound:
     layout: Layout
     model: _core.LoraModel
-    tensors: Mapping[str, Mapping[str, _core.Tensor]]  # by role and name: the stored ones, and the heads of ties
+    tensors: Mapping[str, Mapping[str, _core.Tensor]]  # by role and name: the models' own, dequantized, and tied heads
     adapters: Sequence[BoundAdapter]
     touched: Mapping[tuple[str, str], _core.Touched]  # by role and name
     touched_by: Sequence[Sequence[tuple[str, str]]]  # for each adapter, the tensors that it changes
@@ -147,6 +148,7 @@ def bind(
     _check_request(views, adapters)
     cache = cache or BindCache()
     opened = [cache.open(adapter) for adapter in adapters]
+    views = [dequantized(view) for view in views]
     for request, adapter in zip(adapters, opened, strict=True):
         if strict and not skip_unmatched and len(adapter.tensors) > _MAX_UNSAMPLED_TENSORS and cache.is_new(adapter):
             _refuse_by_sample(views, request, adapter, name_map)

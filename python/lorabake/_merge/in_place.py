@@ -6,7 +6,7 @@ from lorabake._base.adapter import Adapter, rule_factor
 from lorabake._base.errors import LorabakeError, unworded
 from lorabake._base.files import os_errors
 from lorabake._base.remedies import advise
-from lorabake._core import check_fp8_is_unscaled
+from lorabake._core import check_fp8_is_unscaled, layer_behind
 from lorabake._families.layout import Tie
 from lorabake._merge.bind import BindCache, Bound, bind
 from lorabake._merge.options import Options
@@ -45,12 +45,22 @@ def plans_in_place(resident: Resident, bound: Bound) -> list[ModelPlan]:
         if not any(other in written for other in others):
             check_writable(resident, key, _meant_alike(key, bound) if others else ())
             written[key] = None
+            for scale in _layer_scales(bound, key):
+                check_writable(resident, scale)
+                written[scale] = None
     plans = [
         ModelPlan.of_arrays(view, (name for role, name in written if role == view.role)) for view in resident.views
     ]
     for plan in plans:
         _check_scales(resident, plan)
     return plans
+
+
+def _layer_scales(bound: Bound, key: TensorKey) -> list[TensorKey]:
+    """The tensors that are written with this one, if it is a quantized layer."""
+    role, name = key
+    layer = layer_behind(bound.tensors[role][name])
+    return [(role, scale.name) for scale in layer.scales] if layer else []
 
 
 def check_writable(resident: Resident, key: TensorKey, meant: Sequence[TensorKey] = ()) -> None:
@@ -82,8 +92,8 @@ def _check_sizes(resident: Resident, bound: Bound) -> None:
             raise LorabakeError("unsupported", f"{problem}. {_INTO_A_FILE}.")
     for key, touched in bound.touched.items():
         array = resident.arrays.get(key)  # a tied head may not be there
-        if array and touched.shape != array.shape:
-            problem = f"{touched.name} would grow from {list(array.shape)} to {list(touched.shape)}"
+        if array and touched.shape != (shape := bound.tensors[touched.role][touched.name].shape):
+            problem = f"{touched.name} would grow from {list(shape)} to {list(touched.shape)}"
             raise LorabakeError("unsupported", f"{problem}. {_INTO_A_FILE}.")
         if array:
             _check_usable(resident, key, is_written=True)
@@ -104,11 +114,12 @@ def _check_scales(resident: Resident, plan: ModelPlan) -> None:
     """Refuses a weight whose scale cannot be read, or seems to have been left out. Each is looked at once."""
     unchecked = [name for name in plan.shard_of if (plan.role, name) not in resident.scales_checked]
     scales = Scales(plan.view)
+    companions = scales.companions(plan.view.tensors[name] for name in unchecked)
     for name in unchecked:
         weight = plan.view.tensors[name]
         if scale := scales.tensor_for(weight):
             _check_usable(resident, (plan.role, scale.name), is_written=False)
-        else:
+        elif name not in companions:
             check_fp8_is_unscaled(weight)
         resident.scales_checked.add((plan.role, name))
 

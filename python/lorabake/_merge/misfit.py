@@ -11,6 +11,7 @@ from lorabake._base.text import counted, sentence
 from lorabake._families.diffusion import mixups
 from lorabake._families.language.ties import VOCABULARY_SIZED
 from lorabake._families.layout import DROPPED_ROLE, Layout
+from lorabake._merge.layers import unreadable_layers
 from lorabake._models.view import ROLES, ModelView
 
 _SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
@@ -48,6 +49,9 @@ def check_fit(
     can_skip = applied > (len(unmatched) if is_foreign else 0)
     if skip_unmatched and can_skip:
         return
+    for name, refusal in (found for view in views for found in unreadable_layers(view).items()):
+        if name in first.reason:  # binding knows only that it holds integers
+            raise refusal
     count = f"{len(unmatched):,} of its {counted(applied + len(unmatched), 'key')} cannot be merged"
     if sampled_from:
         count = f"none of a sample of its {counted(sampled_from, 'key')}, with some of each kind, can be merged"

@@ -40,6 +40,7 @@ class Plan:
             list_tensors(model, bound)
             known = scales.Scales(model.view)
             drops_scales = scales.set_companions_aside(model, known, options.types)
+            scales.plan_layers(model, known, options.types, drops_scales)
             tensor_types.choose_types(
                 model, options.types, has_imatrix=matrix is not None, is_calibrated=options.calibrate is not None
             )

@@ -1,14 +1,17 @@
 """Weights that are stored divided by a scale, which lies in a tensor beside them."""
 
+import json
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
+from lorabake._base.names import DENOISER_PREFIX
 from lorabake._base.remedies import Remedy, advise
 from lorabake._merge.bases import model_info
+from lorabake._merge.layers import COMFY_METADATA, unreadable_layers
 from lorabake._merge.tensor_types import FLOATS, TypeRequest
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
 from lorabake._models.view import ModelView
@@ -17,7 +20,6 @@ LARGEST = {"F8_E4M3": 448.0, "F8_E5M2": 57344.0}
 # A peak comes as the f32 product of a stored value and its scale, so the largest stored value may seem a little over.
 _PEAK_TOLERANCE = 1 + 2**-20
 
-_COMFY_METADATA = "_quantization_metadata"
 _USE_ORIGINAL = "Merge into the BF16 or F16 model that it was made from, or into a GGUF of that model"
 
 
@@ -45,13 +47,13 @@ class Scales:
         return self._scales.tensor_for(weight)
 
     def read(self, weight: _core.Tensor) -> Scale | None:
-        """A weight's scale, if it has one. Refuses a weight that is neither plain nor a plain product."""
-        found = self._scales.read(weight)
+        """A weight's scale, if it has one. A quantized layer applies its own. Refuses any other scheme."""
+        found = self._scales.read(self._scales.dequantized(weight))
         return Scale(*found) if found else None
 
-    def companions(self) -> set[str]:
-        """The names of the tensors that only serve the scaling."""
-        return self._scales.companions(list(self._tensors.values()))
+    def companions(self, weights: Iterable[_core.Tensor] | None = None) -> set[str]:
+        """The names of the tensors that only serve the scaling of these weights, or of any."""
+        return self._scales.companions(list(self._tensors.values() if weights is None else weights))
 
 
 class ScaledWeight(NamedTuple):
@@ -70,12 +72,48 @@ def set_companions_aside(plan: ModelPlan, scales: Scales, request: TypeRequest) 
     for name in companions & plan.tensors.keys():
         if drops_scales:
             del plan.tensors[name]
-        elif request.names and not plan.tensors[name].is_touched:
-            plan.tensors[name].content = plan.tensors[name].source.read()
+        else:
+            plan.tensors[name].keeps_type = not plan.tensors[name].is_touched
     if drops_scales:
-        plan.metadata[_COMFY_METADATA] = None
+        for refusal in unreadable_layers(plan.view).values():
+            raise refusal
+        plan.metadata[COMFY_METADATA] = None
         plan.config.pop("quantization_config", None)
     return drops_scales
+
+
+def plan_layers(plan: ModelPlan, scales: Scales, request: TypeRequest, drops_scales: bool) -> None:
+    """Makes each quantized layer keep its format, or become floats."""
+    for tensor in list(plan.tensors.values()):
+        if not (layer := _core.layer_behind(tensor.source)):
+            continue
+        wanted = request.ruled(tensor.name) or (request.merged_type if tensor.is_touched else None) or request.type
+        is_reshaped = tensor.shape != tensor.source.shape or tensor.name != layer.codes.name
+        tensor.source = layer.codes
+        if drops_scales:
+            tensor.type = request.type if request.type in FLOATS else "F16"
+        elif wanted in FLOATS and not is_reshaped:
+            tensor.type = wanted
+            _drop_scaling(plan, scales, layer)
+        elif wanted or is_reshaped:
+            obstacle = "cannot grow or be stored twice" if is_reshaped else f"can become floats, but not {wanted}"
+            problem = f"{layer.codes.name} is {layer.label}, and {obstacle}"
+            raise LorabakeError("unsupported", advise(problem, Remedy("type", "bf16")))
+        else:
+            tensor.type, tensor.shape, tensor.keeps_layer = layer.codes.type, layer.codes.shape, True
+
+
+def _drop_scaling(plan: ModelPlan, scales: Scales, layer: _core.QuantizedLayer) -> None:
+    """Leaves out all that says that this layer is quantized. ComfyUI takes each layer as it comes."""
+    for name in scales.companions([layer.codes]):
+        del plan.tensors[name]
+    module = layer.codes.name.removesuffix(".weight")
+    written = plan.metadata.get(COMFY_METADATA, plan.view.metadata.get(COMFY_METADATA))
+    if isinstance(written, str) and written:
+        document = json.loads(written)
+        for name in (module, module.removeprefix(DENOISER_PREFIX)):
+            document.get("layers", {}).pop(name, None)
+        plan.metadata[COMFY_METADATA] = json.dumps(document)
 
 
 def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, drops_scales: bool) -> list[ScaledWeight]:

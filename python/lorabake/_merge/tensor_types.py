@@ -224,7 +224,7 @@ def _main_type(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> str:
 
 def _may_convert(tensor: PlannedTensor, wanted: str, plan: ModelPlan, request: TypeRequest) -> bool:
     for_llama_cpp, is_language = plan.view.kind == "llama.cpp", plan.view.kind == "transformers"
-    if tensor.content is not None or not is_decodable(tensor.type) or 0 in tensor.shape:
+    if tensor.content is not None or tensor.keeps_type or not is_decodable(tensor.type) or 0 in tensor.shape:
         return False
     if len(tensor.shape) < 2 and (for_llama_cpp or wanted not in FLOATS):
         return False

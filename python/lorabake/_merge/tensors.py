@@ -40,6 +40,8 @@ class PlannedTensor:
     hessians: Sequence[_core.Tensor | None] = ()  # one for each expert, from calibration
     scale_in: _core.ValueScale | None = None
     scale_out: _core.ValueScale | None = None
+    keeps_type: bool = False  # whatever type is asked for
+    keeps_layer: bool = False  # it is the codes of a quantized layer, whose task writes its scales too
 
     @property
     def key(self) -> TensorKey:
@@ -59,7 +61,7 @@ class PlannedTensor:
             self.name,
             sink=sink,
             offset=offset,
-            type=self.type,
+            type=None if self.keeps_layer else self.type,
             importance=self.importance,
             scale_in=self.scale_in,
             scale_out=self.scale_out,
@@ -110,7 +112,7 @@ class ModelPlan:
 def list_tensors(plan: ModelPlan, bound: Bound) -> None:
     """Fills `plan.tensors`, in the model's own types, and edits the config to match."""
     for name, shard in plan.shard_of.items():
-        plan.tensors[name] = _planned(plan.role, plan.view.tensors[name], shard, bound)
+        plan.tensors[name] = _planned(plan.role, bound.tensors[plan.role][name], shard, bound)
     broken = bound.broken_ties()
     for tie in (tie for tie in bound.layout.ties if tie.role == plan.role):
         if tie in broken:

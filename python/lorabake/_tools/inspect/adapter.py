@@ -16,6 +16,7 @@ from lorabake._base.reports import UnmatchedKey
 from lorabake._base.text import first_of
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import Bound, NameMap, bind
+from lorabake._merge.layers import type_label
 from lorabake._merge.misfit import check_fit
 from lorabake._merge.scales import Scales
 from lorabake._models.files import Models
@@ -110,9 +111,8 @@ def _landings(bound: Bound, views: Sequence[ModelView]) -> list[Landing]:
             tasks[role, name] = _core.Task(role, name, compare=tensor, scale_in=scale, scale_out=scale)
     results = bound.model.run(list(tasks.values()), mode="sample").tensors
     changes = {key: result.noise for key, result in zip(tasks, results, strict=True)}
-    return [
-        Landing(role, name, bound.tensors[role][name].type, changes.get((role, name))) for role, name in bound.touched
-    ]
+    types = {(role, name): type_label(bound.tensors[role][name]) for role, name in bound.touched}
+    return [Landing(*key, type_name, changes.get(key)) for key, type_name in types.items()]
 
 
 # What it holds

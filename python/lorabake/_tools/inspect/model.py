@@ -13,6 +13,7 @@ from lorabake._base.remedies import worded
 from lorabake._base.text import displayable
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import NameMap
+from lorabake._merge.layers import dequantized, stored, type_label, unreadable_layers
 from lorabake._models.files import open_models
 from lorabake._output.provenance import recorded
 
@@ -50,10 +51,12 @@ class ModelFacts:
 
 def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
     models = list(open_models(path).values())
-    tensors = [tensor for model in models for tensor in model.view.tensors.values()]
+    tensors = [tensor for model in models for tensor in dequantized(model.view).tensors.values()]
     try:
-        layout = _families.build_layout([model.view for model in open_bases(path).values()], name_map)
+        layout = _families.build_layout([dequantized(model.view) for model in open_bases(path).values()], name_map)
         warnings = [worded(warning, "command") for warning in layout.warnings]
+        unreadable = [refusal for model in models for refusal in unreadable_layers(model.view).values()]
+        warnings += map(refusal_text, unreadable[:1])
     except LorabakeError as refusal:
         layout, warnings = None, [refusal_text(refusal)]
     try:
@@ -70,7 +73,7 @@ def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
         family=layout.family if layout else None,
         components=list(dict.fromkeys(part.name for part in (layout.components if layout else ()) if part.targets)),
         types=type_shares(tensors),
-        tensors=[StoredTensor(tensor.name, tensor.type, tensor.shape) for tensor in tensors],
+        tensors=[StoredTensor(tensor.name, type_label(tensor), tensor.shape) for tensor in tensors],
         merged=merged,
         warnings=warnings,
     )
@@ -80,9 +83,11 @@ def type_shares(tensors: Iterable[_core.Tensor]) -> list[TypeShare]:
     """Largest first."""
     by_type: dict[str, list[_core.Tensor]] = defaultdict(list)
     for tensor in tensors:
-        by_type[tensor.type].append(tensor)
+        by_type[type_label(tensor)].append(tensor)
     shares = [
-        TypeShare(name, len(group), sum(math.prod(tensor.shape) for tensor in group), sum(t.nbytes for t in group))
+        TypeShare(
+            name, len(group), sum(math.prod(tensor.shape) for tensor in group), sum(stored(t).nbytes for t in group)
+        )
         for name, group in by_type.items()
     ]
     return sorted(shares, key=lambda share: -share.bytes)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from lorabake import _core
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
-from lorabake._base.dtypes import bits
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
 from lorabake._base.progress_bar import as_callback
@@ -16,6 +15,7 @@ from lorabake._base.reports import AdapterReport, ProgressCallback, TensorReport
 from lorabake._base.text import first_of
 from lorabake._merge.bases import open_bases
 from lorabake._merge.bind import Bound, NameMap, bind
+from lorabake._merge.layers import stored
 from lorabake._merge.options import Options
 from lorabake._merge.report import adapter_reports
 from lorabake._models.files import Models
@@ -116,7 +116,7 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
         doubts.append(f"Rounding could hide or mimic a fault in {first_of(undecided)}.")
         if is_calibrated:
             doubts[-1] += " The merge was calibrated, so its effect on a text says more than its weights do."
-        elif any(bits(pair.base.tensor.type) < min(16, bits(pair.merged.tensor.type)) for pair in found.touched):
+        elif any(pair.base.bits < min(16, pair.merged.bits) for pair in found.touched):
             doubts[-1] += " If the merge started from a finer model than this base, verify against that one."
     return Verification(
         ok=not problems,
@@ -157,9 +157,9 @@ def _judge_tensors(measured: Sequence[Measurement], found: Comparison, limits: L
     origin = Origin(origin.may_have_base_noise and may_start_from_original(retyped))
     findings += [judge(tensor, limits, origin) for tensor in retyped]
     # Other quants for the same values are the work of another quantizer, which leaves its mark on most tensors.
-    counts, is_all_anew = Counter(pair.base.tensor.type for pair in found.requantized), is_requantized(touched)
+    counts, is_all_anew = Counter(pair.base.type for pair in found.requantized), is_requantized(touched)
     for tensor in requantized:
-        type_name = tensor.pair.base.tensor.type
+        type_name = tensor.pair.base.type
         is_anew = is_all_anew and counts[type_name] >= found.intact[type_name] and is_requantized([tensor])
         findings.append(judge(tensor, limits, Origin(True)) if is_anew else Finding(is_altered=True))
     return findings
@@ -172,7 +172,7 @@ def _judge_adapter(
     strengths = [
         finding.strengths[index]
         for pair, finding in judged
-        if index in finding.strengths and not (pair.is_replaced and bits(pair.merged.tensor.type) < 16)
+        if index in finding.strengths and not (pair.is_replaced and pair.merged.bits < 16)
     ]  # the tensors that `share` is from
     problems = []
     if share.kept is not None and strengths:
@@ -197,6 +197,6 @@ def _adds_modules(bound: Bound, index: int) -> bool:
 
 
 def _tensor_report(tensor: Measurement) -> TensorReport:
-    base, merged = tensor.pair.base.tensor, tensor.pair.merged.tensor
+    base, merged = stored(tensor.pair.base.tensor), stored(tensor.pair.merged.tensor)
     file = Path(merged.source.label).name
     return TensorReport(file, base.name, base.type, merged.type, tensor.result.share.kept, tensor.result.noise)

@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from lorabake import _core
-from lorabake._base.dtypes import bits, is_quantized
 from lorabake._merge.verdict import DOUBLED_ABOVE, LOST_BELOW, STANDARD_ERRORS
 from lorabake._tools.verify.pairs import Pair
 
@@ -154,9 +153,9 @@ class Measurement:
     @property
     def reaches_base_noise(self) -> bool:
         """Whether E is large enough to be the base's own rounding error, which outliers make hard to predict."""
-        gaussian = 2 ** (1 - bits(self.pair.base.tensor.type)) * math.sqrt(self.sums.weights)
+        gaussian = 2 ** (1 - self.pair.base.bits) * math.sqrt(self.sums.weights)
         expected = math.sqrt(self.sums.base_noise)
-        return 4 * self.rest() >= (min(gaussian, expected) if is_quantized(self.pair.base.tensor.type) else expected)
+        return 4 * self.rest() >= (min(gaussian, expected) if self.pair.base.is_quantized else expected)
 
     def shrinkage(self, has_base_noise: bool) -> float:
         """The part of W that rounding took away. It moves `kept` where D points along W, as DoRA's does."""
@@ -200,7 +199,7 @@ def may_be_from_bf16(tensors: Sequence[Measurement]) -> bool:
 
 def is_requantized(tensors: Sequence[Measurement]) -> bool:
     """Whether most of these tensors are as far from the base as another quantization of its original would be."""
-    votes = [one.reaches_base_noise for one in tensors if one.is_finite and is_quantized(one.pair.base.tensor.type)]
+    votes = [one.reaches_base_noise for one in tensors if one.is_finite and one.pair.base.is_quantized]
     return bool(votes) and median(votes) > 0.5
 
 
@@ -222,7 +221,7 @@ def judge(tensor: Measurement, limits: Limits, origin: Origin) -> Finding:
 
     if tensor.is_within(limits, has_base_noise=False):
         # More than a plain rounding leaves, and alike from row to row: error feedback, or a small undeclared change.
-        plain = (1.2 if is_quantized(tensor.pair.merged.tensor.type) else 0.8) * tensor.noise(False)
+        plain = (1.2 if tensor.pair.merged.is_quantized else 0.8) * tensor.noise(False)
         finding.is_undecided |= tensor.is_correlated and tensor.rest() > max(plain, 2 * excess)
     elif not (may_have_base_noise and tensor.is_within(limits, has_base_noise=True) and not tensor.is_correlated):
         is_explained = math.sqrt(tensor.sums.error) <= excess + tensor.most_error(limits, may_have_base_noise)
@@ -239,9 +238,7 @@ def allowing_for_calibration(tensor: Measurement, finding: Finding) -> Finding:
     """Calibration gives up any accuracy in columns that its text hardly uses. So only values that are unrelated to the
     base's, or a wrong strength in a whole tensor, are still a fault; any other finding is left undecided."""
     sums, pair = tensor.sums, tensor.pair
-    is_rounded = is_quantized(pair.merged.tensor.type) and (
-        pair.is_touched or pair.merged.tensor.type != pair.base.tensor.type
-    )
+    is_rounded = pair.merged.is_quantized and (pair.is_touched or pair.merged.type != pair.base.type)
     is_related = tensor.is_finite and sums.error < _UNRELATED_ERROR**2 * sums.weights
     if not (is_rounded and is_related) or tensor.residual.collapsed_rows:
         return finding
@@ -278,9 +275,7 @@ def _judge_strength(
 
 def _is_bf16(tensor: Measurement) -> bool:
     """Whether it holds floats with the digits of BF16, in which case the core took that type's noise."""
-    return bits(tensor.pair.merged.tensor.type) >= 16 and tensor.noise(False) > _BF16_ERROR / 2 * math.sqrt(
-        tensor.sums.weights
-    )
+    return tensor.pair.merged.bits >= 16 and tensor.noise(False) > _BF16_ERROR / 2 * math.sqrt(tensor.sums.weights)
 
 
 def _judge_replacement(

@@ -13,6 +13,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.names import DENOISER_PREFIX
 from lorabake._base.reports import Progress, ProgressCallback
 from lorabake._merge.bind import Bound
+from lorabake._merge.layers import dequantized, type_label
 from lorabake._merge.scales import Scales
 from lorabake._models.files import OpenedModel
 
@@ -24,8 +25,24 @@ class Side(NamedTuple):
     scales: Scales
 
     @property
+    def type(self) -> str:
+        return type_label(self.tensor)
+
+    @property
+    def bits(self) -> float:
+        return _core.stored_bits(self.tensor)
+
+    @property
+    def is_layer(self) -> bool:
+        return _core.layer_behind(self.tensor) is not None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.is_layer or is_quantized(self.tensor.type)
+
+    @property
     def scale(self) -> _core.Tensor | None:
-        return self.scales.tensor_for(self.tensor)
+        return None if self.is_layer else self.scales.tensor_for(self.tensor)
 
     def read_scale(self) -> _core.ValueScale | None:
         scale = self.scales.read(self.tensor)
@@ -50,6 +67,10 @@ class Pair(NamedTuple):
 
     def merging_task(self) -> _core.Task:
         """Computes the tensor anew, in the merged model's type."""
+        if self.merged.is_layer:
+            if self.merged.type != self.base.type:
+                raise LorabakeError("unsupported", f"{self.name} cannot be made {self.merged.type}.")
+            return _core.Task(self.role, self.name)
         scale_in, scale_out = self.base.read_scale(), self.merged.read_scale()
         return _core.Task(self.role, self.name, type=self.merged.tensor.type, scale_in=scale_in, scale_out=scale_out)
 
@@ -70,16 +91,16 @@ class Comparison:
         if math.prod(merged.tensor.shape) != math.prod(shape):  # GGUF writers reshape, and keep the elements in order
             self.altered.append(name)
             return
-        is_stored_alike = not touched and merged.tensor.type == base.tensor.type and _same(base.scale, merged.scale)
-        if is_stored_alike and _core.same_bytes(base.tensor, _shaped(merged.tensor, shape)):
-            self.intact[base.tensor.type] += 1
+        is_stored_alike = not touched and merged.type == base.type and _same(base.scale, merged.scale)
+        if is_stored_alike and _core.is_stored_alike(base.tensor, _shaped(merged.tensor, shape)):
+            self.intact[base.type] += 1
             return
         pair = Pair(role, base, merged, shape, bool(touched), bool(touched and touched.is_replaced))
         if not all(is_decodable(side.tensor.type) for side in (base, merged)):
             self.altered.append(name)
         elif not is_stored_alike:
             (self.touched if touched else self.retyped).append(pair)
-        elif is_quantized(base.tensor.type):
+        elif base.is_quantized:
             self.requantized.append(pair)
         elif _fits_bf16(merged.tensor) and not _fits_bf16(base.tensor):  # the model was loaded in BF16 to be merged
             self.retyped.append(pair)
@@ -146,7 +167,7 @@ def _counterparts(
     bound: Bound, base: OpenedModel, merged: OpenedModel
 ) -> tuple[dict[str, _core.Tensor], dict[str, _core.Tensor]]:
     """The tensors to compare, and the merged file's under the same names. Converters add or strip one prefix."""
-    role, stored = base.view.role, merged.view.tensors
+    role, stored = base.view.role, dequantized(merged.view).tensors
     tensors = dict(bound.tensors[role])
     spellings = {name: (name, name.removeprefix(DENOISER_PREFIX), DENOISER_PREFIX + name) for name in tensors}
     others = {name: stored[known] for name in tensors for known in reversed(spellings[name]) if known in stored}
