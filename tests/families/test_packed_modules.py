@@ -29,6 +29,8 @@ TABLE = [
     ("w13", {"w1": 20, "w3": 20}),
     ("fused_qkv_a_proj", {"q_a_proj": 12, "kv_a_proj_with_mqa": 20}),
     ("in_proj_qkvz", {"in_proj_qkv": 40, "in_proj_z": 16}),
+    ("in_proj_qkv", {"in_proj_q": 8, "in_proj_k": 8, "in_proj_v": 24}),
+    ("mixer.in_proj", {"mixer.gate_proj": 16, "mixer.x_proj": 16, "mixer.bc_dt_proj": 10}),
     ("in_proj_ba", {"in_proj_b": 6, "in_proj_a": 6}),
     ("to_qkv", {"to_q": 32, "to_k": 16, "to_v": 16}),
     ("add_kv_proj", {"add_q_proj": 16, "add_k_proj": 16, "add_v_proj": 16}),

@@ -16,6 +16,7 @@ class PartSizes(Enum):
     """What is known of the parts' sizes where their proportions are not."""
 
     QKV = auto()  # keys and values have one size, of which the queries' is a multiple
+    FIRST_TWO_EQUAL = auto()  # of three
     ANY = auto()
 
 
@@ -39,12 +40,21 @@ PACKINGS = (
     Packing("w13", ("w1", "w3"), (1, 1)),
     Packing("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa"), PartSizes.ANY, ("q_b_proj",)),
     Packing("in_proj_qkvz", ("in_proj_qkv", "in_proj_z"), PartSizes.ANY, ("out_proj",), consumed_part=1),
+    Packing("in_proj_qkv", ("in_proj_q", "in_proj_k", "in_proj_v"), PartSizes.FIRST_TWO_EQUAL, ("out_proj",), 2),
+    Packing(
+        "mixer.in_proj",
+        ("mixer.gate_proj", "mixer.x_proj", "mixer.bc_dt_proj"),
+        PartSizes.FIRST_TWO_EQUAL,
+        ("mixer.out_proj",),
+    ),
     Packing("in_proj_ba", ("in_proj_b", "in_proj_a"), (1, 1)),
     Packing("to_qkv", ("to_q", "to_k", "to_v"), PartSizes.QKV, ("to_out.0", "to_out")),
     Packing("add_kv_proj", ("add_q_proj", "add_k_proj", "add_v_proj"), PartSizes.QKV, ("to_add_out",)),
     Packing("attention.self.qkv", ("attention.self.query", "attention.self.key", "attention.self.value"), (1, 1, 1)),
 )
 
+# Parts of one group have one size.
+_GROUPS: Mapping[object, Sequence[int]] = {PartSizes.QKV: (0, 1, 1), PartSizes.FIRST_TWO_EQUAL: (0, 0, 1)}
 _SUFFIXES = (".weight", ".bias")
 _NO_HINTS = Hints()
 
@@ -159,7 +169,7 @@ def _adapter_rows(hints: Hints, module: str) -> int | None:
 def _solve(packing: Packing, known: Mapping[int, int], total: int) -> list[int] | None:
     """Every part's size, if the known ones, by index, and the total leave just one answer."""
     is_qkv = packing.sizes is PartSizes.QKV
-    groups = (0, 1, 1) if is_qkv else range(len(packing.parts))  # parts of one group have one size
+    groups = _GROUPS.get(packing.sizes, range(len(packing.parts)))
     by_group = {groups[index]: size for index, size in known.items()}
     unknown = [group for group in groups if group not in by_group]
     if not known or len(set(unknown)) > 1:

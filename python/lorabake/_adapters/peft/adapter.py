@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from lorabake._adapters.fields import Fields
 from lorabake._adapters.modules import Key, renamed, scales_of, tensors_of
@@ -11,6 +12,7 @@ from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.peft.announced import check_announced
 from lorabake._adapters.peft.config import MODEL_DEPENDENT_FIELDS, PeftConfig
 from lorabake._adapters.peft.experts import check_stacked_factors, resolve_parameters
+from lorabake._adapters.peft.exported import other_names, take_model_names, with_own_factors, without_placeholders
 from lorabake._adapters.peft.rope import check_order_is_known, possible_exporter, restore_rope_rows
 from lorabake._adapters.peft.weights import (
     PeftModule,
@@ -39,7 +41,7 @@ class PeftAdapter(OpenedAdapter):
 
     @cached_property
     def _own_modules(self) -> Sequence[PeftModule]:
-        return read_modules(self.tensors, str(self.files[0]))
+        return self._read_modules(self.tensors, self.files[0])
 
     @cached_property
     def _modules(self) -> Sequence[PeftModule]:
@@ -48,7 +50,10 @@ class PeftAdapter(OpenedAdapter):
             return self._own_modules
         sides = (tensor for file in self.side_files for tensor in file.tensors)
         prefixed = (renamed(tensor, PEFT_PREFIX + _SIDE_PREFIX.sub("", tensor.name)) for tensor in sides)
-        return read_modules([*self.tensors, *prefixed], str(self.path))
+        return self._read_modules([*self.tensors, *prefixed], self.path)
+
+    def _read_modules(self, tensors: Sequence[Tensor], source: Path) -> Sequence[PeftModule]:
+        return with_own_factors(without_placeholders(read_modules(tensors, str(source)), self.trainers))
 
     def _parsable_tensors(self) -> Sequence[Tensor]:
         return tensors_of(self._modules)
@@ -58,6 +63,7 @@ class PeftAdapter(OpenedAdapter):
         self._check_gathered()
         modules = [replace(module, parts=dict(module.parts)) for module in self._modules]  # the steps change them
         check_stacked_factors(modules, model, str(self.files[0]))
+        take_model_names(modules, self.trainers, model)
         resolve_parameters(modules, config, self.trainers, model)
         layers = [module for module in modules if module.scale is None]
         for module in layers:
@@ -90,6 +96,8 @@ class PeftAdapter(OpenedAdapter):
             return f"its config sets {field}"
         if stack := next((module for module in self._modules if module.stack_pair()), None):
             return f"the factors of {stack.path} have an axis of experts"
+        if own := next((module for module in self._modules if other_names(module, self.trainers)), None):
+            return f"{own.path} is its trainer's own name for a layer"
         if possible_exporter(self._modules, self.config, self.trainers):
             return "the order of its rows in q_proj and k_proj depends on the model"
         matrices = (tensor.name for tensor in resolved.data.tensors if len(tensor.shape) > 1)

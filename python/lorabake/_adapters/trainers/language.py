@@ -109,9 +109,10 @@ LANGUAGE_TRAINERS = (
         tuple(Sign(config={name: ANY}) for name in ("auto_mapping.unsloth_fixed", *_UNSLOTH_FIELDS)),
         recognised_by="`auto_mapping.unsloth_fixed`, or a field of its own or its Studio's",
         scale=_AS_PEFT,
-        order="[Experts](#fused-experts) in either order",
+        order="[Experts](#fused-experts) in either order, or gpt-oss's as lists",
         harmless_fields=_UNSLOTH_FIELDS,
         separate_heads=("joint_head.safetensors",),
+        renames=((r"(.*\.router)\.linear", r"\1"),),
         expert_packing=ExpertPacking(
             when_grouped="Unsloth before 2026.9.6 trained it, without UNSLOTH_MOE_LORA_MERGED=1",
             record="unsloth_fused_expert_lora",
@@ -170,7 +171,16 @@ LANGUAGE_TRAINERS = (
         ),
         recognised_by="Its own names, such as `unembed_tokens`, or the set of fields that it exports",
         scale=_AS_PEFT,
-        order="Its own names are refused: export with its `build_lora_adapter`",
+        order="[Experts](#fused-experts) as 3-D factors. `unembed_tokens` changes the head alone, a tied one too",
+        renames=(
+            # Its exporter gives the head's pair the embedding's name, if the two are tied.
+            (r"(\w+\.)*(un)?embed_tokens|model\.lm_head", "lm_head"),
+            (r"(.*\.experts)\.w1", r"\1.gate_proj"),
+            (r"(.*\.experts)\.w[13]", r"\1.up_proj"),  # w1, in experts that have no gate
+            (r"(.*\.experts)\.w2", r"\1.down_proj"),
+            (r"(model\.layers\.\d+)\.attn\.([qkvo]_proj)", r"\1.self_attn.\2"),  # gpt-oss
+        ),
+        placeholders=(".experts.w3",),
     ),
     Trainer("TRL", "1.20.0", "PEFT", (), recognised_by="Nothing: PEFT saves its adapters", scale=_AS_PEFT),
     Trainer(

@@ -75,6 +75,11 @@ class Trainer:
     separate_heads: tuple[str, ...] = ()
     # Expressions for the keys that it saves although a PEFT config does not announce them.
     unannounced: tuple[str, ...] = ()
+    # Its own names for layers: an expression for a module's path, and the path that a model may have instead. Of
+    # several that fit, the first that the model has counts.
+    renames: tuple[tuple[str, str], ...] = ()
+    # Endings of the modules that it saves empty, where the model has no such layer.
+    placeholders: tuple[str, ...] = ()
     expert_packing: ExpertPacking | None = None
     rope_export: RopeExport | None = None
     # In MLX's convention: other names for `lora_a` and `lora_b`, and the fields that give each module its own numbers.

@@ -1,6 +1,7 @@
-"""A layer's experts, stored in one of three ways and adapted in any of them.
+"""A layer's experts, stored in one of four ways and adapted in any of them.
 
 separate   experts.N.gate_proj.weight                                [out, in]
+paired     experts.N.gate_up_proj.weight                             [2·out, in], gate rows first
 stacks     switch_mlp.gate_proj.weight (GGUF and MLX)                [experts, out, in]
 fused      experts.gate_up_proj, experts.down_proj (transformers)    [experts, 2·out, in], gate rows first
 """
@@ -33,9 +34,14 @@ _DOWN = ("experts.down_proj", "experts.down_proj.weight", "output_linear.weight"
 _LAYER = re.compile(r"(|.*?\.)(?:experts|switch_mlp|input_linear|output_linear)\.")
 _ANY_EXPERT_KEY = r"(?<!shared_)experts|switch_mlp|_exps|put_linear"
 _SEPARATE_EXPERT_KEY = r"experts[._]\d"
+_PAIRED_EXPERT_KEY = r"experts[._](\d+[._]gate_up_proj|(gate_up|down)_projs)"
 _ALTERNATING = (
     "this checkpoint alternates the gate and up rows of its experts, so only an adapter for experts.gate_up_proj as "
     "a whole can be merged. Merge this one into the model's GGUF"
+)
+_UNKNOWN_ORDER = (
+    "this model alternates the gate and up rows of its experts, and a trainer that saves them under this name may "
+    "not. Merge it with the program that trained it"
 )
 
 
@@ -61,26 +67,35 @@ def add_experts(parameters: Parameters, hints: Hints, is_alternating: bool) -> N
     if not hints.may_reach(_ANY_EXPERT_KEY):
         return
     with_separate = hints.may_reach(_SEPARATE_EXPERT_KEY)
+    # Only for an adapter that has them, since they would put the largest models' layout files over their limit.
+    with_paired = bool(hints.shapes) and hints.may_reach(_PAIRED_EXPERT_KEY)
     parents = dict.fromkeys(
         match[1]
         for name, target in parameters.items()
         if (target.stacked or "experts.0." in name) and (match := _LAYER.match(name))
     )
     for parent in parents:
-        add_aliases(parameters, list(_spellings(parameters, parent, is_alternating, with_separate)))
+        add_aliases(parameters, list(_spellings(parameters, parent, is_alternating, with_separate, with_paired)))
 
 
 def _spellings(
-    parameters: Parameters, parent: str, is_alternating: bool, with_separate: bool
+    parameters: Parameters, parent: str, is_alternating: bool, with_separate: bool, with_paired: bool
 ) -> Iterator[tuple[str, Target]]:
     parts = {part: found for part in _PARTS if (found := _stored_part(parameters, parent, part))}
-    gate_up = _first_stack(parameters, parent, _GATE_UP)
+    paired = _separate(parameters, parent, "gate_up_proj")
+    gate_up = stack(paired) if paired else _first_stack(parameters, parent, _GATE_UP)
     if gate_up and gate_up.shape[1] % 2 == 0:
         parts = _halves(gate_up, is_alternating) | parts
     elif (gates := parts.get("gate_proj")) and (ups := parts.get("up_proj")) and _same_shapes(gates, ups):
         gate_up = stack([_fused(gate, up, is_alternating) for gate, up in zip(gates, ups, strict=True)])
     if gate_up:
         yield from ((parent + name, gate_up) for name in _GATE_UP[::2])
+    if gate_up and with_paired:
+        lists = {"{}.gate_up_proj": unstack(refused(gate_up, _UNKNOWN_ORDER) if is_alternating else gate_up)}
+        if is_alternating:  # Unsloth's lists for gpt-oss, whose rows are in the checkpoint's order
+            lists |= {"gate_up_projs.{}": unstack(gate_up), "down_projs.{}": parts.get("down_proj", [])}
+        for form, experts in lists.items():
+            yield from ((f"{parent}experts.{form.format(index)}.weight", one) for index, one in enumerate(experts))
 
     for part, experts in parts.items():
         stacked = stack(experts)
@@ -97,13 +112,15 @@ def _stored_part(parameters: Parameters, parent: str, part: str) -> list[Target]
     names = [name.format(part) for name in _STACKS]
     if stacked := _first_stack(parameters, parent, [*names, *_DOWN] if part == "down_proj" else names):
         return unstack(stacked)
-    for name in (part, _PARTS[part]):
-        experts: list[Target] = []
-        while expert := parameters.get(f"{parent}experts.{len(experts)}.{name}.weight"):
-            experts.append(expert)
-        if experts and len(experts[0].shape) == 2 and all(one.shape == experts[0].shape for one in experts):
-            return experts
-    return []
+    return _separate(parameters, parent, part) or _separate(parameters, parent, _PARTS[part])
+
+
+def _separate(parameters: Parameters, parent: str, name: str) -> list[Target]:
+    """Each expert's matrix of this name, if they are all alike."""
+    experts: list[Target] = []
+    while expert := parameters.get(f"{parent}experts.{len(experts)}.{name}.weight"):
+        experts.append(expert)
+    return experts if all(len(one.shape) == 2 and one.shape == experts[0].shape for one in experts) else []
 
 
 def _first_stack(parameters: Parameters, parent: str, names: Sequence[str]) -> Target | None:
