@@ -1,5 +1,6 @@
 """Opens an adapter's containers, folders and configs, and resolves it to named tensors and explicit scales."""
 
+from lorabake._adapters.comfyui import comfyui_warnings
 from lorabake._adapters.files import pytorch_keys
 from lorabake._adapters.modules import Key, renamed
 from lorabake._adapters.open import open_adapter
@@ -11,6 +12,7 @@ __all__ = [
     "ModelTargets",
     "OpenedAdapter",
     "ResolvedAdapter",
+    "comfyui_warnings",
     "lies_in",
     "open_adapter",
     "pytorch_keys",

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from lorabake import _core, _families
-from lorabake._adapters import OpenedAdapter, ResolvedAdapter, open_adapter
+from lorabake._adapters import OpenedAdapter, ResolvedAdapter, comfyui_warnings, open_adapter
 from lorabake._base.adapter import Adapter, label_of, rule_factor
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
@@ -219,6 +219,7 @@ def _adapter_warnings(
         *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
         *mixups.row_order_warnings(adapter.name, adapter.shapes),
         *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
+        *(comfyui_warnings(bound.resolved.data, bound.request.strength) if layout.has_denoiser else ()),
         *_idle_rule_warnings(bound.request, views, layout),
     ]
 
