@@ -1,4 +1,4 @@
-"""A heavy adapter on a coarse type is kept, and may still drown in the noise of rounding."""
+"""An adapter on a coarse type is kept, and may still drown in the noise of rounding."""
 
 import numpy as np
 import pytest
@@ -46,9 +46,38 @@ def test_a_light_adapter_a_fine_type_and_a_narrowing_get_none(tmp_path, type_nam
     assert apply_lora(base, adapter, tmp_path / "out.gguf", **options).warnings == []
 
 
-def test_a_denoiser_gets_none(tmp_path):
-    module = "double_blocks.0.img_attn.proj"
-    base = write_gguf(tmp_path / "base.gguf", {f"{module}.weight": (normal(0, 256, 256), "Q2_K")}, "flux")
-    adapter = write_safetensors(tmp_path / "ink.safetensors", lora_pair(module, 256, 256)[0])
+def denoiser_job(folder, type_name, size):
+    """A denoiser, and an adapter whose change is this share of its weight."""
+    module, weight = "double_blocks.0.img_attn.proj", normal(0, 192, 256)
+    base = write_gguf(folder / "base.gguf", {f"{module}.weight": (weight, type_name)}, "flux")
+    factors, product = lora_pair(module, *weight.shape)
+    scale = size * np.linalg.norm(weight) / np.linalg.norm(product)
+    adapter = write_safetensors(folder / "ink.safetensors", factors | {f"{module}.alpha": np.float32(4 * scale)})
+    return base, adapter, scale * product
+
+
+@pytest.mark.parametrize("type_name", ["Q3_K", "Q4_0", "Q4_K"])
+def test_a_light_adapter_on_a_denoiser_gets_its_ratio_and_a_remedy_that_works(tmp_path, type_name):
+    base, adapter, change = denoiser_job(tmp_path, type_name, 0.004)
     report = apply_lora(base, adapter, tmp_path / "out.gguf")
-    assert (report.tensors[0].noise > 0.1, report.warnings) == (True, [])
+    ((before,), (after,)) = ([one.values for one in read_tensors(path).values()] for path in (base, report.output))
+    ratio = np.linalg.norm(after - before - change) / np.linalg.norm(change)
+
+    (warning,) = report.warnings
+    assert float(warning.partition("noise of ")[2].partition(" times")[0]) == pytest.approx(ratio, rel=0.15)
+    assert 'merged_type="q8_0"' in warning
+    (in_place,) = apply_in_place(load(base), adapter, metadata=gguf_metadata(base)).warnings
+    assert in_place.partition(". ")[0] == warning.partition(". ")[0]
+
+    wider = apply_lora(base, adapter, tmp_path / "wider.gguf", merged_type="q8_0")
+    assert wider.warnings == []
+    assert wider.tensors[0].noise < 2 * 0.004
+
+
+@pytest.mark.parametrize(
+    ("type_name", "size", "options"),
+    [("Q2_K", 0.3, {}), ("Q4_K", 0.05, {}), ("Q8_0", 0.004, {}), ("Q6_K", 0.004, {"type": "q4_0"})],
+)
+def test_a_heavy_adapter_a_fine_type_and_a_narrowing_get_none_on_a_denoiser(tmp_path, type_name, size, options):
+    base, adapter, _ = denoiser_job(tmp_path, type_name, size)
+    assert apply_lora(base, adapter, tmp_path / "out.gguf", **options).warnings == []

@@ -19,6 +19,8 @@ from lorabake._merge.verdict import affected_tensors, verdict
 
 # Each language model that was measured above this lost a third or more of the adapter's effect: see docs/rounding.md.
 _DROWNING_NOISE = 0.055
+# For a denoiser, noise counts beside the change. Above this ratio, the measured one lost a tenth or more of the effect.
+_DROWNING_RATIO = 4
 
 
 class Summary(NamedTuple):
@@ -116,8 +118,10 @@ def _loss_warnings(plan: Plan, measured: Measured, tensors: Sequence[TensorRepor
             warnings += _zero_change_warnings(adapter)
         elif lost := affected_tensors(names, [own.adapters[index] for own in measured.tensors.values()], "lost"):
             warnings.append(advise(f"{name} was largely lost in rounding in {first_of(lost)}", *remedies))
-    if warnings or bound.layout.has_denoiser or plan.options.calibrate is not None:  # which measures the effect itself
+    if warnings or plan.options.calibrate is not None:  # which measures the effect itself
         return warnings
+    if bound.layout.has_denoiser:
+        return _denoiser_noise_warnings(measured, tensors)
     return _noise_warnings(tensors, can_calibrate=bool(plan.models[0].view.llama_cpp_architecture))
 
 
@@ -141,6 +145,20 @@ def _noise_warnings(tensors: Sequence[TensorReport], can_calibrate: bool) -> lis
     )
     at_this_size = [Remedy("calibrate_auto")] if can_calibrate else []
     return [advise(problem, Remedy("merged_type", "q8_0"), *at_this_size, "start from a finer base")]
+
+
+def _denoiser_noise_warnings(measured: Measured, tensors: Sequence[TensorReport]) -> list[Message]:
+    """A warning if the noise is much larger than the change. Only a heavy adapter outweighs its noise."""
+    coarse = {tensor.name for tensor in tensors if _stays_coarse(tensor)}
+    changes = {key: change for key, change in measured.changes.items() if key[1] in coarse}
+    ratios = sorted((measured.tensors[key].noise or 0) / change for key, change in changes.items())
+    if not ratios or (median := ratios[len(ratios) // 2]) <= _DROWNING_RATIO:
+        return []
+    problem = (
+        f"The change is small for so coarse a type, and rounding it in added noise of {median:.1f} times its size. "
+        "Images can then differ visibly from the live adapter's, even where all of its change is kept"
+    )
+    return [advise(problem, Remedy("merged_type", "q8_0"), "start from a finer base")]
 
 
 def _stays_coarse(tensor: TensorReport) -> bool:
