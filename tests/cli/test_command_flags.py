@@ -132,12 +132,14 @@ def test_every_keyword_of_the_api_is_reached_by_its_flag(monkeypatch, choice):
     texts |= {"backend": "cpu", "name_map": "n", "tokenizer_from": "t", "threads": 3}
     flags = [word for name, value in texts.items() for word in (f"--{name.replace('_', '-')}", value)]
     others = "-m m --mmproj p --clip_l c --lora a --strength 2 -o out --skip-unmatched --dry-run --force"
+    flags.append("--keep-tokenizer")
     run(*others.split(), *flags)
     ((*arguments, given),) = calls
     assert arguments == [{"model": "m", "clip_l": "c", "mmproj": "p"}, [lorabake.Adapter("a", 2)], "out"]
     options = {name: getattr(given, name) for name in keywords - {"strength"}}
     assert callable(options.pop("progress"))
     unchosen = {"rounding": "auto", "calibrate": None, "calibrate_tokens": None}
+    assert options.pop("keep_tokenizer") is True
     assert options == unchosen | texts | {"skip_unmatched": True, "dry_run": True, "overwrite": True}
 
 

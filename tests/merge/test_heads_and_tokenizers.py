@@ -132,16 +132,23 @@ def add_tokenizer(folder, end, template=None, **config):
     return folder
 
 
-def test_gguf_warns_of_another_chat_format_and_takes_it_on_request(tmp_path):
+def tokenizer_metadata(path):
+    return {key: value for key, value in gguf_metadata(path).items() if key.startswith("tokenizer.")}
+
+
+def test_gguf_takes_another_chat_format_unless_that_is_declined(tmp_path):
     base = llama_gguf(tmp_path / "base.gguf", **{"tokenizer.chat_template.rag": "{{ old }}"})
     adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], {"content": "<turn>"}, "{{ tuned }}")
     (warning,) = apply_lora(base, adapter, tmp_path / "plain.gguf").warnings
-    assert all(part in warning for part in ("chat template", "<turn>", "<end>", "tokenizer_from="))
-    assert gguf_metadata(tmp_path / "plain.gguf")["tokenizer.chat_template"] == "{{ base }}"
+    assert all(part in warning for part in ("chat template", "<turn>", "keep_tokenizer=True"))
+    assert apply_lora(base, adapter, tmp_path / "kept.gguf", keep_tokenizer=True).warnings == []
+    assert tokenizer_metadata(tmp_path / "kept.gguf") == tokenizer_metadata(base)
+    refusal(tmp_path, "invalid_argument", base, adapter, keep_tokenizer=True, tokenizer_from=adapter)
 
     report = apply_lora(base, adapter, tmp_path / "out.gguf", tokenizer_from=adapter)
     assert report.warnings == []
-    assert {key: value for key, value in gguf_metadata(report.output).items() if key.startswith("tokenizer.")} == {
+    assert tokenizer_metadata(report.output) == tokenizer_metadata(tmp_path / "plain.gguf")
+    assert tokenizer_metadata(report.output) == {
         "tokenizer.ggml.tokens": TOKENS,
         "tokenizer.ggml.eos_token_id": TOKENS.index("<turn>"),
         "tokenizer.chat_template": "{{ tuned }}",
@@ -175,8 +182,6 @@ def test_folder_takes_the_whole_tokenizer_and_stops_at_its_end_token(tmp_path):
     (base / "generation_config.json").write_text('{"eos_token_id": 10, "top_k": 5}')
     adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<turn>", chat_template="{{ tuned }}")
     (adapter / "tokenizer.json").write_text('{"added_tokens": []}')
-    assert "tokenizer_from=" in apply_lora(base, adapter, tmp_path / "out", dry_run=True).warnings[0]
-
     output = apply_lora(base, adapter, tmp_path / "out", tokenizer_from=adapter).output
     assert (output / "chat_template.jinja").read_text() == "{{ tuned }}"
     assert (output / "tokenizer.json").read_bytes() == (adapter / "tokenizer.json").read_bytes()
@@ -184,15 +189,48 @@ def test_folder_takes_the_whole_tokenizer_and_stops_at_its_end_token(tmp_path):
     assert read_json(output / "generation_config.json") == {"eos_token_id": [11, 10], "top_k": 5}
 
 
-def test_second_run_that_a_warning_advises_replaces_the_first(tmp_path):
+def test_run_with_another_tokenizer_replaces_the_first(tmp_path):
     base = add_tokenizer(hf_folder(tmp_path / "base"), "<end>", "{{ base }}")
     (base / "merges.txt").write_text("a b")
     adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<turn>", "{{ tuned }}")
     (adapter / "tokenizer.json").write_text('{"added_tokens": []}')
-    assert "tokenizer_from=" in apply_lora(base, adapter, tmp_path / "out").warnings[0]
+    assert "keep_tokenizer=" in apply_lora(base, adapter, tmp_path / "out").warnings[0]
     second = apply_lora(base, adapter, tmp_path / "out", tokenizer_from=adapter, overwrite=True).output
     assert contents(second) == contents(apply_lora(base, adapter, tmp_path / "fresh", tokenizer_from=adapter).output)
     assert not (second / "merges.txt").exists()
+
+
+def test_folder_takes_a_chat_format_unasked_and_keeps_its_vocabulary_files(tmp_path):
+    base = add_tokenizer(hf_folder(tmp_path / "base"), "<end>", "{{ base }}", model_max_length=7)
+    (base / "tokenizer.model").write_bytes(b"pieces")
+    (base / "special_tokens_map.json").write_text('{"eos_token": "<end>", "bos_token": "t0"}')
+    adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<turn>", "{{ tuned }}", pad_token="<end>")
+    (adapter / "tokenizer.json").write_text('{"added_tokens": []}')
+    output, special = apply_lora(base, adapter, tmp_path / "out").output, {"eos_token": "<turn>", "pad_token": "<end>"}
+    assert contents(output).keys() == contents(base).keys()
+    assert (output / "chat_template.jinja").read_text() == "{{ tuned }}"
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        assert read_json(output / name) == read_json(base / name) | special
+    assert read_json(output / "config.json")["eos_token_id"] == TOKENS.index("<turn>")
+    kept = apply_lora(base, adapter, tmp_path / "kept", keep_tokenizer=True).output
+    assert contents(kept) | {"model.safetensors": None} == contents(base) | {"model.safetensors": None}
+
+
+def test_adapters_with_different_templates_leave_the_choice_to_the_user(tmp_path):
+    base = llama_gguf(tmp_path / "base.gguf")
+    first, second = (add_tokenizer(up_adapter(tmp_path / name)[0], "<end>", name) for name in "ab")
+    (warning,) = apply_lora(base, [first, second], tmp_path / "out.gguf").warnings
+    assert "tokenizer_from=" in warning
+    assert tokenizer_metadata(tmp_path / "out.gguf") == tokenizer_metadata(base)
+    assert apply_lora(base, [first, second], tmp_path / "b.gguf", tokenizer_from=second).warnings == []
+    assert gguf_metadata(tmp_path / "b.gguf")["tokenizer.chat_template"] == "b"
+
+
+def test_the_token_that_ends_a_turn_goes_on_ending_it(tmp_path):
+    base = llama_gguf(tmp_path / "base.gguf", **{"tokenizer.chat_template": "{{ text }}<end>"})
+    adapter = add_tokenizer(up_adapter(tmp_path / "style")[0], "<turn>")
+    metadata = gguf_metadata(apply_lora(base, adapter, tmp_path / "out.gguf").output)
+    assert [TOKENS[metadata[f"tokenizer.ggml.{role}_token_id"]] for role in ("eos", "eot")] == ["<turn>", "<end>"]
 
 
 def with_tokens(folder, *more):

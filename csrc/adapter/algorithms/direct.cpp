@@ -121,6 +121,7 @@ void recognise_reshape(Module& module, std::vector<Patch>& patches) {
   double columns = 1;
   for (size_t axis = 1; axis < shape.size(); ++axis) columns *= shape[axis];
   for (Patch& patch : patches) {
+    patch.expected.rows = std::max(patch.expected.rows, patch.expected.min_rows);  // trained tokens end the table
     const bool is_weight = patch.parameter == Parameter::kWeight;
     if (is_weight && (static_cast<float>(patch.expected.rows) != shape.front() ||
                       static_cast<double>(patch.expected.columns) != columns)) {

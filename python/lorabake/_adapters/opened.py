@@ -52,6 +52,11 @@ class OpenedAdapter(ABC):
     lacks_header: bool = False  # a dict of tensors that came without its file's metadata
 
     @property
+    def folder(self) -> Path | None:
+        """The folder that is its own, where a trainer saves the tokenizer too."""
+        return self.path if self.files and self.path.is_dir() else None
+
+    @property
     def config_path(self) -> Path:
         """Only of an adapter that has a config."""
         return self.files[1]

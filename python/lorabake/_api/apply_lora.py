@@ -40,6 +40,7 @@ def apply_lora(
     threads: int | None = None,
     name_map: NameMap = None,
     tokenizer_from: PathLike | None = None,
+    keep_tokenizer: bool = False,
     skip_unmatched: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -65,7 +66,9 @@ def apply_lora(
         backend: "auto", "cpu", or one that `lorabake --list-backends` shows, such as "cuda" or "cuda1".
         threads: By default, all cores. The output does not depend on it.
         name_map: A file or dict that describes a model that lorabake does not know.
-        tokenizer_from: A folder whose chat template and end-of-text token the output takes.
+        tokenizer_from: A folder whose tokens, special tokens and chat template the output takes. By default it takes
+            those in an adapter's folder, where they differ from the model's.
+        keep_tokenizer: Take nothing from an adapter's tokenizer.
         skip_unmatched: Merge what fits, and list the rest in the report.
         dry_run: Plan and check, free space included, and write nothing.
         overwrite: Replace an existing output.
@@ -87,6 +90,7 @@ def apply_lora(
         threads=threads,
         name_map=name_map,
         tokenizer_from=tokenizer_from,
+        keep_tokenizer=keep_tokenizer,
         skip_unmatched=skip_unmatched,
         dry_run=dry_run,
         overwrite=overwrite,
@@ -106,7 +110,8 @@ def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | N
         if not isinstance(adapter.source, Mapping):
             stamps.take_ahead(user_path(adapter.source))
     with os_errors("plan the merge"):
-        bound = bind([opened.view for opened in models.values()], adapters, options.name_map, options.skip_unmatched)
+        views = [opened.view for opened in models.values()]
+        bound = bind(views, adapters, options.name_map, options.skip_unmatched, files=models)
         label = "-".join(adapter.opened.name for adapter in bound.adapters)
         by_role = isinstance(model, Mapping) and set(model) != {MAIN_ROLE}
         destination = choose_destination(models, output, label, needs_gguf=options.types.needs_gguf, by_role=by_role)

@@ -72,10 +72,13 @@ WORDINGS = {
         'take the tokenizer with tokenizer_from="{}"',
         f'{_TO_A_FILE} and tokenizer_from="{{}}"',
     ),
+    "keep_tokenizer": Wording(
+        "keep the model's own with --keep-tokenizer", "keep the model's own with keep_tokenizer=True", ""
+    ),
     "grow_folder": Wording(
-        "merge into the safetensors folder with --tokenizer-from, and convert the result if you need a GGUF",
-        "merge into the safetensors folder with tokenizer_from=, and convert the result if you need a GGUF",
-        "merge into the safetensors folder with apply_lora and tokenizer_from=, and load the result",
+        "merge into the safetensors folder, and convert the result if you need a GGUF",
+        "merge into the safetensors folder, and convert the result if you need a GGUF",
+        "merge into the safetensors folder with apply_lora, and load the result",
     ),
     "voxcpm_files": Wording(
         "give both of VoxCPM's GGUF files, the main one with -m and the other with --mmproj",

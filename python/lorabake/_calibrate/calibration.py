@@ -92,8 +92,9 @@ class Calibration:
         self._format = stand_ins.text_format(self._base.view, self._model.metadata)
         corpus = None if options.calibration_file is None else _shuffled(read_corpus(options.calibration_file))
         self._path = corpus.path if corpus else None
-        file, share = stand_ins.file_of(self._base, options), int(self._tokens * _SHARE_OF_FILE)
-        self._text = child.call(_Tokenizing(file, self._format, corpus, share, self._unseen_tokens), file.label)
+        share = int(self._tokens * _SHARE_OF_FILE)
+        with stand_ins.vocabulary_of(self._model, self._base, options) as file:
+            self._text = child.call(_Tokenizing(file, self._format, corpus, share, self._unseen_tokens), file.label)
         if corpus:
             check_enough(self._text.seen, corpus, Remedy("calibrate_auto"))
         self._effect: Effect | None = None

@@ -1,7 +1,7 @@
 """Effect kept: how much of what the adapters do to a model's predictions is in a merged file."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorabake._base.files import PathLike, os_errors
@@ -65,11 +65,15 @@ def measure_effect(
     options: Options,
 ) -> Effect:
     """Runs the live adapter, the base and the merged model on `samples`, one after another, in `folder`."""
-    runs = [(base, bound), *((model, stand_ins.without_adapters(bound, model.view)) for model in (base, merged))]
+    options = replace(options, tokenizer_from=None, keep_tokenizer=True)  # the samples are tokens already
+    resized = stand_ins.with_tables_of(merged, base, bound)  # since the base itself cannot read the new tokens
+    plain = ((model, stand_ins.without_adapters(bound, model.view)) for model in (resized or base, merged))
+    runs = [(base, bound), *plain]
     advance = token_progress(options, "measuring", len(runs) * count_tokens(samples))
     scores: list[Score] = []
     for model, adapters in runs:
-        with stand_ins.stand_in(model, adapters, stand_ins.exact_type(model.view), folder, options) as file:
+        type_name = "F16" if model is resized else stand_ins.exact_type(model.view)
+        with stand_ins.stand_in(model, adapters, type_name, folder, options) as file:
             job = Scoring(file, samples, folder / "live.logits", scores[0].vocabulary_size if scores else None)
             scores.append(child.call(job, file.label, advance))
     live, before, after = scores

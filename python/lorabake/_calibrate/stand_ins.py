@@ -23,11 +23,14 @@ from lorabake._calibrate.samples import LONGEST_DIALOGUE, TextFormat
 from lorabake._merge.bind import Bound
 from lorabake._merge.options import Options
 from lorabake._merge.plan import Plan
-from lorabake._merge.tensors import ModelPlan
+from lorabake._merge.tensors import ModelPlan, vocabulary_sizes
+from lorabake._merge.vocabulary import is_vocabulary_sized
 from lorabake._models.files import OpenedModel
+from lorabake._models.gguf_tokenizer import TOKENS_KEY
 from lorabake._models.view import MAIN_ROLE, ModelView
 from lorabake._output.destination import choose_destination
 from lorabake._output.files import FileOutput
+from lorabake._output.headers import gguf_header
 
 _ON_DISK = Path("/var/tmp")  # where /tmp is often in memory
 
@@ -44,6 +47,32 @@ def runnable(models: Mapping[str, OpenedModel], purpose: str) -> OpenedModel:
 
 def file_of(model: OpenedModel, options: Options) -> ModelFile:
     return ModelFile(model.shards[0].path, model.view.label, options.thread_count)
+
+
+@contextmanager
+def vocabulary_of(plan: ModelPlan, model: OpenedModel, options: Options) -> Iterator[ModelFile]:
+    """A file with the tokens of the planned result: the model's own, or a header that is removed after the block."""
+    if TOKENS_KEY not in plan.metadata:
+        yield file_of(model, options)
+        return
+    with scratch_folder() as folder:
+        path = folder / "vocabulary.gguf"
+        header = gguf_header([], model.shards[0], {**plan.metadata, "split.count": None})
+        path.write_bytes(header.content.ljust(header.size, b"\0"))
+        yield file_of(model, options)._replace(path=path)
+
+
+def with_tables_of(merged: OpenedModel, base: OpenedModel, bound: Bound) -> OpenedModel | None:
+    """The base with the merged model's vocabulary and its tables, if the adapters resize them. Otherwise None."""
+    view = base.view
+    tables = {name for name in merged.view.tensors if is_vocabulary_sized(view, name)}
+    before, after = vocabulary_sizes(view, bound)
+    if before == after:
+        return None
+    tensors = {
+        name: one if name in tables else view.tensors.get(name, one) for name, one in merged.view.tensors.items()
+    }
+    return replace(merged, view=replace(merged.view, label=view.label, tensors=tensors))
 
 
 def text_format(view: ModelView, edits: Mapping[str, object]) -> TextFormat:
@@ -111,6 +140,7 @@ def stand_in(
         backend=options.backend,
         threads=options.threads,
         tokenizer_from=options.tokenizer_from,
+        keep_tokenizer=options.keep_tokenizer,
         progress=progress,
     )
     with scratch_folder(folder) as inner:

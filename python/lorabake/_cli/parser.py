@@ -132,7 +132,10 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
         metavar="MODE",
         help="auto (default), stochastic, or nearest, which loses small changes",
     )
-    add("--tokenizer-from", action=_Once, metavar="DIR", help="take the chat template and end-of-text token from here")
+    add(
+        "--tokenizer-from", action=_Once, metavar="DIR", help="take tokens and chat template from here, not the adapter"
+    )
+    add("--keep-tokenizer", action="store_true", help="take nothing from an adapter's tokenizer")
     add = _add_computing(parser)
     add("--backend", default="auto", metavar="NAME", help="where to compute (default: auto)")
     add("--list-backends", action=_ListBackends, nargs=0, help="show the backends and their devices")

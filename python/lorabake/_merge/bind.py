@@ -21,7 +21,9 @@ from lorabake._families.layout import Layout, Tie
 from lorabake._merge.declared_base import other_base_warnings
 from lorabake._merge.layers import dequantized
 from lorabake._merge.misfit import check_fit, left_out_warnings
-from lorabake._models.view import ModelView
+from lorabake._merge.vocabulary import fit_vocabulary
+from lorabake._models.files import OpenedModel
+from lorabake._models.view import MAIN_ROLE, ModelView
 
 NameMap: TypeAlias = PathLike | Mapping[str, Any] | None
 
@@ -143,8 +145,12 @@ def bind(
     *,
     strict: bool = True,
     cache: BindCache | None = None,
+    files: Mapping[str, OpenedModel] | None = None,
 ) -> Bound:
-    """Binds from names and shapes alone. Without `strict`, an adapter that does not fit is reported, not refused."""
+    """Binds from names and shapes alone. Without `strict`, an adapter that does not fit is reported, not refused.
+
+    Given the `files` that the views are of, the vocabulary follows the adapters', as it can in a new file.
+    """
     _check_request(views, adapters)
     cache = cache or BindCache()
     opened = [cache.open(adapter) for adapter in adapters]
@@ -153,6 +159,11 @@ def bind(
         if strict and not skip_unmatched and len(adapter.tensors) > _MAX_UNSAMPLED_TENSORS and cache.is_new(adapter):
             _refuse_by_sample(views, request, adapter, name_map)
     layout, layout_json = cache.layout(views, name_map, opened)
+    if files and MAIN_ROLE in files:
+        views, fitted = fit_vocabulary(
+            files[MAIN_ROLE], views, layout, opened, lambda cut: _layout(cut, name_map, opened)[0]
+        )
+        layout, layout_json = fitted, layout_json if fitted is layout else fitted.to_json()
     tensors = _with_heads(views, layout.ties)
     model = _core.LoraModel({role: list(named.values()) for role, named in tensors.items()}, layout_json)
     bound = []

@@ -102,14 +102,19 @@ def _vocabulary_advice(key: str, adapter: OpenedAdapter, model: ModelTargets) ->
     sizes = {size for name, shape in adapter.shapes.items() if name.startswith(f"{module}.") for size in shape}
     if width not in sizes or tokens in sizes:
         return None
-    if max(sizes - {width}, default=0) > tokens and not any(view.is_folder for view in model.views):
-        return advise(
-            "It was trained with a larger vocabulary, and only a model's folder can grow", Remedy("grow_folder")
-        )
-    return advise(
-        "It was trained with a vocabulary of another size",
-        "merge into a copy of the model that was saved after the same resize_token_embeddings()",
-    )
+    resized = "merge into a copy of the model that was saved after the same resize_token_embeddings()"
+    is_whole = len(adapter.shapes.get(f"{module}.weight", ())) == 2
+    if max(sizes - {width}, default=0) < tokens:
+        if not is_whole:
+            return advise("It was trained with a smaller vocabulary, and holds no whole table", resized)
+        problem = "It was trained with a smaller vocabulary, and only rows that no token has can be cut, in a new file"
+        return advise(problem, _REMEDIES["unmatched_keys"], resized)
+    if target.grows or any(view.is_folder for view in model.views):
+        return advise("It was trained with a larger vocabulary, and cannot fill all of the model's new rows", resized)
+    if is_whole:
+        problem = "It was trained with a larger vocabulary, and only a model's folder can grow"
+        return advise(f"{problem}, or a GGUF file with a BPE or SentencePiece tokenizer", Remedy("grow_folder"))
+    return advise("It was trained with a larger vocabulary, and holds no whole table", resized)
 
 
 def _nothing_applies(

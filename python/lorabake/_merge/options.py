@@ -33,6 +33,7 @@ class Options:
     threads: int | None = None
     name_map: NameMap = None
     tokenizer_from: PathLike | None = None
+    keep_tokenizer: bool = False
     skip_unmatched: bool = False
     dry_run: bool = False
     overwrite: bool = False

@@ -57,7 +57,7 @@ class Plan:
         for model in models:
             imatrix.require_importance(model)
             tensor_types.record_types(model, options.types)
-        plan_tokenizer(models[0], bound, options.tokenizer_from)
+        plan_tokenizer(models[0], bound, options.tokenizer_from, options.keep_tokenizer)
 
     @property
     def warnings(self) -> list[Message]:

@@ -99,7 +99,8 @@ def check_format(plan: ModelPlan, request: TypeRequest) -> None:
         raise LorabakeError(
             "unsupported",
             f"{view.label} is a Hugging Face model, and making a GGUF of it is the job of llama.cpp's "
-            "convert_hf_to_gguf.py. Merge into a folder and convert that, or convert first and merge into the GGUF.",
+            f"convert_hf_to_gguf.py. Run `python convert_hf_to_gguf.py {view.label} --outfile base.gguf` and merge "
+            "into base.gguf, or merge into a folder and convert that.",
         )
     if plan.format == "safetensors" and view.kind == "llama.cpp":
         raise LorabakeError(

@@ -5,22 +5,35 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lorabake import _core
 from lorabake._base.dtypes import byte_count, is_decodable
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ORIGINAL_SHAPE_KEY, TEXT_CONFIGS
 from lorabake._base.remedies import Message, prefixed
-from lorabake._families.language.ties import VOCABULARY_SIZED
 from lorabake._families.layout import Tie
 from lorabake._merge.bind import Bound
+from lorabake._merge.vocabulary import is_vocabulary_sized
 from lorabake._models.files import OpenedModel
+from lorabake._models.gguf_tokenizer import GgufTokenizer
 from lorabake._models.view import ModelView, TensorKey
 
 Format: TypeAlias = Literal["gguf", "safetensors", "memory"]
 
 _CLASSIFIER = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
+
+
+class ArrayEdit(NamedTuple):
+    """A GGUF's array at another length, or with other values at some places. `values` has all that are past its end."""
+
+    length: int
+    values: Mapping[int, Any]
+
+
+# A metadata key's new value, or None to drop the key.
+MetadataEdit: TypeAlias = str | int | list[str] | ArrayEdit | None
 
 
 @dataclass
@@ -81,9 +94,11 @@ class ModelPlan:
 
     config: dict[str, Any] = field(default_factory=dict)  # written only if it differs from the input's
     tensors: dict[str, PlannedTensor] = field(default_factory=dict)
-    metadata: dict[str, str | int | list[str] | None] = field(default_factory=dict)  # edits; None drops a key
+    metadata: dict[str, MetadataEdit] = field(default_factory=dict)
     side_files: dict[str, bytes | dict[str, Any] | None] = field(default_factory=dict)  # edits; a dict is JSON
     warnings: list[Message] = field(default_factory=list)
+    resized: tuple[int, int] | None = None  # the vocabulary's size before and after, if they differ
+    provenance: dict[Path, dict[str, Any]] = field(default_factory=dict)  # more fields, by an adapter's path
 
     @classmethod
     def of_files(cls, files: OpenedModel, format: Format, is_folder: bool) -> "ModelPlan":
@@ -104,6 +119,10 @@ class ModelPlan:
     def is_converted(self) -> bool:
         return self.format != self.view.format
 
+    @property
+    def is_grown(self) -> bool:
+        return self.resized is not None and self.resized[0] < self.resized[1]
+
     def config_sections(self) -> list[dict[str, Any]]:
         """The config, and those of its parts that describe the language model."""
         return [self.config, *(part for key in TEXT_CONFIGS if isinstance(part := self.config.get(key), dict))]
@@ -122,12 +141,25 @@ def list_tensors(plan: ModelPlan, bound: Bound) -> None:
             if plan.config:  # a loader whose default is an untied head would make a random one
                 plan.config.setdefault("tie_word_embeddings", True)
     for tensor in plan.tensors.values():
-        if tensor.shape != tensor.source.shape:
-            _record_growth(plan, tensor)
+        before = plan.view.tensors.get(tensor.name, tensor.source).shape
+        if tensor.shape[:1] != before[:1]:
+            _record_vocabulary(plan, bound, tensor, before[0])
+        elif tensor.shape != before:
+            _record_input_channels(plan.config, before[1], tensor.shape[1])
     if plan.role == next(iter(bound.tensors)):
         _add_new_modules(plan, bound)
     if plan.is_converted and plan.format == "safetensors":
         _restore_shapes(plan, bound)
+
+
+def vocabulary_sizes(view: ModelView, bound: Bound) -> tuple[int, int]:
+    """The rows of the model's largest token table, as it is and as the adapters make it. Zeros if it has none."""
+    sizes = [
+        (tensor.shape[0], (bound.touched.get((view.role, name)) or bound.tensors[view.role][name]).shape[0])
+        for name, tensor in view.tensors.items()
+        if len(tensor.shape) == 2 and is_vocabulary_sized(view, name)
+    ]
+    return max(sizes, default=(0, 0))
 
 
 def _planned(role: str, tensor: _core.Tensor, shard: int, bound: Bound) -> PlannedTensor:
@@ -157,23 +189,35 @@ def _require_config(plan: ModelPlan, problem: str) -> None:
         raise LorabakeError("unsupported", f"{problem}. That needs a change of the config. {remedy}.")
 
 
-def _record_growth(plan: ModelPlan, tensor: PlannedTensor) -> None:
-    old, new = tensor.source.shape, tensor.shape
-    if old[0] == new[0]:
-        if plan.config.get("in_channels") == old[1]:
-            if "out_channels" in plan.config and plan.config["out_channels"] is None:
-                plan.config["out_channels"] = old[1]  # diffusers takes None to mean "as many as go in"
-            plan.config["in_channels"] = new[1]
-        return
-    problem = f"{tensor.name} grows from {old[0]:,} to {new[0]:,} tokens"
-    _require_config(plan, problem)
+def _record_input_channels(config: dict[str, Any], old: int, new: int) -> None:
+    if config.get("in_channels") == old:
+        if "out_channels" in config and config["out_channels"] is None:
+            config["out_channels"] = old  # diffusers takes None to mean "as many as go in"
+        config["in_channels"] = new
+
+
+def _record_vocabulary(plan: ModelPlan, bound: Bound, tensor: PlannedTensor, old: int) -> None:
+    """Refuses a table that is resized without the others. A GGUF's tokenizer follows later."""
+    new = tensor.shape[0]
+    problem = f"{tensor.name} {'grows' if new > old else 'shrinks'} from {old:,} to {new:,} tokens"
+    is_table = is_vocabulary_sized(plan.view, tensor.name)
+    if not (plan.format == "gguf" and is_table and plan.files and GgufTokenizer(plan.files).can_change):
+        _require_config(plan, problem)
     for other in plan.tensors.values():
-        if VOCABULARY_SIZED.search(other.name) and other.source.shape[:1] == old[:1] and other.shape[0] != new[0]:
+        before = plan.view.tensors.get(other.name, other.source).shape
+        if is_vocabulary_sized(plan.view, other.name) and before[:1] == (old,) and other.shape[0] != new:
             remedy = 'Save the adapter with both, as `modules_to_save=["embed_tokens", "lm_head"]` does'
             raise LorabakeError("unsupported", f"{problem}, but {other.name} has {other.shape[0]:,}. {remedy}.")
-    sections = plan.config_sections()
-    for section in [section for section in sections if section.get("vocab_size") in (old[0], new[0])] or sections[-1:]:
-        section["vocab_size"] = new[0]
+    sections = plan.config_sections() if plan.config else []
+    for section in [section for section in sections if section.get("vocab_size") in (old, new)] or sections[-1:]:
+        section["vocab_size"] = new
+    if new < old and not plan.resized:
+        plan.warnings.append(
+            f"The vocabulary shrinks from {old:,} to {new:,} rows, as in training. No token had the rest."
+        )
+    plan.resized = (old, new)
+    for adapter in bound.adapters_of(plan.role, tensor.name):
+        plan.provenance[adapter.opened.path] = {"vocabulary": {"before": old, "after": new}}
 
 
 def _add_new_modules(plan: ModelPlan, bound: Bound) -> None:

@@ -107,7 +107,7 @@ class FileOutput:
         edits = {
             **model.metadata,
             **dict.fromkeys(_core.stale_keys()),
-            provenance.KEY: self._provenance.text(model.view),
+            provenance.KEY: self._provenance.text(model.view, model.provenance),
         }
         files = []
         for number, (name, tensors) in enumerate(zip(names, groups, strict=True)):

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from lorabake._base.dtypes import byte_count, type_table
+from lorabake._merge.tensors import ArrayEdit, MetadataEdit
 from lorabake._models.files import Shard
 
-# A GGUF key's new value: a string, a u32, a list of strings, or None to drop the key.
-MetadataEdits: TypeAlias = Mapping[str, str | int | list[str] | None]
+MetadataEdits: TypeAlias = Mapping[str, MetadataEdit]  # a number is written as a u32
 
 _GGUF_VERSION = 3
 _DEFAULT_ALIGNMENT = 32
 _U32, _I32, _STRING, _ARRAY = 4, 5, 8, 9
+_NUMBER_FORMATS = "BbHhIif?xxQqd"  # by the number of the type
 _SPLIT_TENSORS = "split.tensors.count"
 
 
@@ -52,7 +53,7 @@ def gguf_header(
     """Lays out a GGUF file: the original's key-value records byte for byte, but for `edits`; then the tensors'."""
     alignment = original.header.alignment if original else _DEFAULT_ALIGNMENT
     records = {key: original.source.read(at, size) for key, at, size in original.header.records} if original else {}
-    records |= {key: _record(key, value) for key, value in edits.items()}
+    records |= {key: _record(key, value, records.get(key, b"")) for key, value in edits.items()}
     if split_tensors is not None:
         records[_SPLIT_TENSORS] = _string(_SPLIT_TENSORS) + struct.pack("<Ii", _I32, split_tensors)
     kept = [record for record in records.values() if record]
@@ -71,14 +72,32 @@ def gguf_header(
     return OutputHeader(header, {name: data + start for name, start in starts.items()}, data + end)
 
 
-def _record(key: str, value: str | int | list[str] | None) -> bytes:
+def _record(key: str, value: MetadataEdit, original: bytes) -> bytes:
     if value is None:
         return b""
+    if isinstance(value, ArrayEdit):
+        return _edited_array(original, value)
     if isinstance(value, int):
         return _string(key) + struct.pack("<II", _U32, value)
     if isinstance(value, str):
         return _string(key) + struct.pack("<I", _STRING) + _string(value)
     return _string(key) + struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_string, value))
+
+
+def _edited_array(record: bytes, edit: ArrayEdit) -> bytes:
+    """The elements that stay keep their bytes, since a token need not be valid UTF-8."""
+    start = 8 + int.from_bytes(record[:8], "little") + 16  # past the key, two types and the count
+    kind, count = struct.unpack_from("<IQ", record, start - 12)
+    number = None if kind == _STRING else struct.Struct(f"<{_NUMBER_FORMATS[kind]}")
+    elements, at = [], start
+    for index in range(edit.length):
+        end = at + (number.size if number else 8 + int.from_bytes(record[at : at + 8], "little")) * (index < count)
+        if index in edit.values:
+            elements.append(number.pack(edit.values[index]) if number else _string(edit.values[index]))
+        else:
+            elements.append(record[at:end])
+        at = end
+    return record[: start - 8] + struct.pack("<Q", edit.length) + b"".join(elements)
 
 
 def _string(text: str) -> bytes:

@@ -65,9 +65,10 @@ class Provenance:
         self._hashes: dict[Path, str] = {}
         self._is_cancelled = False
 
-    def text(self, view: ModelView) -> str:
-        """The model's earlier record, continued with the adapters that change it."""
-        entries = [*recorded(view), *(self._entry(adapter, view) for adapter in self._adapters_for(view))]
+    def text(self, view: ModelView, more: Mapping[Path, Mapping[str, Any]]) -> str:
+        """The model's earlier record, continued with the adapters that change it. `more` adds fields, by path."""
+        own = ({**self._entry(one, view), **more.get(one.opened.path, {})} for one in self._adapters_for(view))
+        entries = [*recorded(view), *own]
         return json.dumps({"version": FORMAT_VERSION, "adapters": entries}, separators=(",", ":"))
 
     def repeats(self, view: ModelView) -> list[str]:

@@ -16,6 +16,7 @@ from lorabake._adapters.peft.exported import other_names, take_model_names, with
 from lorabake._adapters.peft.rope import check_order_is_known, possible_exporter, restore_rope_rows
 from lorabake._adapters.peft.weights import (
     PeftModule,
+    grow_for_tokens,
     lost_tie_warnings,
     orient_factors,
     orient_saved_weights,
@@ -85,6 +86,7 @@ class PeftAdapter(OpenedAdapter):
             saved_modules = config.fields.names("modules_to_save")
             for tie in model.layout.ties:
                 keeps_tied |= resolve_tie(modules, tie, saved_modules, model)
+            grow_for_tokens(modules, model)
             warnings += lost_tie_warnings(modules, model, str(self.path))
             new_tensors = _take_new_heads(modules, config, model)
         scale_source = self.config_path.name + (" (rank-stabilised)" if config.fields.switch("use_rslora") else "")

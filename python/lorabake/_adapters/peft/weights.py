@@ -279,6 +279,22 @@ def resolve_tie(modules: list[PeftModule], tie: Tie, saved_modules: Sequence[str
     return True
 
 
+def grow_for_tokens(modules: Sequence[PeftModule], model: ModelTargets) -> None:
+    """Lets a table grow by trained tokens that were saved without it, if they fill every new row."""
+    for module in modules:
+        indices, target = module.get("token_indices"), model.weight(module.name)
+        if indices and target and target.grows == "rows" and not module.get("weight"):
+            rows, *others = target.shape
+            new = [index for index in memoryview(indices.read_f32()).cast("f") if index >= rows]
+            if new and max(new) + 1 == rows + len(new):
+                module.put("reshape_weight", integers("shape", [rows + len(new), *others]))
+            elif new:
+                problem = (
+                    f"{module.path} has {rows:,} rows, and the adapter holds only some of those up to {max(new):,.0f}"
+                )
+                raise LorabakeError("shape_mismatch", f"{problem}. Save it with save_embedding_layers=True.")
+
+
 def lost_tie_warnings(modules: Sequence[PeftModule], model: ModelTargets, label: str) -> list[str]:
     """Warns where trained tokens, saved once for both sides of a tie, miss the head that a GGUF stores anyway."""
     with_tokens = [module for module in modules if module.get("token_rows")]

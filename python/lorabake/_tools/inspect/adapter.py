@@ -76,12 +76,13 @@ class Fit:
 def _try_on(adapter: OpenedAdapter, model: Models, name_map: NameMap) -> tuple[Fit, ResolvedAdapter | None, list[str]]:
     """How the adapter fits, the adapter as resolved for this model, and the warnings that a merge would have."""
     request = Adapter(adapter.files[0])
-    models = list(open_bases(model).values())
+    files = open_bases(model)
+    models = list(files.values())
     views, name = [opened.view for opened in models], models[0].title
     if [view.role for view in views] == [HIGH_NOISE_ROLE]:
         request = Adapter(request.source, role=HIGH_NOISE_ROLE)
     try:
-        bound = bind(views, [request], name_map, strict=False)
+        bound = bind(views, [request], name_map, strict=False, files=files)
     except LorabakeError as refusal:
         return Fit(name, False, refusal_text(refusal)), None, []
     problem, tensors, (tried,) = None, [], bound.adapters

@@ -35,6 +35,7 @@ from lorabake._tools.verify.judge import (
     pooled,
 )
 from lorabake._tools.verify.pairs import Comparison, Pair, compare, find_new_modules
+from lorabake._tools.verify.tokenizer import check_tokenizer
 
 _Judged = Sequence[tuple[Pair, Finding]]
 
@@ -74,7 +75,9 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
     models = open_bases(model)
     with os_errors("read the files to compare"):
         results = open_counterparts(models, merged)
-        bound = bind([opened.view for opened in models.values()], adapters, options.name_map, options.skip_unmatched)
+        views = [opened.view for opened in models.values()]
+        bound = bind(views, adapters, options.name_map, options.skip_unmatched, files=models)
+        tokenizer = check_tokenizer(models, bound, results)
     effect = None
     if options.text is not None:
         from lorabake._calibrate.effect import effect_on_text  # which few calls need
@@ -108,6 +111,7 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
             doubts.append(f"{report.name}'s change is too small beside the file's rounding noise to be measured.")
         elif not any(index in finding.strengths for _, finding in judged) and not _adds_modules(bound, index):
             doubts.append(f"{report.name} changes nothing, so the file cannot show it.")
+    problems += tokenizer.problems
     if altered:
         problems.append(f"No adapter explains the difference in {first_of(altered)}.")
     if found.missing:
@@ -128,7 +132,7 @@ def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, opt
         altered=altered,
         missing=found.missing,
         unmatched=bound.unmatched,
-        warnings=options.worded([*bound.warnings, *doubts]),
+        warnings=options.worded([*bound.warnings, *tokenizer.warnings, *doubts]),
         seconds=time.perf_counter() - started,
         effect=effect,
         conclusive=bool(problems) or not doubts,
