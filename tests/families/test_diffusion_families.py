@@ -6,17 +6,21 @@ import pytest
 
 from lorabake import LorabakeError, _core
 from lorabake._families import diffusion
+from lorabake._families.hints import Hints
 from lorabake._models.view import ModelView
 from support import diffusion_models as models
 from support.diffusion_adapters import adapt_everything, assert_changed_by, merge
-from support.diffusion_models import DENOISERS, layer, random_weights, under
+from support.diffusion_models import layer, random_weights, under
 from support.files import lora_pair
+from support.recent_denoisers import RECENT_DENOISERS
+
+DENOISERS = models.DENOISERS | RECENT_DENOISERS
 
 
 def layout_of(shapes):
     source = _core.Source.memory(bytes(1 << 21))
     tensors = {name: _core.Tensor(name, "F32", shape, source) for name, shape in shapes.items()}
-    return diffusion.build_layout([ModelView("model", "model", "memory", tensors)])
+    return diffusion.build_layout([ModelView("model", "model", "memory", tensors)], Hints())
 
 
 def pair_shapes(module, rows, columns):
@@ -43,6 +47,9 @@ def test_no_flattened_name_denotes_two_parameters(shapes):
     [
         ["model.layers.0.self_attn.q_proj"],
         ["transformer.h.0.attn.c_attn"],
+        ["patch_embed.proj", "blocks.0.attn.qkv_proj"],
+        ["model.decoder.layers.0.cross_attn.q_proj", "decoder.layers.0.self_attention.linear_qkv"],
+        ["net.0", "net.2"],
         ["transformer.blocks.0.attn.Wqkv", "transformer.blocks.0.ffn.up_proj"],
         ["tok_embeddings", "layers.0.attention.wq", "layers.0.feed_forward.w1"],
         ["encoder.layers.0.self_attn.q_proj", "encoder.embed_tokens"],
@@ -90,6 +97,18 @@ def test_adapter_on_every_layer_is_recognised(family):
         ("transformer.blocks.0.attn1.to_q", 5120, 5120, "Wan"),
         ("diffusion_model.layers.0.attention.to_q", 3840, 3840, "Z-Image"),
         ("transformer.layers.0.attn.to_q", 2304, 2304, "Lumina2"),
+        ("lora_unet_blocks_0_attn_qkv_proj", 21504, 5376, "MiniMax H3"),
+        ("transformer_blocks.0.attn.to_q", 7168, 5376, "MiniMax H3"),
+        ("diffusion_model.transformer_blocks.0.audio_attn1.to_q", 2048, 2048, "LTX-2"),
+        ("lora_unet_blocks_0_attn_wk", 1536, 6144, "Krea 2"),
+        ("diffusion_model.single_blocks.0.q_proj", 3072, 3072, "FLUX.3"),
+        ("transformer.single_transformer_blocks.0.attn.to_out.0", 3072, 3072, None),
+        ("lora_unet_blocks_0_self_attn_q_proj", 2048, 2048, "Anima or Cosmos"),
+        ("lycoris_layers_0_proj_q", 3072, 3072, "MOSS-Image"),
+        ("transformer.layers.0.attention.to_q", 4608, 4608, "Ideogram 4"),
+        ("base_model.model.layers.0.cross_attn.q_proj", 2048, 2048, "ACE-Step 1.5"),
+        ("base_model.model.model.layers.3.cross_attn.q_proj", 4096, 4096, None),
+        ("diffusion_model.double_blocks.19.img_attn.qkv", 6144, 2048, "HunyuanVideo 1.5"),
         ("lora_te1_text_model_encoder_layers_0_mlp_fc1", 3072, 768, None),
         ("base_model.model.model.layers.0.self_attn.q_proj", 4096, 4096, None),
     ],
@@ -164,3 +183,35 @@ def test_flux1_adapter_that_fits_hunyuan_video_gets_a_warning(tmp_path, leaf, is
     report, _ = merge(tmp_path, random_weights(models.hunyuan_video()), adapter)
 
     assert any("Flux.1" in warning for warning in report.warnings) == is_doubted
+
+
+@pytest.mark.parametrize("prefix", ["net.", "model.diffusion_model.net."])
+def test_anima_s_official_prefix(tmp_path, prefix):
+    base = under(prefix, random_weights(DENOISERS["Anima"]()))
+    adapter, changes = adapt_everything(DENOISERS["Anima"](), "lora_unet_")
+
+    assert_changed_by(merge(tmp_path, base, adapter)[1], base, under(prefix, changes))
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_misfit_on_an_unknown_family_says_so_and_a_name_map_mends_it(tmp_path, prefix):
+    base = under(prefix, random_weights(layer("stack.0.mix", 24, 8)))
+    adapter, change = lora_pair("diffusion_model.stack.0.mixer", 24, 8)
+
+    with pytest.raises(LorabakeError, match=r"family is unknown.*name_map"):
+        merge(tmp_path, base, adapter)
+    _, merged = merge(tmp_path, base, adapter, name_map={"version": 1, "substring": {".mix.": ".mixer."}})
+
+    assert_changed_by(merged, base, {f"{prefix}stack.0.mix.weight": change})
+
+
+def test_extract_of_distilled_flux3_adds_to_its_norms_and_sets_its_embedder(tmp_path):
+    base = random_weights(DENOISERS["FLUX.3"]())
+    norm, embedder = "single_blocks.0.norm.key_norm.scale", "ref_time_in.in_layer.weight"
+    adapter, product = lora_pair("single_blocks.0.q_proj", models.WIDTH, models.WIDTH)
+    adapter |= {f"delta.{norm}": base[norm] / 4, embedder: 2 * base[embedder]}
+    changes = {"single_blocks.0.q_proj.weight": product, norm: base[norm] / 4, embedder: base[embedder]}
+
+    assert_changed_by(merge(tmp_path, base, adapter)[1], base, changes)
+    with pytest.raises(LorabakeError, match="Only the distilled model"):
+        merge(tmp_path, {name: values for name, values in base.items() if "ref_time_in" not in name}, adapter)

@@ -1,5 +1,6 @@
 """Merging commutes with diffusers' own checkpoint conversion, judged by the models' outputs."""
 
+import re
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import NamedTuple
@@ -9,12 +10,16 @@ import numpy as np
 import peft
 import pytest
 import torch
+from diffusers.loaders import lora_conversion_utils as adapter_converters
 from diffusers.loaders import single_file_utils as converters
 
+from lorabake import apply_lora
 from support import diffusion_models as models
-from support.diffusion_adapters import adapt_everything, assert_same_effect, merge
+from support import recent_denoisers as recent
+from support.diffusion_adapters import adapt_everything, assert_changed_by, assert_same_effect, merge
 from support.diffusion_models import HEAD, POOLED, TEXT, WIDTH, random_weights, under
-from support.files import normal
+from support.files import lora_pair, normal, read_tensors, write_safetensors
+from support.merging import hf_folder
 from support.tiny_transformers import as_torch
 
 PREFIX = "model.diffusion_model."
@@ -44,6 +49,7 @@ class Case(NamedTuple):
     config: dict
     inputs: dict
     prefix: str = PREFIX
+    reshaped: str = "$^"  # the ending of a parameter that conversion gives another shape
 
 
 def unet_case(shapes, widths, depths, context, extra_inputs=None, **config):
@@ -67,6 +73,52 @@ def unet_case(shapes, widths, depths, context, extra_inputs=None, **config):
     )
 
 
+def renaming(*rules):
+    """A converter for a family that diffusers converts only by a script: pairs of an expression and its replacement.
+
+    A replacement with `{}` cuts the tensor into q, k and v.
+    """
+
+    def convert(state):
+        result = {}
+        for name, tensor in state.items():
+            for pattern, replacement in rules:
+                name = re.sub(pattern, replacement, name)
+            parts = zip("qkv", tensor.chunk(3), strict=True) if "{}" in name else [("", tensor)]
+            result |= {name.format(part): values for part, values in parts}
+        return result
+
+    return convert
+
+
+def hunyuan_video_15(state):
+    """Its predecessor's converter, once q, k and v are fused, and the names that differ from that model's."""
+    for name in [name for name in state if re.search(r"_attn_q\.", name)]:
+        state[name.replace("_q.", "_qkv.")] = torch.cat([state.pop(name.replace("_q.", f"_{x}.")) for x in "qkv"])
+    return renaming(
+        ("^time_text_embed", "time_embed"),
+        ("cond_type_embedding", "cond_type_embed"),
+        ("byt5_in.layernorm", "context_embedder_2.norm"),
+        ("byt5_in.net.0.proj", "byt5_in.fc1"),
+        ("byt5_in.net.2", "byt5_in.fc2"),
+        ("byt5_in.fc", "context_embedder_2.linear_"),
+        *zip(
+            (f"vision_in.proj.{number}" for number in "0134"),
+            (f"image_embedder.{leaf}" for leaf in ("norm_in", "linear_1", "linear_2", "norm_out")),
+            strict=True,
+        ),
+    )(converters.convert_hunyuan_video_transformer_to_diffusers(state))
+
+
+def unconverted(model, config, inputs):
+    """Of a family whose original names are diffusers'."""
+
+    def shapes():
+        return {name: tuple(tensor.shape) for name, tensor in model(**config).state_dict().items()}
+
+    return Case(shapes, dict, model, config, inputs, prefix="")
+
+
 HEADS = {"attention_head_dim": HEAD, "num_attention_heads": WIDTH // HEAD}
 TEXT_INPUTS = {"encoder_hidden_states": noise(1, 5, TEXT), "timestep": torch.tensor([0.3])}
 POOLED_INPUTS = {"pooled_projections": noise(1, POOLED)}
@@ -78,6 +130,9 @@ FLUX_CONFIG = HEADS | {"in_channels": 8, "num_layers": 2, "num_single_layers": 2
 FLUX_CONFIG |= {"axes_dims_rope": ROPE}
 FLUX_INPUTS = TEXT_INPUTS | {"hidden_states": noise(1, 6, 8), "img_ids": noise(6, 3), "txt_ids": noise(5, 3)}
 WAN_CONFIG = HEADS | {"in_channels": 4, "out_channels": 4, "text_dim": TEXT, "ffn_dim": 48, "num_layers": 1}
+LTX_CONFIG = HEADS | {"in_channels": 8, "out_channels": 8, "num_layers": 1, "cross_attention_dim": WIDTH}
+LTX_CONFIG |= {"caption_channels": TEXT}
+LTX_INPUTS = TEXT_INPUTS | {"hidden_states": noise(1, 6, 8), "num_frames": 1, "height": 2, "width": 3}
 REAL_WIDTH = {3072: WIDTH}
 
 CASES = {
@@ -181,6 +236,155 @@ CASES = {
         TEXT_INPUTS | POOLED_INPUTS | GUIDANCE | VIDEO | MASK,
         prefix="",
     ),
+    "MiniMax H3": Case(
+        recent.minimax_h3,
+        lambda state: converters.convert_minimax_h3_transformer_checkpoint_to_diffusers(state, {}),
+        diffusers.MiniMaxH3Transformer3DModel,
+        {"num_attention_heads": 3, "attention_head_dim": HEAD, "hidden_size": WIDTH, "num_layers": 1, "ffn_dim": 48}
+        | {"num_refiner_layers": 1, "in_channels": 4, "audio_in_channels": 8, "text_dim": TEXT, "rope_freq_dim": 2}
+        | {"time_embed_hidden_dim": WIDTH, "time_embed_dim": 24},
+        TEXT_INPUTS
+        | {"hidden_states": noise(1, 4, 16), "audio_hidden_states": noise(1, 2, 8), "position_ids": noise(11, 3)}
+        | {
+            "timestep_indices": torch.zeros(11, dtype=torch.long),
+            "token_tags": torch.tensor([1] * 5 + [0] * 4 + [2] * 2),
+        }
+        | dict(zip(("text_indices", "video_indices", "audio_indices"), torch.arange(11).split([5, 4, 2]), strict=True)),
+        prefix="",
+    ),
+    "LTX-Video": Case(
+        recent.ltx_video,
+        converters.convert_ltx_transformer_checkpoint_to_diffusers,
+        diffusers.LTXVideoTransformer3DModel,
+        LTX_CONFIG,
+        LTX_INPUTS | MASK,
+    ),
+    "LTX-2": Case(
+        recent.ltx2,
+        converters.convert_ltx2_transformer_to_diffusers,
+        diffusers.LTX2VideoTransformer3DModel,
+        LTX_CONFIG
+        | {"audio_in_channels": 8, "audio_out_channels": 8, "audio_cross_attention_dim": HEAD}
+        | {"audio_num_attention_heads": 2, "audio_attention_head_dim": HEAD // 2},
+        LTX_INPUTS
+        | {"audio_hidden_states": noise(1, 3, 8), "audio_encoder_hidden_states": noise(1, 5, TEXT)}
+        | {"audio_num_frames": 3},
+    ),
+    "Krea 2": Case(
+        recent.krea2,
+        converters.convert_krea2_transformer_checkpoint_to_diffusers,
+        diffusers.Krea2Transformer2DModel,
+        HEADS
+        | {"in_channels": 8, "num_layers": 1, "num_key_value_heads": 1, "intermediate_size": 48, "axes_dims_rope": ROPE}
+        | {"text_hidden_dim": HEAD, "num_text_layers": 3, "text_num_attention_heads": 1, "text_num_key_value_heads": 1}
+        | {"text_intermediate_size": 48, "num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1},
+        TEXT_INPUTS
+        | {
+            "hidden_states": noise(1, 6, 8),
+            "encoder_hidden_states": noise(1, 5, 3, HEAD),
+            "position_ids": noise(11, 3),
+        },
+        reshaped=r"(\.mod\.lin|\d\.scale_shift_table)$",
+    ),
+    "FLUX.3": Case(
+        recent.flux3,
+        converters.convert_flux3_transformer_checkpoint_to_diffusers,
+        diffusers.Flux3Transformer2DModel,
+        FLUX_CONFIG
+        | {"num_layers": 1, "num_single_layers": 1, "cond_in_channels": 8, "axes_dims_rope": (4, 4, 4, 4)}
+        | {"flow_map": True},
+        FLUX_INPUTS
+        | {"img_ids": noise(6, 4), "txt_ids": noise(5, 4), "target_timestep": torch.tensor([0.1])}
+        | {"image_cond_hidden_states": noise(1, 3, 8), "image_cond_ids": noise(3, 4)},
+        prefix="",
+    ),
+    "Anima": Case(
+        recent.cosmos,
+        converters.convert_cosmos_transformer_checkpoint_to_diffusers,
+        diffusers.CosmosTransformer3DModel,
+        HEADS
+        | {"in_channels": 4, "out_channels": 4, "num_layers": 1, "text_embed_dim": TEXT, "adaln_lora_dim": 8}
+        | {"concat_padding_mask": False, "extra_pos_embed_type": None},
+        TEXT_INPUTS | VIDEO,
+        prefix="net.",
+    ),
+    "Ideogram 4": Case(
+        recent.ideogram4,
+        renaming((r"attention\.qkv", "attention.to_{}"), (r"attention\.o\.", "attention.to_out.0.")),
+        diffusers.Ideogram4Transformer2DModel,
+        HEADS
+        | {"in_channels": 8, "num_layers": 1, "intermediate_size": 48, "adaln_dim": 8, "llm_features_dim": TEXT}
+        | {"mrope_section": (4, 2, 2)},
+        TEXT_INPUTS
+        | {"hidden_states": noise(1, 5, 8), "position_ids": torch.arange(15).view(1, 5, 3)}
+        | {"segment_ids": torch.ones(1, 5, dtype=torch.long), "indicator": torch.tensor([[3, 3, 2, 2, 2]])},
+        prefix="",
+    ),
+    "AuraFlow": Case(
+        recent.aura_flow,
+        lambda state: converters.convert_auraflow_transformer_checkpoint_to_diffusers(renaming(("^model.", ""))(state)),
+        diffusers.AuraFlowTransformer2DModel,
+        HEADS
+        | {"sample_size": 4, "num_mmdit_layers": 1, "num_single_dit_layers": 1, "pos_embed_max_size": 16}
+        | {"joint_attention_dim": TEXT, "caption_projection_dim": WIDTH},
+        TEXT_INPUTS | IMAGE,
+        prefix="model.",
+    ),
+    "ACE-Step 1.5": Case(
+        recent.ace_step_15,
+        renaming(
+            ("^decoder.", ""),
+            (r"\.([qkv])_proj", r".to_\1"),
+            (r"\.o_proj", ".to_out.0"),
+            (r"\.([qk])_norm", r".norm_\1"),
+            (r"^(proj_in|proj_out)\.1", r"\1_conv"),
+        ),
+        diffusers.AceStepTransformer1DModel,
+        {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+        | {"num_key_value_heads": 1, "head_dim": HEAD, "in_channels": 12, "audio_acoustic_hidden_dim": 4},
+        TEXT_INPUTS
+        | {"hidden_states": noise(1, 6, 4), "context_latents": noise(1, 6, 8), "timestep_r": torch.tensor([0.1])}
+        | {"encoder_hidden_states": noise(1, 5, WIDTH)},
+        prefix="",
+    ),
+    "HunyuanVideo 1.5": Case(
+        lambda: recent.hunyuan_video_15(glyphs=2048),
+        hunyuan_video_15,
+        diffusers.HunyuanVideo15Transformer3DModel,
+        HEADS
+        | {"in_channels": 4, "out_channels": 4, "num_layers": 1, "num_refiner_layers": 1, "rope_axes_dim": ROPE}
+        | {"text_embed_dim": TEXT, "text_embed_2_dim": 8, "image_embed_dim": POOLED},
+        TEXT_INPUTS
+        | VIDEO
+        | MASK
+        | {"encoder_hidden_states_2": noise(1, 5, 8), "encoder_attention_mask_2": torch.ones(1, 5)}
+        | {"image_embeds": noise(1, 3, POOLED)},
+        prefix="",
+    ),
+    "HiDream": unconverted(
+        diffusers.HiDreamImageTransformer2DModel,
+        HEADS
+        | {"patch_size": 2, "in_channels": 4, "num_layers": 1, "num_single_layers": 1, "axes_dims_rope": ROPE}
+        | {"caption_channels": [TEXT, TEXT], "text_emb_dim": POOLED, "max_resolution": (4, 4), "llama_layers": (0, 1)},
+        IMAGE
+        | {"timesteps": torch.tensor([300]), "pooled_embeds": noise(1, POOLED)}
+        | {"encoder_hidden_states_t5": noise(1, 5, TEXT), "encoder_hidden_states_llama3": noise(2, 1, 5, TEXT)},
+    ),
+    "ERNIE-Image": unconverted(
+        diffusers.ErnieImageTransformer2DModel,
+        {"hidden_size": WIDTH, "num_attention_heads": 2, "num_layers": 1, "ffn_hidden_size": 48, "in_channels": 4}
+        | {"out_channels": 4, "text_in_dim": TEXT, "rope_axes_dim": ROPE},
+        IMAGE | {"timestep": torch.tensor([0.3]), "text_bth": noise(1, 5, TEXT), "text_lens": torch.tensor([5])},
+    ),
+    "Kandinsky 5": unconverted(
+        diffusers.Kandinsky5Transformer3DModel,
+        {"in_text_dim": TEXT, "in_text_dim2": POOLED, "time_dim": 8, "model_dim": WIDTH, "ff_dim": 48}
+        | {"num_text_blocks": 1, "num_visual_blocks": 1, "axes_dims": ROPE},
+        TEXT_INPUTS
+        | POOLED_INPUTS
+        | {"hidden_states": noise(1, 2, 4, 4, 4), "visual_rope_pos": [torch.arange(2)] * 3}
+        | {"text_rope_pos": torch.arange(5)},
+    ),
 }
 each_family = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -202,6 +406,13 @@ def load(case, state):
 def output_of(case, model):
     with torch.no_grad():
         return model(**case.inputs, return_dict=False)[0][0].numpy()
+
+
+def adapt_all_but(reshaped, shapes, prefix):
+    """As `adapt_everything`, with no change to the parameters that match."""
+    kept = {name: shape for name, shape in shapes.items() if not re.search(reshaped, name)}
+    adapter, changes = adapt_everything(kept, prefix)
+    return adapter, dict.fromkeys(shapes, 0) | changes
 
 
 def train(model, **options):
@@ -234,7 +445,7 @@ def test_diffusers_adapter_on_original_model_equals_the_live_adapter(tmp_path, c
 @each_family
 def test_original_adapter_on_diffusers_model_equals_merging_before_converting(tmp_path, case):
     weights = random_weights(case.shapes())
-    adapter, changes = adapt_everything(case.shapes(), "lora_unet_")
+    adapter, changes = adapt_all_but(case.reshaped, case.shapes(), "lora_unet_")
     base = converted(case, under(case.prefix, weights))
     expected = converted(case, under(case.prefix, {name: weights[name] + changes[name] for name in weights}))
 
@@ -249,9 +460,64 @@ def test_original_adapter_on_diffusers_model_equals_merging_before_converting(tm
 def test_every_diffusers_parameter_is_found_in_the_original_model(tmp_path, case):
     original = under(case.prefix, random_weights(case.shapes()))
     base = converted(case, original)
-    adapter, changes = adapt_everything({name: values.shape for name, values in base.items()}, "transformer.")
+    adapter, changes = adapt_all_but(case.reshaped, {name: each.shape for name, each in base.items()}, "transformer.")
 
     merged = converted(case, values_of(merge(tmp_path, original, adapter)[1]))
 
     for name, values in base.items():
         np.testing.assert_allclose(merged[name], values + changes[name], rtol=0, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("family", "converter", "prefix", "layers"),
+    [
+        ("MiniMax H3", "minimax_h3", "diffusion_model.", ""),
+        ("LTX-2", "ltx2", "diffusion_model.", ""),
+        ("Krea 2", "krea2", "diffusion_model.", ""),
+        ("FLUX.3", "flux3", "diffusion_model.", "blocks"),
+        ("Anima", "anima", "diffusion_model.", ""),
+        ("Ideogram 4", "ideogram4", "conditional_transformer.", "layers"),
+        ("ACE-Step 1.5", "ace_step", "base_model.model.", "layers"),
+    ],
+)
+def test_trainer_s_adapter_changes_what_diffusers_makes_of_it(tmp_path, family, converter, prefix, layers):
+    case, adapter = CASES[family], {}
+    for seed, (name, shape) in enumerate(case.shapes().items()):
+        if len(shape) == 2 and layers in name and name.endswith(".weight"):
+            adapter |= lora_pair(prefix + name.removeprefix("decoder.").removesuffix(".weight"), *shape, seed=seed)[0]
+    base = converted(case, under(case.prefix, random_weights(case.shapes())))
+
+    assert_changed_by(merge(tmp_path, base, adapter)[1], base, changes_in_diffusers(converter, adapter))
+
+
+def changes_in_diffusers(converter, adapter):
+    pairs = getattr(adapter_converters, f"_convert_non_diffusers_{converter}_lora_to_diffusers")(as_torch(adapter))
+    return {
+        key.removeprefix("transformer.").replace(".lora_B", ""): (up @ pairs[key.replace("lora_B", "lora_A")]).numpy()
+        for key, up in pairs.items()
+        if "lora_B" in key
+    }
+
+
+def test_minimax_h3_s_order_of_heads_is_diffusers(tmp_path):
+    config = {"_class_name": "MiniMaxH3DiTModel", "num_attention_heads": 2, "attention_head_dim": 128}
+    weights = random_weights(recent.minimax_h3(head=128, heads=2))
+    official = hf_folder(tmp_path / "official", 2, tensors=weights, **config)
+    suffixes = ("lora_A.default.weight", "lora_B.default.weight")
+    by_head, _ = lora_pair("blocks.0.attn.qkv_proj", 768, WIDTH, suffixes=suffixes)
+    stacked, _ = lora_pair("token_refiner.blocks.0.attn.qkv_proj", 768, WIDTH, seed=1)
+    adapters = [write_safetensors(tmp_path / f"{n}.safetensors", each) for n, each in enumerate([by_head, stacked])]
+    name_map = {"version": 1, "substring": {"qkv_by_head": "qkv_diffsynth"}}
+
+    apply_lora(official, adapters, tmp_path / "merged", name_map=name_map)
+
+    def in_diffusers(state):
+        convert = converters.convert_minimax_h3_transformer_checkpoint_to_diffusers
+        return convert(as_torch(state), config, qkv_layout="interleaved")
+
+    shards = map(read_tensors, (tmp_path / "merged").glob("*.safetensors"))
+    merged = in_diffusers(values_of({name: tensor for shard in shards for name, tensor in shard.items()}))
+    changes = changes_in_diffusers("minimax_h3", by_head) | changes_in_diffusers("minimax_h3", stacked)
+    assert len(changes) == 6
+    for name, values in in_diffusers(weights).items():
+        np.testing.assert_allclose(merged[name], values.numpy() + changes.get(name, 0), rtol=0, atol=1e-6, err_msg=name)

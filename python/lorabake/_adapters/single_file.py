@@ -1,11 +1,12 @@
 """Adapters that are one file. Their scale is in their tensors or in their header."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lorabake._adapters.fields import MAX_CONFIG_VALUES, Fields
 from lorabake._adapters.files import doubtful_config
-from lorabake._adapters.modules import Module, are_equal, group_by_module, scales_of, tensors_of
+from lorabake._adapters.modules import Key, Module, are_equal, group_by_module, renamed, scales_of, tensors_of
 from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
 from lorabake._adapters.peft import PeftConfig
 from lorabake._adapters.targets import ModelTargets
@@ -15,7 +16,7 @@ from lorabake._base.names import DIFFUSERS_CONFIG_KEY, PEFT_PREFIX
 from lorabake._base.patterns import Budget
 from lorabake._base.remedies import Message
 from lorabake._base.text import first_of
-from lorabake._core import AdapterData, apply_header, check_adapter_scales, gguf_adapter
+from lorabake._core import AdapterData, Tensor, apply_header, check_adapter_scales, gguf_adapter
 from lorabake._families import diffusion
 
 _MAX_COMPONENTS = 16
@@ -34,11 +35,11 @@ class LlamaCppAdapter(OpenedAdapter):
 class SingleFileAdapter(OpenedAdapter):
     def _resolve(self, model: ModelTargets) -> ResolvedAdapter:
         warnings: list[Message] = []
-        grouped = group_by_module(self.tensors, self.weights.keys)
+        grouped = group_by_module(*self._respelled(model))
         if model.layout and model.layout.has_denoiser:
             grouped = self._without_copies(grouped, warnings)
         modules = [module for module in grouped if module.algorithm]
-        configs, scale_source = _header_configs(self.metadata, str(self.path))
+        configs, scale_source = _header_configs(self.metadata, str(self.path), self._harmless_fields())
         for module in modules:
             if (prefix := max(filter(module.name.startswith, configs), key=len, default=None)) is not None:
                 path = module.name[len(prefix) :].removeprefix(PEFT_PREFIX)
@@ -52,6 +53,19 @@ class SingleFileAdapter(OpenedAdapter):
                 "header may hold the alpha, give that as the Adapter's metadata; metadata={} says that there is none."
             )
         return _checked(self, data, warnings, list(configs), nearby_config, self._is_published_alone(model))
+
+    def _respelled(self, model: ModelTargets) -> tuple[Sequence[Tensor], Sequence[Key]]:
+        """The tensors and their keys, renamed where the family's table says what a trainer's spelling means."""
+        family = diffusion.family_named(model.layout.family if model.layout else diffusion.adapter_family(self.shapes))
+        tensors = self.tensors
+        for pattern, new in family.respellings.items():
+            matches = ((tensor, re.fullmatch(pattern, tensor.name)) for tensor in tensors)
+            tensors = [renamed(tensor, match.expand(new)) if match else tensor for tensor, match in matches]
+        return tensors, [Key.parse(tensor.name) for tensor in tensors] if family.respellings else self.weights.keys
+
+    def _harmless_fields(self) -> list[str]:
+        """SimpleTuner notes when it keeps the halves of MiniMax H3's gated layer swapped, under diffusers' name."""
+        return [] if any(".ff.net.0.proj." in key for key in self.shapes) else ["swiglu_gate_first"]
 
     def _without_copies(self, modules: Sequence[Module], warnings: list[Message]) -> list[Module]:
         """A file that is meant for several loaders may hold each layer under the prefix of each."""
@@ -98,7 +112,9 @@ def _are_alike(first: Module, second: Module) -> bool:
     return first.parts.keys() == second.parts.keys() and all(are_equal(*pair) for pair in pairs)
 
 
-def _header_configs(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, PeftConfig], str]:
+def _header_configs(
+    metadata: Mapping[str, Any], label: str, harmless: Sequence[str]
+) -> tuple[dict[str, PeftConfig], str]:
     """diffusers' PEFT configs by the prefix of the keys that each is for, and where in the header they were."""
     if isinstance(text := metadata.get(DIFFUSERS_CONFIG_KEY), str):
         source = f"the header's {DIFFUSERS_CONFIG_KEY}"
@@ -119,7 +135,7 @@ def _header_configs(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, 
         raise LorabakeError("invalid_config", f"{label}: {source} describes over {_MAX_COMPONENTS} components.")
     with_alpha = ((prefix, values) for prefix, values in sections.items() if values.keys() & {"lora_alpha", "alpha"})
     where, budget = f"{label}, {source}", Budget()
-    return {prefix: PeftConfig(Fields(where, values), budget) for prefix, values in with_alpha}, source
+    return {prefix: PeftConfig(Fields(where, values), budget, harmless) for prefix, values in with_alpha}, source
 
 
 def _flat_value(text: object) -> object:

@@ -14,7 +14,8 @@ MODEL_FLAGS = {
     "clip_l": (["--clip_l", "--clip-l"], "the CLIP-L text encoder"),
     "clip_g": (["--clip_g", "--clip-g"], "the CLIP-G text encoder"),
     "t5xxl": (["--t5xxl"], "the T5 text encoder"),
-    "mmproj": (["--mmproj"], "a language model's multimodal projector"),
+    "llm": (["--llm"], "a language model that serves as text encoder"),
+    "mmproj": (["--mmproj", "--llm_vision"], "a language model's multimodal projector"),
 }
 
 

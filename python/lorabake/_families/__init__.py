@@ -29,7 +29,8 @@ def build_layout(
     """
     user_names = None if name_map is None else read_name_map(name_map)
     hints = Hints(adapter_shapes, names_are_mapped=user_names is not None)
-    layout = diffusion.build_layout(views) or diffusion.as_text_encoder(language.build_layout(views, hints), views)
+    layout = diffusion.build_layout(views, hints)
+    layout = layout or diffusion.as_text_encoder(language.build_layout(views, hints), views)
     if user_names is None:
         return layout
     return with_name_map(layout, user_names, {name for view in views for name in view.tensors}, hints)

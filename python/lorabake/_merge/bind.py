@@ -185,6 +185,7 @@ def bind(
             message = f"The rules for {each.opened.name} leave out every tensor it changes."
             raise LorabakeError("unmatched_keys", message)
         warnings += _adapter_warnings(each, roles, layout, views)
+    warnings += mixups.row_order_warnings(layout, views, touched)
     warnings += mixups.model_noise_warnings(layout, views)
     warnings += mixups.idle_high_noise_warnings({role for role, _ in touched}, views)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
@@ -228,7 +229,6 @@ def _adapter_warnings(
         *other_base_warnings(adapter, layout, views),
         *left_out_warnings(adapter, binding, layout),
         *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
-        *mixups.row_order_warnings(adapter.name, adapter.shapes),
         *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
         *(comfyui_warnings(bound.resolved.data, bound.request.strength) if layout.has_denoiser else ()),
         *_idle_rule_warnings(bound.request, views, layout),

@@ -12,9 +12,10 @@ from lorabake._families.diffusion import mixups
 from lorabake._families.language.ties import VOCABULARY_SIZED
 from lorabake._families.layout import DROPPED_ROLE, Layout
 from lorabake._merge.layers import unreadable_layers
-from lorabake._models.view import ROLES, ModelView
+from lorabake._models.view import ModelView
 
 _SIGNS_OF_ANOTHER_MODEL = ("unmatched_keys", "shape_mismatch")
+_UNKNOWN_FAMILY = "The model's family is unknown, so its layers go only by their stored names"
 _REMEDIES = {
     "unmatched_keys": "check that this is the model it was trained on",
     "shape_mismatch": "check that this is the model, and the size of it, that it was trained on",
@@ -62,9 +63,13 @@ def check_fit(
         advice = advise(prefixed(f"{cause} ", vocabulary))
     elif first.code in _SIGNS_OF_ANOTHER_MODEL and layout.mismatch_advice and not applied:
         advice = advise(prefixed(f"{cause} ", layout.mismatch_advice))
+    elif first.code in _SIGNS_OF_ANOTHER_MODEL and not is_foreign and (note := mixups.misfit_note(first.key, layout)):
+        advice = advise(f"{cause} {note}", "merge into the model that it was trained on")
     elif first.code in _REMEDIES:
         names_base = first.code in _SIGNS_OF_ANOTHER_MODEL and adapter.declared_base
         advice = advise(cause, _REMEDIES[first.code] + (f" (it names {adapter.declared_base})" if names_base else ""))
+        if first.code == "unmatched_keys" and layout.is_generic:
+            advice = advise(advice._replace(problem=f"{cause} {_UNKNOWN_FAMILY}"), Remedy("name_map"))
     if can_skip:
         advice = advise(advice, Remedy("skip_unmatched"))
     if not is_foreign and (applied or first.code != "unmatched_keys"):
@@ -135,4 +140,4 @@ def _give_model(absent_flag: str, layout: Layout) -> Remedy | str:
     role = next(component.role for component in layout.components if component.absent_flag == absent_flag)
     if role == DROPPED_ROLE:
         return "conversion to GGUF drops that part, so only the model's safetensors folder can take it"
-    return Remedy("give_model", role) if role in ROLES else "merge into an all-in-one checkpoint that holds it"
+    return Remedy("give_model", role)

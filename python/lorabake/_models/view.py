@@ -16,8 +16,9 @@ MAIN_ROLE = "model"
 DENOISER_ROLE = "diffusion_model"
 HIGH_NOISE_ROLE = "high_noise_diffusion_model"
 ENCODER_ROLES = ("clip_l", "clip_g", "t5xxl")
+LLM_ROLE = "llm"  # a language model that serves as text encoder
 MMPROJ_ROLE = "mmproj"
-ROLES = (MAIN_ROLE, DENOISER_ROLE, HIGH_NOISE_ROLE, *ENCODER_ROLES, MMPROJ_ROLE)
+ROLES = (MAIN_ROLE, DENOISER_ROLE, HIGH_NOISE_ROLE, *ENCODER_ROLES, LLM_ROLE, MMPROJ_ROLE)
 
 TensorKey: TypeAlias = tuple[str, str]  # a model's role, and a tensor's name in it
 

@@ -62,6 +62,6 @@ IMAGE_TRAINERS = (
         (),  # any state dict of a model with PEFT's layers has the same keys
         recognised_by="Not told apart: `.lora_A.default.weight`, and no header",
         scale="1, since it sets alpha to the rank",
-        order="MiniMax-H3's `qkv_proj` is head by head. It is added as it is, with a warning.",
+        order="MiniMax H3's `qkv_proj` is in [its base's order](diffusion-models.md#minimax-h3), which you must name",
     ),
 )

@@ -1,8 +1,10 @@
 """Gives each part of a pipeline the prefixes by which adapters address it, and stands in for the missing parts."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from lorabake._base.names import PEFT_PREFIX
+from lorabake._families.diffusion.head_order import in_both_orders
 from lorabake._families.diffusion.parts import Part
 from lorabake._families.diffusion.schema import Shape
 from lorabake._families.diffusion.tables.generic import (
@@ -13,8 +15,10 @@ from lorabake._families.diffusion.tables.generic import (
 )
 from lorabake._families.diffusion.tables.text_encoders import Slot
 from lorabake._families.diffusion.targets import build_targets, own_target
+from lorabake._families.direct import ROOTS, wrapped
+from lorabake._families.hints import Hints
 from lorabake._families.layout import Component, Target
-from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE
+from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, ModelView
 
 _RENAMED_PROJECTION = "text_model.text_projection"
 _UNKNOWN_ORIENTATION = (
@@ -27,13 +31,13 @@ def _unique(prefixes: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(prefixes))
 
 
-def denoiser_component(part: Part) -> Component:
+def denoiser_component(part: Part, view: ModelView, hints: Hints) -> Component:
     is_high_noise = part.role == HIGH_NOISE_ROLE
     return Component(
         "high-noise denoiser" if is_high_noise else "denoiser",
         part.role,
-        _unique([*DENOISER_PREFIXES, part.prefix, PEFT_PREFIX + part.prefix]),
-        build_targets(part.family, part.shapes, part.prefix),
+        _unique([*DENOISER_PREFIXES, *part.family.adapter_prefixes, part.prefix, PEFT_PREFIX + part.prefix]),
+        list(in_both_orders(build_targets(part.family, part.shapes, part.prefix), part, view, hints)),
         on_request=is_high_noise,
     )
 
@@ -44,6 +48,21 @@ def encoder_component(part: Part, slot: Slot) -> Component:
     prefixes = _unique([*slot.numbered, *slot.stored, *ANONYMOUS_PREFIXES])
     targets = build_targets(part.family, part.shapes, part.prefix)
     return Component(slot.name, part.role, prefixes, _refuse_unknown_orientation(part, targets))
+
+
+def language_encoder(component: Component, slot: Slot) -> Component:
+    """A component of a language model's own layout, under the prefixes of a pipeline's adapters.
+
+    Its own `transformer.` and `lora_unet_` would take keys that are meant for a denoiser.
+    """
+    if component.is_absent:
+        roots, own = component.prefixes, component.prefixes
+    else:
+        roots = ["", *(root for root in ROOTS if "model" in root)]
+        own = wrapped(roots)
+    roots = [root for root in roots if not root.startswith(PEFT_PREFIX)]
+    prefixes = [*(prefix + root for prefix in (*slot.numbered, *slot.stored) for root in roots), *own]
+    return replace(component, name=slot.name if component.name == slot.role else component.name, prefixes=prefixes)
 
 
 def _refuse_unknown_orientation(part: Part, targets: list[Target]) -> list[Target]:

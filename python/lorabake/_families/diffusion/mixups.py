@@ -5,16 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from lorabake._base.remedies import Message, Remedy, advise
-from lorabake._families.diffusion.recognition import adapter_family, bare_path, suspected_family
+from lorabake._families.diffusion.head_order import is_order_assumed
+from lorabake._families.diffusion.parts import find_parts
+from lorabake._families.diffusion.recognition import adapter_family, family_named, suspected_family
 from lorabake._families.diffusion.schema import Family, Shape
-from lorabake._families.diffusion.tables import FAMILIES
-from lorabake._families.diffusion.tables.generic import UNKNOWN
 from lorabake._families.layout import Layout
-from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, ModelView
+from lorabake._models.view import DENOISER_ROLE, HIGH_NOISE_ROLE, ModelView, TensorKey
 
 _LEVEL_BY_ROLE = {HIGH_NOISE_ROLE: "high", DENOISER_ROLE: "low"}
 _TO_HIGH_NOISE = Remedy("high_noise", HIGH_NOISE_ROLE)
-_H3_QKV = re.compile(r"blocks_\d+_attn_qkv_proj")
 
 
 def is_for_another_family(shapes: Mapping[str, Shape], layout: Layout) -> bool:
@@ -31,15 +30,21 @@ def lookalike_warnings(adapter: str, shapes: Mapping[str, Shape], layout: Layout
     return [f"{problem}. Check that it was trained for {layout.family}."]
 
 
-def row_order_warnings(adapter: str, shapes: Mapping[str, Shape]) -> list[Message]:
-    """Warns of an adapter for MiniMax-H3's fused attention, whose order neither it nor the model records."""
-    if not any(_H3_QKV.match(bare_path(key)) for key in shapes if "qkv_proj" in key):
-        return []
+def row_order_warnings(layout: Layout, views: Sequence[ModelView], changed: Collection[TensorKey]) -> list[Message]:
+    """Warns if fused attention is changed in a model that does not show which of its family's row orders it has."""
+    rule = _family(layout).head_order
+    roles = {role for role, name in changed if rule and name.endswith(f".{rule.stacked}.weight")}
     return [
-        f"{adapter} changes a qkv_proj like MiniMax-H3's, which has two row orders: head by head in the official files "
-        "and DiffSynth-Studio, and all q, all k, all v in ComfyUI's. Its rows are added as they are, so check that "
-        "the adapter and the model have the same order."
+        f"{layout.family}'s fused attention has two row orders. {view.label} is taken to have all q, all k, all v, as "
+        "ComfyUI's files do. If it came from the official shards, which go head by head, merge into their folder."
+        for view in views
+        if view.role in roles and any(is_order_assumed(part, view) for part in find_parts(view).parts)
     ]
+
+
+def misfit_note(key: str, layout: Layout) -> str | None:
+    """The likely reason why this key does not fit, if the family's table has one."""
+    return next((note for pattern, note in _family(layout).misfit_notes.items() if re.search(pattern, key)), None)
 
 
 def model_noise_warnings(layout: Layout, views: Sequence[ModelView]) -> list[Message]:
@@ -77,7 +82,7 @@ def adapter_noise_warnings(
 
 
 def _family(layout: Layout) -> Family:
-    return next((family for family in FAMILIES if family.name == layout.family), UNKNOWN)
+    return family_named(layout.family)
 
 
 def _noise_levels(layout: Layout, views: Sequence[ModelView]) -> list[tuple[ModelView, str | None, str | None]]:

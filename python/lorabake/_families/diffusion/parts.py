@@ -7,6 +7,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.remedies import Remedy, advise
 from lorabake._families.diffusion.recognition import model_family
 from lorabake._families.diffusion.schema import Family, Shape, SlotName
+from lorabake._families.diffusion.tables import FAMILIES
 from lorabake._families.diffusion.tables.generic import (
     CERTAIN_STORED_PREFIXES,
     DENOISER_ARCHITECTURES,
@@ -14,10 +15,15 @@ from lorabake._families.diffusion.tables.generic import (
     UNKNOWN,
 )
 from lorabake._families.diffusion.tables.text_encoders import CLIP, SLOT_BY_ROLE, SLOTS, T5
-from lorabake._models.view import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, MAIN_ROLE, ModelView
+from lorabake._models.view import DENOISER_ROLE, ENCODER_ROLES, HIGH_NOISE_ROLE, LLM_ROLE, MAIN_ROLE, ModelView
 
 _CLIP_G_WIDTH = 1280
 _STORED_ENCODERS = {prefix: key for key, slot in SLOTS.items() if key == slot.role for prefix in slot.stored}
+_OWN_PREFIXES = {
+    prefix: [family for family in FAMILIES if prefix in family.stored_prefixes]
+    for any_family in FAMILIES
+    for prefix in any_family.stored_prefixes
+}
 # With one of these, T5 or CLIP is more than a text encoder.
 _BEYOND_THE_ENCODER = ("decoder.", "dec.", "lm_head.", "vision_model.", "visual.", "audio_model.")
 
@@ -47,7 +53,7 @@ def find_parts(view: ModelView) -> ModelParts:
             slot = _STORED_ENCODERS[prefix]
             parts.append(Part(view.role, slot, SLOTS[slot].family, prefix, shapes))
             rest = _outside(prefix, rest)
-    if view.role in ENCODER_ROLES:
+    if view.role in (*ENCODER_ROLES, LLM_ROLE):
         part = None if parts else _encoder_in_role(view, rest)
     else:
         part = _denoiser(view, rest) or _lone_encoder(view.role, rest)
@@ -94,6 +100,9 @@ def _outside(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
 
 def _denoiser(view: ModelView, shapes: Mapping[str, Shape]) -> Part | None:
     is_declared = view.role in (DENOISER_ROLE, HIGH_NOISE_ROLE) or view.gguf_architecture in DENOISER_ARCHITECTURES
+    for prefix, families in _OWN_PREFIXES.items():
+        if (inner := _under(prefix, shapes)) and (family := model_family(inner, families)):
+            return Part(view.role, None, family, prefix, inner)
     for prefix in STORED_PREFIXES:
         if inner := _under(prefix, shapes):
             is_certain = prefix in CERTAIN_STORED_PREFIXES or (is_declared and not prefix)
@@ -114,11 +123,12 @@ def _any_starts_with(names: Iterable[str], prefixes: tuple[str, ...]) -> bool:
 
 
 def _encoder_in_role(view: ModelView, shapes: Mapping[str, Shape]) -> Part:
-    key = SLOT_BY_ROLE[view.role]
+    key = SLOT_BY_ROLE.get(view.role, "llm")
     slot = SLOTS[key]
     found = model_family(shapes, [T5, CLIP]) or model_family(shapes)
     if found is not None and found is not slot.family:
-        problem = f"{view.label} is given as the {slot.name} text encoder, but its tensors are those of {found.name}"
+        kind = "language-model" if view.role == LLM_ROLE else slot.name
+        problem = f"{view.label} is given as the {kind} text encoder, but its tensors are those of {found.name}"
         raise LorabakeError(
             "invalid_file", advise(problem, Remedy("give_model", encoder_slot(shapes) or DENOISER_ROLE))
         )

@@ -41,12 +41,19 @@ def suspected_family(shapes: Mapping[str, Shape]) -> str | None:
 
 def bare_path(module: str) -> str:
     """An adapter's module, flattened and without its trainer's prefix."""
+    if module.startswith("transformer_blocks."):  # flattened, it would seem to have the prefix `transformer.`
+        return _flatten(module)
     return _any_prefix().sub("", _flatten(module), count=1)
+
+
+def family_named(name: str | None) -> Family:
+    return next((family for family in FAMILIES if family.name == name), UNKNOWN)
 
 
 @cache
 def _any_prefix() -> re.Pattern[str]:
-    return re.compile("|".join(sorted({_flatten(prefix) for prefix in DENOISER_PREFIXES}, key=len, reverse=True)))
+    prefixes = [*DENOISER_PREFIXES, *(prefix for family in FAMILIES for prefix in family.adapter_prefixes)]
+    return re.compile("|".join(sorted(set(map(_flatten, prefixes)), key=len, reverse=True)))
 
 
 def _adapter_sizes(shapes: Mapping[str, Shape]) -> _ModuleSizes:

@@ -55,6 +55,31 @@ class Marker(NamedTuple):
     only_in: Literal["model", "adapter"] | None = None
 
 
+class HeadOrder(NamedTuple):
+    """Of a fused q, k and v that has two row orders under one name: all q, all k, all v; or q, k, v for each head."""
+
+    # The module's last segment: its real one, which adapters mean in the first order; ours for the second order; and
+    # ours for an adapter that may have either, with the reason to refuse that.
+    stacked: str
+    by_head: str
+    unknown: str
+    refusal: str
+    head_norms: tuple[str, ...]  # endings of the tensors that are as long as a head
+    head_size: int  # without those
+    by_head_class: str  # `_class_name` in the config of a model that is stored head by head
+    stacked_signs: tuple[str, ...]  # endings of tensors that only models of the first order have
+
+
+class Gguf(NamedTuple):
+    """What ComfyUI-GGUF needs of a family. The patterns are regular expressions for a part of a tensor's name."""
+
+    # It refuses a file whose `general.architecture` is not on its list, and then goes by the tensors alone. So a
+    # family that the list lacks borrows the name of another.
+    architecture: str
+    original: str = ""  # only the original names have this, where ComfyUI cannot load quantized tensors in diffusers'
+    floats: str = ""  # matrices that it takes only as F32 or F16, since they are no linear layers or run in f32
+
+
 class Family(NamedTuple):
     """Models that share their layers' names: how to tell one, its spellings, and its quirks."""
 
@@ -64,10 +89,16 @@ class Family(NamedTuple):
     scopes: Sequence[Scope] | Callable[[Mapping[str, Shape]], Sequence[Scope]]
     encoders: Sequence[SlotName] = ()
     has_scale_norms: bool = False  # its norms' weights may be called `.scale`
-    stands_for: Sequence[str] = ()  # the families that a model may be of, if it is only known as this one
+    stands_for: Sequence[str] = ()  # the families that names cannot always tell from this one, whose adapters it takes
     lookalike: str | None = None  # the family whose adapters can fit this one key for key, and mean nothing to it
     faint_markers: Sequence[Marker] = ()  # enough to suspect an adapter of being for this family, not to say so
     has_noise_experts: bool = False  # it may come as two models with the same tensors, for high and for low noise
+    stored_prefixes: Sequence[str] = ()  # of its files, besides those that any family's may have
+    adapter_prefixes: Sequence[str] = ()  # likewise, of its adapters
+    respellings: Mapping[str, str] = {}  # for whole keys of its adapters: a regular expression, and its replacement
+    head_order: HeadOrder | None = None
+    misfit_notes: Mapping[str, str] = {}  # by an expression for a part of a key that does not fit, the likely cause
+    gguf: Gguf | None = None
 
 
 def renamed(*spellings: Names) -> list[Layer]:
@@ -81,9 +112,9 @@ def fused(whole: Names, *parts: Names, square_pieces: tuple[int, ...] = ()) -> L
     return Layer([Form(whole, tuple(range(len(parts)))), *part_forms], square_pieces)
 
 
-def swapped(shift_first: str, scale_first: str) -> Layer:
-    """A modulation layer whose two halves diffusers keeps in the other order."""
-    return Layer([Form(shift_first, (0, 1)), Form(scale_first, (1, 0))])
+def swapped(original: str, diffusers: str) -> Layer:
+    """A layer whose two halves, such as a shift and a scale, diffusers keeps in the other order."""
+    return Layer([Form(original, (0, 1)), Form(diffusers, (1, 0))])
 
 
 def columns_in(*widths: int) -> Callable[[int, int], bool]:

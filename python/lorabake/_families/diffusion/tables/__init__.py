@@ -1,12 +1,47 @@
 """One table for each family of denoisers."""
 
-from lorabake._families.diffusion.tables import flux, generic, hunyuan_video, lumina, qwen_image, sd3, unet, wan
+from lorabake._families.diffusion.tables import (
+    ace_step,
+    anima,
+    aura_flow,
+    flux,
+    generic,
+    hunyuan_video,
+    ideogram,
+    krea,
+    ltx,
+    lumina,
+    minimax_h3,
+    moss_image,
+    qwen_image,
+    sd3,
+    shared_names,
+    unet,
+    wan,
+)
 
 # The first family with a marker wins, and the markers of later ones also occur in earlier ones.
 FAMILIES = (
     generic.UNKNOWN_RELATIVE,
+    minimax_h3.MINIMAX_H3,
+    ltx.LTX2,
+    ltx.LTX_VIDEO,
+    krea.KREA2,
+    moss_image.MOSS_IMAGE,
+    anima.ANIMA,
+    anima.ANIMA_OR_COSMOS,
+    ideogram.IDEOGRAM4,
+    aura_flow.AURA_FLOW,
+    ace_step.ACE_STEP_15,
+    ace_step.ACE_STEP,
+    shared_names.HIDREAM,
+    shared_names.ERNIE_IMAGE,
+    shared_names.KANDINSKY5,
+    shared_names.LENS,
     sd3.SD3,
+    flux.FLUX3,
     flux.FLUX2,
+    hunyuan_video.HUNYUAN_VIDEO_15,
     hunyuan_video.HUNYUAN_VIDEO,
     flux.CHROMA,
     flux.FLUX1,

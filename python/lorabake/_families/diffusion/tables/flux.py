@@ -1,4 +1,4 @@
-"""Flux.1, Chroma and Flux.2.
+"""Flux.1, Chroma, Flux.2 and FLUX.3.
 
 The spellings with `_lora` are XLabs'. So are a single block's `qkv` and `proj`: `_lora.down` is read as a suffix.
 """
@@ -6,10 +6,12 @@ The spellings with `_lora` are XLabs'. So are a single block's `qkv` and `proj`:
 from lorabake._families.diffusion.schema import (
     Family,
     Form,
+    Gguf,
     Layer,
     Marker,
     Scope,
     columns_in,
+    fused,
     in_ratio,
     renamed,
     swapped,
@@ -18,6 +20,8 @@ from lorabake._families.diffusion.tables.generic import image_qkv, text_qkv
 
 DOUBLE_BLOCKS = ("double_blocks.#", "transformer_blocks.#")
 SINGLE_BLOCKS = ("single_blocks.#", "single_transformer_blocks.#")
+
+_GGUF = Gguf("flux", original="(double|single)_blocks")
 
 FINAL_LAYER = [
     swapped("final_layer.adaLN_modulation.1", "norm_out.linear"),
@@ -79,7 +83,8 @@ FLUX1 = Family(
     markers=[
         Marker(r"double_blocks_\d+_(img_|txt_|qkv_lora|proj_lora)"),
         Marker(r"single_blocks_\d+_(linear|modulation_|norm_|qkv|proj)"),
-        Marker(r"single_transformer_blocks_\d+_"),
+        # AuraFlow's and FLUX.3's single blocks have that layer.
+        Marker(r"single_transformer_blocks_\d+_", unless=r"single_transformer_blocks_\d+_attn_to_out_0$"),
         Marker(r"transformer_blocks_\d+_(norm1|ff)_context_", columns_in(3072), only_in="adapter"),
     ],
     scopes=[
@@ -95,6 +100,7 @@ FLUX1 = Family(
     faint_markers=[
         Marker(r"transformer_blocks_\d+_attn_", columns_in(3072), unless=r"transformer_blocks_(19|[2-9]\d)_")
     ],
+    gguf=_GGUF,
 )
 
 CHROMA = Family(
@@ -103,6 +109,7 @@ CHROMA = Family(
     scopes=[Scope("", _TOP), Scope("distilled_guidance_layer.layers.#", _EMBEDDER), *_FLUX1_BLOCKS],
     encoders=["t5xxl"],
     has_scale_norms=True,
+    gguf=_GGUF,
 )
 
 _FLUX2_MODULATION = renamed(
@@ -137,4 +144,43 @@ FLUX2 = Family(
     ],
     encoders=["llm"],
     has_scale_norms=True,
+    gguf=_GGUF,
+)
+
+_FLUX3_TOP = [
+    swapped("final_layer.image.adaLN_modulation.1", "norm_out.linear"),
+    *renamed(("final_layer.image.linear", "proj_out"), ("txt_in", "context_embedder")),
+]
+_FLUX3_MODULATION = renamed(*((f"{mode}.lin", f"{mode}.linear") for mode in ("image", "image_cond", "txt")))
+_FLUX3_BLOCK = [
+    fused(("qkv", "attn.to_qkv"), *((f"{part}_proj", f"attn.to_{part}") for part in "qkv")),
+    *_SINGLE_NORMS,
+    *renamed(("attn_out", "attn.to_out.0"), ("mlp_in", "ff.linear_in"), ("mlp_out", "ff.linear_out")),
+]
+
+FLUX3 = Family(
+    "FLUX.3",
+    markers=[
+        Marker("(content_|txt_)?mode_blocks_|(early|single)_stream_modulations_"),
+        Marker(r"single_blocks_\d+_([qkv]_proj|attn_out|mlp_in)$|single_transformer_blocks_\d+_ff_linear_in$"),
+    ],
+    scopes=[
+        Scope("", _FLUX3_TOP),
+        Scope(("emb_in", "x_embedders")),
+        Scope(("time_in", "timestep_embedder"), _EMBEDDER),
+        Scope(("ref_time_in", "target_timestep_embedder"), _EMBEDDER),
+        Scope("early_stream_modulations", _FLUX3_MODULATION),
+        Scope("single_stream_modulations", _FLUX3_MODULATION),
+        Scope(("content_mode_blocks.image.#", "mode_blocks.image.#"), _FLUX3_BLOCK),
+        Scope(("content_mode_blocks.image_cond.#", "mode_blocks.image_cond.#"), _FLUX3_BLOCK),
+        Scope("txt_mode_blocks.#", _FLUX3_BLOCK),
+        Scope(SINGLE_BLOCKS, _FLUX3_BLOCK),
+    ],
+    encoders=["llm"],
+    has_scale_norms=True,
+    # An adapter that was extracted from the distilled model keeps the changes of its norms so.
+    respellings={r"delta\.(.+)\.(?:scale|weight)": r"\1.diff"},
+    lookalike="Flux.1",
+    misfit_notes={"ref_time_in|target_timestep_embedder": "Only the distilled model has that embedder"},
+    gguf=_GGUF,
 )

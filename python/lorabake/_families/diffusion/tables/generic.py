@@ -68,8 +68,6 @@ UNKNOWN = Family(
 UNKNOWN_RELATIVE = UNKNOWN._replace(
     markers=[
         Marker(r"double_blocks_\d+_img_mlp_gate_proj"),  # Ovis-Image
-        Marker("joint_transformer_blocks_"),  # AuraFlow
         Marker("ref_image_refiner_"),  # OmniGen2
-        Marker("double_stream_blocks_"),  # HiDream
     ]
 )

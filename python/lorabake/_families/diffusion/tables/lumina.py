@@ -1,8 +1,20 @@
 """Lumina2 and its descendant Z-Image."""
 
-from lorabake._families.diffusion.schema import Family, Form, Layer, Marker, Scope, columns_in, fused, in_ratio, renamed
+from lorabake._families.diffusion.schema import (
+    Family,
+    Form,
+    Gguf,
+    Layer,
+    Marker,
+    Scope,
+    columns_in,
+    fused,
+    in_ratio,
+    renamed,
+)
 
 _BLOCKS = r"(layers|noise_refiner|context_refiner)_\d+_"
+_GGUF = Gguf("lumina2", original=r"attention\.qkv")
 
 
 def _attention(path: str) -> list[Layer]:
@@ -37,6 +49,7 @@ Z_IMAGE = Family(
         Scope("context_refiner.#", _Z_IMAGE_BLOCK),
     ],
     encoders=["llm"],
+    gguf=_GGUF,
 )
 
 _LUMINA2_TOP = renamed(
@@ -75,4 +88,5 @@ LUMINA2 = Family(
         Scope("context_refiner.#", [*_LUMINA2_BLOCK, *renamed(("attention_norm1", "norm1"))]),
     ],
     encoders=["llm"],
+    gguf=_GGUF,
 )

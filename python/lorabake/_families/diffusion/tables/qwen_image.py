@@ -1,6 +1,6 @@
 """Qwen-Image, whose original names are diffusers' own."""
 
-from lorabake._families.diffusion.schema import Family, Marker, Scope, columns_in, fused
+from lorabake._families.diffusion.schema import Family, Gguf, Marker, Scope, columns_in, fused
 from lorabake._families.diffusion.tables.generic import image_qkv, text_qkv
 
 _BLOCK = [image_qkv(), text_qkv(), fused("img_mlp.gate_up", "img_mlp.gate_layer", "img_mlp.proj")]
@@ -14,4 +14,5 @@ QWEN_IMAGE = Family(
     scopes=[Scope("transformer_blocks.#", _BLOCK)],
     encoders=["llm"],
     lookalike="Flux.1",
+    gguf=Gguf("qwen_image"),
 )

@@ -1,6 +1,17 @@
 """Stable Diffusion 3 and 3.5."""
 
-from lorabake._families.diffusion.schema import Family, Form, Layer, Marker, Scope, columns_in, fused, renamed, swapped
+from lorabake._families.diffusion.schema import (
+    Family,
+    Form,
+    Gguf,
+    Layer,
+    Marker,
+    Scope,
+    columns_in,
+    fused,
+    renamed,
+    swapped,
+)
 from lorabake._families.diffusion.tables.generic import image_qkv, text_qkv
 
 _TOP = [
@@ -51,4 +62,5 @@ SD3 = Family(
     ],
     scopes=[Scope("", _TOP), Scope(("joint_blocks.#", "transformer_blocks.#"), _BLOCK)],
     encoders=["clip_l", "clip_g", "t5xxl"],
+    gguf=Gguf("sd3", original="joint_blocks"),
 )

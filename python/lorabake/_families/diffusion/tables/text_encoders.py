@@ -65,8 +65,13 @@ T5 = Family(
 # llama.cpp's architectures for a whole T5 and for its encoder alone. Its other ones are never a pipeline's encoder.
 WHOLE_T5, LONE_T5_ENCODER = "t5", "t5encoder"
 
-# Inside an all-in-one file, where it has the names of transformers.
-LLM = Family("language model", markers=[], scopes=[])
+# Inside an all-in-one file, where it has the names of transformers. In a file of its own, `language/` describes it.
+_LLM_TRUNKS = ("model.", "", "model.language_model.", "language_model.", "language_model.model.")
+LLM = Family(
+    "language model",
+    markers=[],
+    scopes=[Scope(tuple(f"{trunk}layers.#" for trunk in _LLM_TRUNKS)), Scope(("visual", "model.visual"))],
+)
 
 
 class Slot(NamedTuple):
@@ -84,10 +89,11 @@ class Slot(NamedTuple):
 _FIRST = ("lora_te_", "lora_te1_", "text_encoder.", "te.", "te1.")
 _SECOND = ("lora_te2_", "text_encoder_2.", "te2.")
 _THIRD = ("lora_te3_", "text_encoder_3.", "te3.")
+_FOURTH = ("lora_te4_", "text_encoder_4.")
 
 _CLIP_ROOTS = ("text_model.", "text_projection", "encoder.layers.", "embeddings.", "final_layer_norm")
 _T5_ROOTS = ("encoder.block.", "encoder.embed_tokens", "encoder.final_layer_norm", "shared")
-_LLM_ROOTS = ("model.", "layers.", "language_model.", "embed_tokens")
+_LLM_ROOTS = ("model.", "layers.", "language_model.", "embed_tokens", "lm_head", "visual.")
 
 
 def _named(*names: str) -> tuple[str, ...]:
@@ -110,7 +116,12 @@ _CLIP_G_STORED = (
     "cond_stage_model.1.model.",
     "te.1.",
 )
-_LLM_STORED = _named("llama", "gemma2_2b", "qwen25_7b", "qwen3_4b", "qwen3_8b", "mistral3_24b")
+_LLM_STORED = (
+    *_named("llama", "gemma2_2b", "gemma3_4b", "gemma3_12b", "gpt_oss", "ministral3_3b", "mistral3_24b", "qwen25_7b"),
+    *_named("qwen3_06b", "qwen3_2b", "qwen3_4b", "qwen3_8b", "qwen3vl_4b", "qwen3vl_8b", "qwen3vl_32b"),
+    "text_encoders.transformer.",
+)
+_T5_STORED = _named("t5xxl", "umt5xxl", "umt5base", "pile_t5xl", "byt5_small")
 
 SLOTS: dict[SlotName, Slot] = {
     # SD2's larger encoder takes this place too.
@@ -118,8 +129,8 @@ SLOTS: dict[SlotName, Slot] = {
     "second_clip_l": Slot("CLIP-L", CLIP, "clip_l", _FIRST + _SECOND, _CLIP_ROOTS, _CLIP_L_STORED),
     "clip_g": Slot("CLIP-G", CLIP, "clip_g", _SECOND, _CLIP_ROOTS, _CLIP_G_STORED),
     # Trainers disagree on T5's number, but its paths leave no doubt.
-    "t5xxl": Slot("T5", T5, "t5xxl", _FIRST + _SECOND + _THIRD, _T5_ROOTS, _named("t5xxl", "umt5xxl")),
-    "llm": Slot("text encoder", LLM, "llm", _FIRST, _LLM_ROOTS, _LLM_STORED),
+    "t5xxl": Slot("T5", T5, "t5xxl", _FIRST + _SECOND + _THIRD, _T5_ROOTS, _T5_STORED),
+    "llm": Slot("text encoder", LLM, "llm", _FIRST + _FOURTH, _LLM_ROOTS, _LLM_STORED),
 }
-# The slots that a file of its own can fill, by the role that it is given in.
+# The slots that a CLIP or T5 in a file of its own can fill, by the role that it is given in.
 SLOT_BY_ROLE: dict[str, SlotName] = {"clip_l": "clip_l", "clip_g": "clip_g", "t5xxl": "t5xxl"}

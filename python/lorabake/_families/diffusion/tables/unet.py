@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from lorabake._families.diffusion.schema import Family, Marker, Scope, Shape, columns_in, renamed
+from lorabake._families.diffusion.schema import Family, Gguf, Marker, Scope, Shape, columns_in, renamed
 
 _LEVELS = 4
 _USUAL_RESNETS_PER_LEVEL = 2
@@ -69,8 +69,8 @@ _BLOCK = r"((input|output)_blocks_\d|middle_block_\d|((down|up)_blocks_\d+|mid_b
 # These read the text encoders' output, whose width tells the versions apart.
 _CONTEXT = _BLOCK + ".*_attn2_to_[kv]$"
 
-SD1 = Family("SD1", [Marker(_CONTEXT, columns_in(768))], _scopes, ["clip_l"])
-SD2 = Family("SD2", [Marker(_CONTEXT, columns_in(1024))], _scopes, ["clip_l"])
+SD1 = Family("SD1", [Marker(_CONTEXT, columns_in(768))], _scopes, ["clip_l"], gguf=Gguf("sd1"))
+SD2 = Family("SD2", [Marker(_CONTEXT, columns_in(1024))], _scopes, ["clip_l"], gguf=Gguf("sd1"))
 SDXL = Family(
     "SDXL",
     markers=[
@@ -80,6 +80,7 @@ SDXL = Family(
     ],
     scopes=_scopes,
     encoders=["clip_l", "clip_g"],
+    gguf=Gguf("sdxl"),
 )
 # A UNet of unusual widths.
 ANY_UNET = Family(
@@ -88,4 +89,5 @@ ANY_UNET = Family(
     scopes=_scopes,
     encoders=["clip_l", "clip_g"],
     stands_for=[SD1.name, SD2.name, SDXL.name],
+    gguf=Gguf("sd1"),
 )

@@ -1,6 +1,6 @@
 """Wan 2.1 and 2.2, with the image-to-video and VACE layers."""
 
-from lorabake._families.diffusion.schema import Family, Form, Layer, Marker, Scope, columns_in, fused, renamed
+from lorabake._families.diffusion.schema import Family, Form, Gguf, Layer, Marker, Scope, columns_in, fused, renamed
 
 _TOP = [
     Layer([Form(("head.modulation", "scale_shift_table"))], axes=3),
@@ -53,4 +53,5 @@ WAN = Family(
     ],
     encoders=["t5xxl"],
     has_noise_experts=True,
+    gguf=Gguf("wan", original="self_attn"),
 )
