@@ -11,6 +11,7 @@ from lorabake._base.remedies import Message
 from lorabake._merge import imatrix, scales, tensor_types
 from lorabake._merge.bind import Bound
 from lorabake._merge.coarse_types import check_coarse_types
+from lorabake._merge.denoiser_files import make_loadable
 from lorabake._merge.options import Options
 from lorabake._merge.tensors import ModelPlan, PlannedTensor, list_tensors
 from lorabake._merge.tokenizer import plan_tokenizer
@@ -41,7 +42,7 @@ class Plan:
         self.backend = _core.choose_backend(options.backend.lower(), bound.model, options.thread_count)
         self._scaled: list[scales.ScaledWeight] = []
         for model in models:
-            tensor_types.check_format(model, options.types)
+            tensor_types.check_format(model, options.types, has_denoiser=bound.layout.has_denoiser)
         for model in models:
             list_tensors(model, bound)
             known = scales.Scales(model.view)
@@ -50,6 +51,7 @@ class Plan:
             tensor_types.choose_types(
                 model, options.types, has_imatrix=matrix is not None, is_calibrated=options.calibrate is not None
             )
+            make_loadable(model, bound)
             self._scaled += scales.attach_scales(model, known, options.types, drops_scales)
         models[0].warnings += tensor_types.idle_rule_warnings(models, options.types)
         imatrix.attach_importance(models, matrix)

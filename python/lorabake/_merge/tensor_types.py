@@ -86,7 +86,7 @@ class TypeRequest:
         return None if view.role == MMPROJ_ROLE else self.mix
 
 
-def check_format(plan: ModelPlan, request: TypeRequest) -> None:
+def check_format(plan: ModelPlan, request: TypeRequest, *, has_denoiser: bool) -> None:
     """Refuses a type that the result's format cannot hold, and a change of format that nothing could load."""
     view = plan.view
     for name in request.names:
@@ -95,7 +95,7 @@ def check_format(plan: ModelPlan, request: TypeRequest) -> None:
             raise LorabakeError("invalid_argument", f"A {plan.format} file cannot hold {name}. {remedy}.")
     if plan.format == view.format:
         return
-    if plan.format == "gguf" and view.kind == "transformers":
+    if plan.format == "gguf" and view.kind == "transformers" and not has_denoiser:  # ACE-Step is both
         raise LorabakeError(
             "unsupported",
             f"{view.label} is a Hugging Face model, and making a GGUF of it is the job of llama.cpp's "

@@ -1,0 +1,60 @@
+"""What a denoiser's file must be like for ComfyUI-GGUF and stable-diffusion.cpp to load it.
+
+Both take the true shapes, so those stay: leading axes of size 1, and five axes, which the latter folds itself.
+"""
+
+import re
+
+from lorabake._base.dtypes import is_decodable
+from lorabake._base.errors import LorabakeError
+from lorabake._base.names import ARCHITECTURE_KEY
+from lorabake._families.diffusion.head_order import is_stored_by_head
+from lorabake._families.diffusion.parts import Part, find_parts
+from lorabake._merge.bind import Bound
+from lorabake._merge.tensors import ModelPlan
+
+_PLAIN_TYPES = ("F32", "F16")
+
+
+def make_loadable(plan: ModelPlan, bound: Bound) -> None:
+    """Edits the planned types and metadata of a denoiser's GGUF. Refuses a file that its readers would misread."""
+    is_joined = bool(plan.view.config) and plan.files is not None and not plan.is_folder
+    is_changed = plan.is_converted or is_joined or any(tensor.is_retyped for tensor in plan.tensors.values())
+    if not (bound.layout.has_denoiser and is_changed):
+        return
+    for part in (part for part in find_parts(plan.view).parts if part.slot is None):
+        if not plan.is_folder and is_stored_by_head(part, plan.view):
+            raise LorabakeError(
+                "unsupported",
+                f"{plan.view.label} has its attention head by head, which only its config shows, and a single file "
+                f"of {part.family.name} is read as all q, all k, all v. Give a folder as the output, in types that "
+                "safetensors holds, or merge into ComfyUI's file.",
+            )
+        if plan.format == "gguf":
+            _keep_floats(plan, part)
+        if plan.format == "gguf" and plan.is_converted:
+            _name_architecture(plan, part)
+
+
+def _keep_floats(plan: ModelPlan, part: Part) -> None:
+    """ComfyUI-GGUF unpacks blocks and BF16 only in linear layers and 2-D convolutions; the rest it takes as stored."""
+    floats = part.family.gguf.floats if part.family.gguf else ""
+    for name, shape in part.shapes.items():
+        tensor = plan.tensors.get(part.prefix + name)
+        if tensor is None or tensor.type in _PLAIN_TYPES or not (plan.is_converted or tensor.is_retyped):
+            continue
+        is_unpacked = name.endswith(".weight") and len(shape) in (2, 4) and not (floats and re.search(floats, name))
+        if not is_unpacked and tensor.content is None and is_decodable(tensor.type):
+            tensor.type = tensor.source.type if tensor.source.type in _PLAIN_TYPES else "F32"
+
+
+def _name_architecture(plan: ModelPlan, part: Part) -> None:
+    needs = part.family.gguf
+    if needs is None:
+        return
+    plan.metadata[ARCHITECTURE_KEY] = needs.architecture
+    if not any(map(re.compile(needs.original).search, part.shapes)):
+        plan.warnings.append(
+            f"{plan.view.label} has diffusers' names, which its GGUF keeps, and ComfyUI-GGUF needs the original ones. "
+            "For ComfyUI, merge into a single-file checkpoint instead."
+        )
