@@ -9,15 +9,7 @@ import lorabake
 from lorabake import _families
 from lorabake._families.language import architectures
 from support.files import in_rows, lora_pair, normal, write_gguf, write_peft, write_safetensors
-from support.language_models import (
-    assert_changes,
-    assert_refused,
-    checkpoint,
-    merge,
-    peft_adapter,
-    rope,
-    stored,
-)
+from support.language_models import assert_changes, assert_refused, checkpoint, merge, peft_adapter, rope, stored
 from support.merging import hf_folder, up_adapter
 
 LAYER = "layers.0.self_attn.q_proj"
@@ -299,8 +291,29 @@ def test_adapter_family(key, family):
     assert _families.adapter_family({key: (4, 24)}) == family
 
 
+def test_halves_that_transformers_cuts_on_loading(tmp_path):
+    """GTE stores up before gate."""
+    name = "new.encoder.layer.0.mlp.up_gate_proj.weight"
+    base = checkpoint(tmp_path, {name: (32, 24)}, model_type="gte")
+    adapter, (gate, up) = peft_adapter(tmp_path, {f"gte.layers.0.mlp.{part}_proj": (16, 24) for part in ("gate", "up")})
+    assert_changes(base, merge(base, adapter), {name: np.concatenate([up, gate])})
+
+
+@pytest.mark.parametrize("heads", [2, None])
+def test_rows_that_transformers_reorders_on_loading_need_the_tower_s_heads(tmp_path, heads):
+    name = "vision_tower.encoder.blocks.0.wqkv.weight"
+    tower = {"model_type": "kimi_k25_vision", "num_attention_heads": heads}
+    base = checkpoint(tmp_path, {name: (48, 24)}, model_type="kimi_k25", num_attention_heads=4, vision_config=tower)
+    adapter, (keys,) = peft_adapter(tmp_path, {"model.vision_tower.layers.0.attn.k_proj": (16, 24)})
+    if heads:
+        assert_changes(base, merge(base, adapter), {name: np.concatenate([0 * keys, rope(keys, heads), 0 * keys])})
+    else:
+        assert_refused(base, adapter, "unsupported", "does not give num_attention_heads")
+
+
 def test_a_model_type_has_one_architecture():
-    listed = [*architectures.ARCHITECTURES.values(), *architectures._CHECKPOINTS_ONLY]
+    rows = [*architectures.ARCHITECTURES.values(), *architectures._CHECKPOINTS_ONLY]
+    listed = [entry for row in rows for entry in (row, *row.variants.values())]
     assert all(architectures.of_model_type(name)[1] is entry for entry in listed for name in entry.model_types)
 
 

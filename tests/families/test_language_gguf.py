@@ -12,6 +12,7 @@ from support.files import in_rows, lora_pair, normal, write_gguf, write_safetens
 from support.language_models import (
     assert_changes,
     assert_refused,
+    checkpoint,
     gguf_model,
     merge,
     peft_adapter,
@@ -29,6 +30,42 @@ def gguf_adapter(folder, architecture, module, rows, columns):
     factors, change = lora_pair(module, rows, columns, suffixes=("weight.lora_a", "weight.lora_b"), deviation=0.2)
     metadata = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 6.0}
     return write_gguf(folder / "adapter.gguf", factors, architecture, metadata), 1.5 * change
+
+
+@pytest.mark.parametrize("architecture", ["nemotron_h", "nemotron_h_moe"])
+@pytest.mark.parametrize("is_from_llama_cpp", [True, False])
+def test_nemotron_is_permuted_by_llama_cpp_but_not_by_ollama(tmp_path, architecture, is_from_llama_cpp):
+    marker = {"rope__scaling__finetuned": False} if is_from_llama_cpp else {}
+    base = gguf_model(tmp_path, {Q: (32, 24), K: (16, 24)}, architecture, **HEADS, **marker)
+    modules = {"model.layers.0.mixer.q_proj": (32, 24), "backbone.layers.0.mixer.k_proj": (16, 24)}
+    adapter, (q, k) = peft_adapter(tmp_path, modules)
+    expected = {Q: rope(q, 4), K: rope(k, 2)} if is_from_llama_cpp else {Q: q, K: k}
+    assert_changes(base, merge(base, adapter), expected)
+
+
+def test_a_model_that_conversion_rescales_is_sent_to_its_folder(tmp_path):
+    adapter, (change,) = peft_adapter(tmp_path, {f"{ATTENTION}.q_proj": (32, 24)})
+    base = gguf_model(tmp_path, {Q: (32, 24)}, "falcon-h1", **HEADS)
+    assert_refused(
+        base, adapter, "wrong_model", r"does not record\. Merge into the model's safetensors folder and conv"
+    )
+
+    folder = checkpoint(tmp_path, {f"{ATTENTION}.q_proj.weight": (32, 24)}, model_type="falcon_h1")
+    assert_changes(folder, merge(folder, adapter), {f"{ATTENTION}.q_proj.weight": change})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tensor", "module", "words"),
+    [
+        ("muse-spark", "blk.0.ffn_gate_inp.weight", "model.layers.0.mlp.gate", "scales it"),
+        ("bailingmoe", "output.weight", "lm_head", "scales it"),
+        ("jais", "output.weight", "lm_head", "scales it"),
+        ("mimo2", "blk.0.attn_qkv.weight", f"{ATTENTION}.qkv_proj", "interleave q, k and v"),
+    ],
+)
+def test_a_layer_that_conversion_changes_unrecorded_is_refused(tmp_path, architecture, tensor, module, words):
+    base = gguf_model(tmp_path, {tensor: (48, 24)}, architecture, **HEADS)
+    assert_refused(base, peft_adapter(tmp_path, {module: (48, 24)})[0], "unsupported", words)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "minicpm", "deepseek", "granite"])
@@ -198,15 +235,19 @@ def test_a_recorded_shape_must_fit(tmp_path):
     assert_refused(base, adapter, "invalid_file", "orig_shape")
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+# For these two, the converter's class has most of the names.
+@pytest.mark.parametrize(
+    "name", sorted((ARCHITECTURES.keys() - {"refact", "rwkv7"}) & {*gguf.MODEL_ARCH_NAMES.values()})
+)
 def test_linear_layers_agree_with_the_gguf_package(name):
-    """The only outside check of the architectures that transformers cannot build."""
     theirs = gguf.get_tensor_name_map({text: key for key, text in gguf.MODEL_ARCH_NAMES.items()}[name], 1)
     compared = 0
     for table in ARCHITECTURES[name].tables:
         for (key, *more), rule in entries(table):
             for module in (name.replace("#", "0") for name in as_tuple(rule.names)):
-                found = theirs.get_name(module) or theirs.get_name(module.removeprefix("transformer."))
+                found = theirs.get_name(module) or theirs.get_name(
+                    module.removeprefix("transformer.").removeprefix("model.")
+                )
                 if found and "norm" not in key and not more and "shared_mlp" not in module and key[:3] != "cls":
                     assert found == key.replace("#", "0").removesuffix(".weight"), module
                     compared += 1

@@ -2,13 +2,17 @@
 
 import copy
 import json
+import re
 import warnings
+from unittest import mock
 
 import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
+
+from support import shrunk
 
 # No two of these sizes are equal, and the heads together are wider than the model.
 DECODER = {
@@ -37,22 +41,31 @@ def build(class_name, **fields):
     return model.eval()
 
 
-def save(model, folder, **extra_config):
-    """With the side files that llama.cpp's converter reads even when it skips the vocabulary."""
-    model.save_pretrained(folder)
-    if model.config.model_type == "gemma3":  # published checkpoints have a level that transformers no longer writes
+def save(model, folder, renamed=None, **extra_config):
+    """With the side files that llama.cpp's converter reads even when it skips the vocabulary.
+
+    `renamed` leads from the names that transformers writes to the published ones, by regular expressions. A tensor
+    whose name becomes empty is left out.
+    """
+    with shrunk.unvalidated(getattr(model, "config", None)):
+        model.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | extra_config
+    (folder / "config.json").write_text(json.dumps({key: one for key, one in config.items() if one is not ...}))
+    if config["model_type"] == "gemma3":  # published checkpoints have a level that transformers no longer writes
+        renamed = {"vision_tower": "vision_tower.vision_model"}
+    if renamed:
         tensors = load_file(folder / "model.safetensors")
-        renamed = {
-            name.replace("vision_tower.", "vision_tower.vision_model."): one.clone() for name, one in tensors.items()
-        }
-        save_file(renamed, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | extra_config))
-    vocabulary = {str(token): token for token in range(model.config.get_text_config().vocab_size)}
+        for old, new in renamed.items():
+            tensors = {re.sub(old, new, name, count=1): one for name, one in tensors.items()}
+        tensors = {name: one.clone() for name, one in tensors.items() if name}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    size = (config | (config.get("text_config") or {})).get("vocab_size", 0)
+    vocabulary = {"type": "WordPiece", "vocab": {str(token): token for token in range(size)}}
     added = [{"id": 3, "content": "[IMG_BREAK]"}] if "vision_config" in config else []
-    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": added}))
+    (folder / "tokenizer.json").write_text(json.dumps({"model": vocabulary, "added_tokens": added}))
     (folder / "tokenizer_config.json").write_text("{}")
     image = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"longest_edge": 16}}
+    image |= {"min_pixels": 16, "max_pixels": 256, "max_patches": 4}
     (folder / "preprocessor_config.json").write_text(json.dumps(image))
     return folder
 
@@ -69,12 +82,16 @@ def adapt(model, skip=(), *, pairs_only=False, **lora_fields):
         f"{name}.{key}"
         for name, one in modules.items()
         for key, value in one.named_parameters(recurse=False)
-        if name not in layers and value.ndim > 1 and name.endswith(("experts", "gate", "router")) and "bias" not in key
+        if name not in layers
+        and value.ndim in (2, 3)
+        and name.endswith(("experts", ".gate", "router", "wg"))
+        and "bias" not in key
     ]
     norms = [name for name, one in modules.items() if "Norm" in type(one).__name__ and list(one.parameters())]
     extras = {} if pairs_only else {"target_parameters": bare or None, "modules_to_save": norms, "bias": "all"}
     config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=layers, **extras | lora_fields)
-    with warnings.catch_warnings():
+    # PEFT declines Mamba's `out_proj`, since fused kernels would bypass the adapter. Other trainers adapt it.
+    with warnings.catch_warnings(), mock.patch("peft.tuners.tuners_utils._check_lora_target_modules_mamba"):
         warnings.simplefilter("ignore")
         adapted = peft.get_peft_model(model, config)
     for parameter in adapted.parameters():

@@ -1,7 +1,9 @@
 """Language, vision and speech models, and any model of no known family.
 
-`layers`, `architectures` and `towers` are tables of `rules`, which say what llama.cpp's converter does to each
-parameter. `gguf_model` reads them against a GGUF, and `checkpoint` against a model in its trainer's names.
+`layers`, `recurrent`, `encoders`, `architectures` and `towers` are tables of `rules`, which say what llama.cpp's
+converter does to each parameter.
+`gguf_model` reads them against a GGUF, and `checkpoint` against a model in its trainer's names.
+`renamings` is the table of what transformers does to a checkpoint on loading, and `loading` reads it.
 """
 
 import re

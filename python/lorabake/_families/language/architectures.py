@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from lorabake._families.language import layers
-from lorabake._families.language.rules import Table, per_layer, with_norm_offset
+from lorabake._families.language import encoders, layers, orders, recurrent
+from lorabake._families.language.rules import Rule, Table, per_layer, with_norm_offset
 
 # Qwen3-Next's linear attention, whose names vLLM also gives to Qwen3.5's stacked layers.
 _LINEAR_ATTENTION = ("in_proj_qkvz", "in_proj_ba")
@@ -22,6 +22,8 @@ class Architecture(NamedTuple):
     other_names: Table | None = None  # of a second kind of checkpoint that converts to the same tensors
 
     # In a GGUF
+    # Files that are arranged otherwise, by the metadata key below the architecture's name that only they have.
+    variants: Mapping[str, "Architecture"] = MappingProxyType({})
     has_head: bool = True
     can_untie: bool = True  # llama.cpp loads `output.weight` if the file has one
     may_store_only_head: bool = False  # llama.cpp then uses `output.weight` as the embedding too
@@ -43,17 +45,42 @@ class Architecture(NamedTuple):
     def tables(self) -> list[Table]:
         return [self.table, self.other_names] if self.other_names else [self.table]
 
+    @property
+    def all_model_types(self) -> list[str]:
+        return [name for entry in (self, *self.variants.values()) for name in entry.model_types]
+
 
 _PLAIN = layers.decoder()
 _WITH_ROPE = layers.decoder(layers.ROPE)
 _QWEN_MOE = layers.decoder(layers.QWEN_EXPERTS)
 _GEMMA2 = with_norm_offset(layers.decoder(layers.FOUR_NORMS))
-_QWEN35_TABLE = with_norm_offset(layers.decoder(layers.QWEN35), but="blk.#.ssm_norm")
+_QWEN35_TABLE = with_norm_offset(layers.decoder(recurrent.QWEN35), but="blk.#.ssm_norm")
+_MOE = layers.decoder(layers.DEEPSEEK_EXPERTS)
+_LATENT = layers.decoder(layers.DEEPSEEK_EXPERTS, layers.LATENT_ATTENTION)
+_SPARSE = layers.decoder(layers.DEEPSEEK_EXPERTS, layers.LATENT_ATTENTION, layers.INDEXER, layers.GATED_ATTENTION)
+_HUNYUAN = layers.decoder(layers.HUNYUAN)
+_LFM2 = layers.decoder(recurrent.LFM2, outer=recurrent.LFM2_OUTER)
+_INKLING2 = layers.decoder(layers.INKLING2, outer=layers.INKLING2_OUTER, under="model.llm.layers.#")
+_PLAMO_OUTER: Table = {"output_norm": Rule("model.norm", added=1.0)}
+_BY_RANK = "its checkpoints interleave q, k and v by device, and conversion may have sorted them. Merge into the folder"
+_BERT_HEADS = {
+    "BERT's pooler": ("pooler.", "bert.pooler.", "roberta.pooler."),
+    "BERT's pre-training heads": ("cls.predictions.", "cls.seq_relationship"),
+}
+# Its attention has no rotation, so either order of rows runs. llama.cpp's converter interleaves, and Ollama's does not.
+_NEMOTRON_H = Architecture(
+    recurrent.backbone(recurrent.NEMOTRON_H),
+    variants={
+        "rope.scaling.finetuned": Architecture(
+            recurrent.backbone(recurrent.NEMOTRON_H, recurrent.NEMOTRON_H_ROPE), ["nemotron_h"]
+        )
+    },
+)
 
 ARCHITECTURES = {
     "llama": Architecture(
-        layers.decoder(layers.ROPE, layers.experts("block_sparse_moe.", "gate")),
-        ["llama", "mistral", "mixtral"],
+        layers.decoder(layers.ROPE, layers.MIXTRAL_EXPERTS),
+        ["llama", "mistral", "mixtral", "internlm3"],
         layers.LLAMA_ORIGINAL,
     ),
     "mistral3": Architecture(_WITH_ROPE, ["ministral3"], layers.LLAMA_ORIGINAL),
@@ -64,13 +91,18 @@ ARCHITECTURES = {
     "granite": Architecture(_WITH_ROPE, ["granite"]),
     "granitemoe": Architecture(layers.decoder(layers.ROPE, layers.GRANITE_EXPERTS), ["granitemoe", "granitemoeshared"]),
     "granitehybrid": Architecture(
-        layers.decoder(layers.ROPE, layers.GRANITE_EXPERTS, layers.MAMBA),
+        layers.decoder(
+            layers.ROPE,
+            layers.GRANITE_EXPERTS,
+            recurrent.GRANITE,
+            outer={"output_norm": ("model.norm", "model.final_layernorm")},
+        ),
         ["granitemoehybrid", "bamba"],
         per_layer("blk.#", "model.layers.#", layers.GRANITE_DENSE),
     ),
     "deepseek": Architecture(layers.decoder(layers.ROPE, layers.DEEPSEEK_EXPERTS), ["deepseek"]),
     "deepseek2": Architecture(
-        layers.decoder(layers.DEEPSEEK_EXPERTS, layers.LATENT_ATTENTION), ["deepseek_v2", "deepseek_v3", "kimi_k2"]
+        _LATENT, ["deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", "youtu", "sarvam_mla"]
     ),
     "qwen": Architecture(layers.gpt({**layers.GPT2, "ffn_up": "mlp.w1", "ffn_gate": "mlp.w2"}), ["qwen"]),
     "qwen2": Architecture(_PLAIN, ["qwen2"]),
@@ -81,7 +113,7 @@ ARCHITECTURES = {
     "qwen3moe": Architecture(_QWEN_MOE, ["qwen3_moe"]),
     "qwen3vlmoe": Architecture(_QWEN_MOE, ["qwen3_vl_moe", "qwen3_vl_moe_text"]),
     "qwen3next": Architecture(
-        with_norm_offset(layers.decoder(layers.QWEN3_NEXT), but="blk.#.ssm_norm"),
+        with_norm_offset(layers.decoder(recurrent.QWEN3_NEXT), but="blk.#.ssm_norm"),
         ["qwen3_next"],
         has_gated_queries=True,
     ),
@@ -100,12 +132,8 @@ ARCHITECTURES = {
         layers.decoder(layers.PER_LAYER_GATE, layers.GEMMA4, outer=layers.PER_LAYER_INPUTS), ["gemma4", "gemma4_text"]
     ),
     "phi2": Architecture(layers.decoder(layers.PHI2, outer={"output_norm": "model.final_layernorm"}), ["phi"]),
-    "phi3": Architecture(
-        layers.decoder({"attn_qkv": "self_attn.qkv_proj", "ffn_gate": (), "ffn_up": "mlp.gate_up_proj"}), ["phi3"]
-    ),
-    "chatglm": Architecture(
-        layers.decoder({"ffn_gate": (), "ffn_up": "mlp.gate_up_proj"}), ["glm", "chatglm"], layers.CHATGLM_ORIGINAL
-    ),
+    "phi3": Architecture(layers.decoder(layers.FUSED_UP, {"attn_qkv": "self_attn.qkv_proj"}), ["phi3"]),
+    "chatglm": Architecture(layers.decoder(layers.FUSED_UP), ["glm", "chatglm"], layers.CHATGLM_ORIGINAL),
     "command-r": Architecture(_PLAIN, ["cohere"], can_untie=False),
     "jais2": Architecture(_PLAIN, ["jais2"]),
     "orion": Architecture(_PLAIN, ["orion"]),
@@ -130,33 +158,239 @@ ARCHITECTURES = {
     ),
     "falcon": Architecture(layers.gpt(layers.FALCON, token_embd="word_embeddings"), ["falcon"]),
     "bert": Architecture(
-        layers.BERT,
-        ["bert", "roberta", "xlm-roberta", "camembert"],
+        encoders.BERT,
+        ["bert", "roberta", "xlm-roberta", "camembert", "distilbert"],
+        encoders.DISTILBERT,
         has_head=False,
-        dropped={
-            "BERT's pooler": ("pooler.", "bert.pooler.", "roberta.pooler."),
-            "BERT's pre-training heads": ("cls.predictions.", "cls.seq_relationship"),
-        },
+        dropped=_BERT_HEADS,
     ),
     "t5": Architecture(
-        {"token_embd": "shared", "output": "lm_head", **layers.T5_ENCODER, **layers.T5_DECODER}, ["t5", "mt5", "umt5"]
+        {"token_embd": "shared", "output": "lm_head", **encoders.T5_ENCODER, **encoders.T5_DECODER},
+        ["t5", "mt5", "umt5"],
     ),
     "t5encoder": Architecture(
-        {"token_embd": ("shared", "encoder.embed_tokens"), **layers.T5_ENCODER}, [], has_head=False
+        {"token_embd": ("shared", "encoder.embed_tokens"), **encoders.T5_ENCODER}, [], has_head=False
     ),
+    "afmoe": Architecture(layers.decoder(layers.AFMOE), ["afmoe"]),
+    "apertus": Architecture(
+        layers.decoder({"attn_norm": "attention_layernorm", "ffn_norm": "feedforward_layernorm"}), ["apertus"]
+    ),
+    "arctic": Architecture(layers.decoder(layers.ROPE, layers.MIXTRAL_EXPERTS, layers.ARCTIC), ["arctic"]),
+    "bailingmoe": Architecture(
+        layers.decoder(
+            layers.BAILING,
+            layers.BAILING_ROPE,
+            outer={**layers.BAILING_OUTER, "output": layers.SCALED._replace(names="lm_head")},
+        ),
+    ),
+    "bailingmoe2": Architecture(layers.decoder(layers.BAILING, outer=layers.BAILING_OUTER), ["sarvam_moe"]),
+    "bailingmoe3": Architecture(
+        layers.decoder(recurrent.BAILING_HYBRID, outer=layers.BAILING_OUTER), ["bailing_hybrid"]
+    ),
+    "beam": Architecture(layers.decoder(layers.DEEPSEEK_EXPERTS, layers.FOUR_NORMS, layers.GATED_ATTENTION), ["beam"]),
+    "chameleon": Architecture(layers.decoder(layers.ROPE, {"attn_q_norm": (), "attn_k_norm": ()}), ["chameleon"]),
+    "cohere2": Architecture(_PLAIN, ["cohere2"], can_untie=False),
+    "cohere2moe": Architecture(_MOE, ["cohere2_moe"]),
+    "dbrx": Architecture(layers.decoder(layers.DBRX, outer=layers.MPT_OUTER, under="transformer.blocks.#"), ["dbrx"]),
+    "deci": Architecture(
+        layers.decoder(
+            {f"attn_{part}": Rule(f"self_attn.{part}_proj", rows=orders.rope_by_head_size) for part in "qk"}
+        ),
+        ["deci", "nemotron-nas"],
+    ),
+    "deepseek2-ocr": Architecture(_MOE, ["deepseek_ocr2_text", "unlimited_ocr_text"]),
+    "deepseek32": Architecture(_SPARSE, ["deepseek_v32"]),
+    "domynedge": Architecture(layers.decoder(layers.DOMYN_EDGE)),
+    "dots1": Architecture(_MOE, ["dots1"]),
+    "dots3note": Architecture(
+        layers.decoder(
+            layers.DEEPSEEK_EXPERTS,
+            layers.LATENT_ATTENTION,
+            layers.INDEXER,
+            layers.GATED_ATTENTION,
+            {"attn_k_norm": "self_attn.k_rope_only_layernorm"},
+            {
+                f"attn_{part}_a_norm": layers.SCALED._replace(names=f"self_attn.{part}_a_layernorm")
+                for part in ("q", "kv")
+            },
+        ),
+        ["dots3_note_text"],
+    ),
+    "dream": Architecture(_PLAIN, ["Dream"]),
+    "ernie4_5": Architecture(_PLAIN, ["ernie4_5"]),
+    "ernie4_5-moe": Architecture(_MOE, ["ernie4_5_moe"]),
+    "exaone": Architecture(layers.gpt(layers.EXAONE), ["exaone"]),
+    "exaone4": Architecture(layers.decoder(layers.FOUR_NORMS), ["exaone4"]),
+    "exaone-moe": Architecture(_MOE, ["exaone_moe"]),
+    "flint": Architecture(_QWEN_MOE, ["flint"]),
+    "glm4": Architecture(
+        layers.decoder(layers.GLM4),
+        ["glm4"],
+        variants={
+            "rope.dimension_sections": Architecture(
+                layers.decoder(layers.GLM4, layers.GLM4V), ["glm4v", "glm4v_text", "glm_ocr", "glm_ocr_text"]
+            )
+        },
+    ),
+    "glm4moe": Architecture(
+        layers.decoder(layers.DEEPSEEK_EXPERTS, layers.POST_NORM),
+        ["glm4_moe", "glm4v_moe", "glm4v_moe_text", "solar_open"],
+    ),
+    "glm-dsa": Architecture(_SPARSE, ["glm_moe_dsa"]),
+    "glm5-next": Architecture(
+        layers.decoder(layers.DEEPSEEK_EXPERTS, layers.INDEXER, recurrent.GLM5_NEXT), ["glm5_next", "glm5_next_text"]
+    ),
+    "granite_swa": Architecture(
+        layers.decoder(
+            layers.ROPE,
+            layers.SINKS,
+            layers.experts("block_sparse_moe.", ("router", "router.layer")),
+            {"ffn_up_shexp": "shared_mlp.input_linear", "ffn_down_shexp": "shared_mlp.output_linear"},
+        ),
+        ["granite_swa", "granitemoe_swa"],
+    ),
+    "grovemoe": Architecture(
+        layers.decoder(
+            layers.QWEN_EXPERTS,
+            layers.listed_experts("mlp.chunk_experts", "gate_proj", "up_proj", "down_proj", "chexps"),
+        )
+    ),
+    "hunyuan-dense": Architecture(_HUNYUAN, ["hunyuan_v1_dense"]),
+    "hunyuan-moe": Architecture(_HUNYUAN, ["hunyuan_v1_moe"]),
+    "hunyuan_vl": Architecture(_HUNYUAN, ["hunyuan_vl", "hunyuan_vl_text"]),
+    "hy_v3": Architecture(layers.decoder(layers.experts("mlp.", "router.gate", "shared_mlp")), ["hy_v3"]),
+    "hy_v4": Architecture(
+        layers.decoder(
+            layers.DEEPSEEK_EXPERTS, layers.LATENT_ATTENTION, layers.INDEXER, {"attn_gate": "self_attn.linear_gate"}
+        ),
+        ["hy_v4"],
+    ),
+    "inkling2": Architecture(_INKLING2, ["inkling2", "inkling2_text"]),
+    "inkling2_loop": Architecture(_INKLING2, ["inkling2_loop", "inkling2_loop_text"]),
+    "internlm2": Architecture(
+        layers.decoder(layers.INTERNLM2, outer={"token_embd": "model.tok_embeddings", "output": "output"}),
+        ["internlm2"],
+    ),
+    "jais": Architecture(
+        {
+            **layers.gpt({**layers.GPT2, "ffn_gate": "mlp.c_fc2"}),
+            "token_embd": layers.SCALED._replace(names="transformer.wte"),
+            "output": layers.SCALED._replace(names="lm_head"),
+        },
+        ["jais"],
+        has_conv1d=True,
+    ),
+    "kolibri1": Architecture(
+        layers.decoder(
+            layers.DEEPSEEK_EXPERTS, {"post_attention_norm": "post_attn_norm", "post_ffw_norm": "post_ffn_norm"}
+        ),
+        ["kolibri1"],
+    ),
+    "laguna": Architecture(layers.decoder(layers.QWEN_EXPERTS, layers.GATED_ATTENTION), ["laguna"]),
+    "llada": Architecture(layers.decoder(layers.LLADA, outer=layers.LLADA_OUTER, under="model.transformer.blocks.#")),
+    "llada-moe": Architecture(_QWEN_MOE),
+    "maincoder": Architecture(_PLAIN, ["maincoder"]),
+    "maple": Architecture(
+        layers.decoder(layers.QWEN_EXPERTS, outer={"token_embd": ("model.embed_tokens", "model.word_embeddings")})
+    ),
+    "mellum": Architecture(_QWEN_MOE, ["mellum"]),
+    "mimo2": Architecture(
+        layers.decoder(layers.DEEPSEEK_EXPERTS, {"attn_qkv": Rule("self_attn.qkv_proj", refusal=_BY_RANK)}),
+        ["mimo_v2_flash"],
+    ),
+    "minicpm3": Architecture(_LATENT, ["minicpm3"]),
+    "minimax-m2": Architecture(layers.decoder(layers.MIXTRAL_EXPERTS), ["minimax_m2"]),
+    "minimax-m3": Architecture(with_norm_offset(layers.decoder(layers.MINIMAX_M3)), ["minimax_m3_vl_text"]),
+    "mistral4": Architecture(_LATENT, ["mistral4"]),
+    "mpt": Architecture(layers.decoder(layers.MPT, outer=layers.MPT_OUTER, under="transformer.blocks.#"), ["mpt"]),
+    "muse-glimmer": Architecture(
+        with_norm_offset(layers.decoder(layers.MUSE), but="output_norm"), ["muse_glimmer_text"]
+    ),
+    "muse-spark": Architecture(
+        with_norm_offset(layers.decoder(layers.MUSE, layers.MUSE_SPARK), but="output_norm"), ["muse_spark_text"]
+    ),
+    "nanbeige": Architecture(_WITH_ROPE, ["nanbeige"]),
+    "nemotron": Architecture(with_norm_offset(_PLAIN), ["nemotron"]),
+    "openelm": Architecture(
+        layers.decoder(layers.OPENELM, outer=layers.OPENELM_OUTER, under="transformer.layers.#"),
+        ["openelm"],
+        can_untie=False,
+    ),
+    "paddleocr": Architecture(_PLAIN, ["paddleocr_vl", "paddleocr_vl_text"]),
+    "pangu-embedded": Architecture(_PLAIN, ["PanguEmbedded"]),
+    "phimoe": Architecture(layers.decoder(layers.MIXTRAL_EXPERTS), ["phimoe"]),
+    "plamo3": Architecture(layers.decoder(layers.PLAMO, outer=_PLAMO_OUTER, under="model.layers.layers.#"), ["plamo3"]),
+    "plm": Architecture(_LATENT, ["plm"]),
+    "refact": Architecture({**layers.gpt(layers.REFACT), "output_norm": "ln_f"}, ["gpt_refact"]),
+    "rnd1": Architecture(_QWEN_MOE, ["rnd1"]),
+    "smallthinker": Architecture(layers.decoder(layers.SMALLTHINKER)),
+    "spark2_5": Architecture(layers.decoder(layers.GATED_ATTENTION, {"attn_qkv": "self_attn.q_k_v_proj"})),
+    "stablelm": Architecture(layers.decoder({"attn_q_norm": (), "attn_k_norm": ()}), ["stablelm", "stablelm_epoch"]),
+    "step35": Architecture(with_norm_offset(layers.decoder(layers.STEP35)), ["step3p5"]),
+    "xverse": Architecture(
+        layers.decoder(layers.ROPE, {"attn_k": Rule("self_attn.k_proj", rows=orders.rope_by_group_size)}), ["xverse"]
+    ),
+    "zaya1": Architecture(layers.decoder(layers.ZAYA), ["zaya"]),
+    # State-space and hybrid models
+    "mamba": Architecture(recurrent.backbone(), ["mamba", "falcon_mamba"]),
+    "mamba2": Architecture(recurrent.backbone(), ["mamba2"]),
+    "jamba": Architecture(layers.decoder(recurrent.JAMBA, outer={"output_norm": "model.final_layernorm"}), ["jamba"]),
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": _NEMOTRON_H,
+    "plamo2": Architecture(
+        layers.decoder(layers.PLAMO, recurrent.PLAMO2, outer=_PLAMO_OUTER, under="model.layers.layers.#"), ["plamo2"]
+    ),
+    "lfm2": Architecture(_LFM2, ["lfm2"]),
+    "lfm2moe": Architecture(_LFM2, ["lfm2_moe"]),
+    "lfm3": Architecture(layers.decoder(recurrent.LFM3, outer=recurrent.LFM2_OUTER), ["lfm3"]),
+    "kimi-linear": Architecture(layers.decoder(recurrent.KIMI_LINEAR), ["kimi_linear"]),
+    "minimax-01": Architecture(
+        layers.decoder(recurrent.MINIMAX), ["minimax", "minimax_text_01", "minimax_m1"], interleaved=("qkv_proj",)
+    ),
+    "qwen4exp": Architecture(
+        with_norm_offset(
+            layers.decoder(recurrent.QWEN35, recurrent.QWEN4, outer=recurrent.QWEN4_OUTER), but="blk.#.ssm_norm"
+        ),
+        ["qwen4_exp", "qwen4_exp_text"],
+        has_gated_queries=True,
+        interleaved=(),
+    ),
+    "rwkv7": Architecture(recurrent.RWKV7, ["rwkv7"]),
+    # Embedding models
+    "eurobert": Architecture(_PLAIN, ["eurobert"], has_head=False),
+    "gemma-embedding": Architecture(_GEMMA2, has_head=False, padded_vocabulary=262208),
+    "gemma-embedding2": Architecture(encoders.EMBEDDING_GEMMA2, ["embedding_gemma2_text"], has_head=False),
+    "jina-bert-v2": Architecture(encoders.JINA_V2, has_head=False, dropped=_BERT_HEADS),
+    "jina-bert-v3": Architecture(encoders.JINA_V3, ["jina_embeddings_v3"], has_head=False, dropped=_BERT_HEADS),
+    "llama-embed": Architecture(_WITH_ROPE, ["llama_bidirec"], has_head=False),
+    "modern-bert": Architecture(encoders.MODERN_BERT, ["modernbert"], has_head=False),
+    "neo-bert": Architecture(encoders.NEO_BERT, ["neobert"], has_head=False),
+    "nomic-bert": Architecture(encoders.NOMIC, ["nomic_bert"], has_head=False),
+    "nomic-bert-moe": Architecture(encoders.NOMIC_MOE, has_head=False),
 }
 
+# Architectures whose converter does more to a layer than move its weights, so that no name map can describe them.
+RESCALED = {
+    "falcon-h1": "multiplies them by numbers that the file does not record",
+    "limite": "multiplies them by numbers that the file does not record",
+    "bitnet": "rounds them to three values",
+    "talkie": "changes the sign of some rows",
+    **dict.fromkeys(("rwkv6", "rwkv6qwen2"), "divides those of deeper layers by powers of two"),
+}
+
+_CLIP_KIN = ("clip", "siglip", "siglip2", "altclip", "chinese_clip", "clipseg", "metaclip_2", "mlcd", "xclip")
 # Models with a quirk, whose conversion to GGUF is not known.
 _CHECKPOINTS_ONLY = (
-    Architecture(model_types=["openai-gpt", "imagegpt", "decision_transformer", "jais", "btlm"], has_conv1d=True),
+    Architecture(model_types=["openai-gpt", "imagegpt", "decision_transformer", "btlm"], has_conv1d=True),
     Architecture(
-        model_types=["codegen", "moss", "minimax", "minimax_text_01", "mimo_v2"],
+        model_types=["codegen", "moss", "mimo_v2"],
         interleaved=("qkv_proj", *_LINEAR_ATTENTION),
     ),
     Architecture(model_types=["aria", "aria_text"], has_transposed_experts=True, flags_experts=True),
     Architecture(model_types=["ergo", "openai_privacy_filter"], flags_experts=True),
-    Architecture(
-        model_types=["clip_vision_model", "siglip_vision_model", "siglip2_vision_model"], optional_root="vision_model."
+    *(
+        Architecture(model_types=[f"{name}_{side}_model" for name in _CLIP_KIN], optional_root=f"{side}_model.")
+        for side in ("vision", "text")
     ),
     Architecture(model_types=["whisper"], head="proj_out"),
 )
@@ -164,5 +398,6 @@ _CHECKPOINTS_ONLY = (
 
 def of_model_type(model_type: object) -> tuple[str | None, Architecture]:
     """The architecture of a config's `model_type`, and its name in `ARCHITECTURES` if it has one."""
-    entries = [*ARCHITECTURES.items(), *((None, entry) for entry in _CHECKPOINTS_ONLY)]
+    listed = [(name, entry) for name, row in ARCHITECTURES.items() for entry in (row, *row.variants.values())]
+    entries = [*listed, *((None, entry) for entry in _CHECKPOINTS_ONLY)]
     return next(((name, entry) for name, entry in entries if model_type in entry.model_types), (None, Architecture()))

@@ -7,7 +7,7 @@ from typing import Any
 
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ARCHITECTURE_KEY
-from lorabake._families.language.architectures import of_model_type
+from lorabake._families.language.architectures import ARCHITECTURES, of_model_type
 from lorabake._families.language.orders import CONFIG_FIELDS, SizeError, Sizes
 from lorabake._models.view import ModelView
 
@@ -33,10 +33,12 @@ def _converted_metadata(fields: Mapping[str, Any]) -> dict[str, Any]:
     name = _architecture(fields)
     if name is None:
         return {}
-    sizes = {"block_count": fields.get("num_hidden_layers"), "attention.key_length": fields.get("head_dim")}
+    sizes = {"block_count": fields.get("num_hidden_layers")}
     for key in CONFIG_FIELDS:
         with suppress(SizeError):  # a tensor that needs the size is then refused
             sizes[key] = Sizes(fields).find(key)
+    variants = ARCHITECTURES[name].variants.items()
+    sizes |= {key: True for key, variant in variants if fields.get("model_type") in variant.model_types}
     return {ARCHITECTURE_KEY: name} | {f"{name}.{key}": size for key, size in sizes.items() if size}
 
 

@@ -10,6 +10,7 @@ from lorabake._families.hints import Hints
 from lorabake._families.language import experts
 from lorabake._families.language.architectures import Architecture, of_model_type
 from lorabake._families.language.gguf_model import FUSIONS
+from lorabake._families.language.loading import add_loaded_names, nested_configs
 from lorabake._families.language.orders import Sizes
 from lorabake._families.language.rules import converted_parameters
 from lorabake._families.language.spellings import add_spellings
@@ -35,8 +36,9 @@ def build_layout(view: ModelView, hints: Hints) -> Layout:
     name, architecture = of_model_type(model_type)
     parameters = direct.own_parameters(view)
     has_conv1d = _transpose_conv1d(parameters, architecture)
-    architecture = _orient_experts(parameters, architecture, is_known=name is not None)
     ties = add_vocabulary(view, parameters, hints, architecture.head)
+    add_loaded_names(parameters, nested_configs(view.config))
+    architecture = _orient_experts(parameters, architecture, is_known=name is not None)
     if root := architecture.optional_root:
         add_aliases(parameters, [(key.removeprefix(root), one) for key, one in parameters.items()])
     add_spellings(parameters, config, hints, architecture)

@@ -27,7 +27,7 @@ from lorabake._families.placements import (
 
 # Each part with its name in Mixtral's checkpoints.
 _PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_STACKS = ("switch_mlp.{}.weight", "experts.{}.weight", "experts.switch_glu.{}.weight")
+_STACKS = ("switch_mlp.{}.weight", "experts.{}.weight", "experts.{}", "experts.switch_glu.{}.weight")
 _GATE_UP = ("experts.gate_up_proj", "experts.gate_up_proj.weight", "input_linear.weight")
 _DOWN = ("experts.down_proj", "experts.down_proj.weight", "output_linear.weight")
 

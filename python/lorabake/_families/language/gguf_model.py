@@ -7,7 +7,8 @@ from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._families import direct
 from lorabake._families.hints import Hints
 from lorabake._families.language import towers
-from lorabake._families.language.architectures import ARCHITECTURES, Architecture
+from lorabake._families.language.architectures import ARCHITECTURES, RESCALED, Architecture
+from lorabake._families.language.loading import add_loaded_names
 from lorabake._families.language.orders import Sizes
 from lorabake._families.language.rules import Table, trained_parameters
 from lorabake._families.language.spellings import add_spellings
@@ -27,6 +28,10 @@ _OTHER_FUSIONS = (
     Packing("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), (1, 1)),
     Packing("attn_qkv_gate", ("attn_qkv", "attn_gate"), PartSizes.ANY, ("ssm_out",), consumed_part=1),
     Packing("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), (1, 1)),
+    *(
+        Packing(f"{side}_down_inject", (f"{side}_down", f"{side}_inject"), PartSizes.ANY, (f"{side}_up",))
+        for side in ("hc_attn", "hc_ffn")
+    ),
 )
 FUSIONS = (_FUSED_QKV, *_OTHER_FUSIONS)
 
@@ -46,13 +51,14 @@ def build_layout(view: ModelView, name: str, hints: Hints) -> Layout:
         parameters[GGUF_HEAD] = refused(parameters[GGUF_HEAD], _HEAD_IS_EMBEDDING)
     ties = _ties(view, name, parameters, architecture)
     if architecture is None:
-        advice = _unknown_conversion(f"the architecture {name!r}")
+        advice = _rescaled(name) if name in RESCALED else _unknown_conversion(f"the architecture {name!r}")
         return Layout(name, [_component(view, parameters, {}, hints)], name, ties, mismatch_advice=advice)
 
     trained = _trained(
         _reachable(_padded(parameters, architecture, hints), hints), architecture.tables, Sizes(view.metadata, name)
     )
     add_shared_embedding(trained)
+    add_loaded_names(trained, [{"model_type": model_type} for model_type in architecture.all_model_types])
     add_spellings(trained, {}, hints, architecture)
     return Layout(
         name,
@@ -69,6 +75,7 @@ def _mmproj_layout(view: ModelView, hints: Hints) -> Layout:
     parameters = _stored_parameters(view, hints, None)
     tables = towers.tower_tables(view)
     trained = _trained(towers.with_feed_forward_in_order(parameters), tables, Sizes(view.metadata, "clip.vision"))
+    add_loaded_names(trained, [{"model_type": towers.MODEL_TYPES.get(kind)} for kind in towers.projector_types(view)])
     add_spellings(trained, {}, hints, Architecture())
     types = ", ".join(towers.projector_types(view)) or "unknown"
     advice = None if tables else _unknown_conversion(f"an mmproj file of the type {types}")
@@ -80,11 +87,20 @@ def _architecture(view: ModelView, name: str) -> Architecture | None:
     """Ollama gives Qwen3-Next the name of Qwen3.5, but its own row orders. Only Qwen3-Next has `ssm_ba`."""
     if name in ("qwen35", "qwen35moe") and any(tensor.endswith(".ssm_ba.weight") for tensor in view.tensors):
         return ARCHITECTURES["qwen3next"]
-    return ARCHITECTURES.get(name)
+    found = ARCHITECTURES.get(name)
+    variants = found.variants.items() if found else ()
+    return next((variant for key, variant in variants if f"{name}.{key}" in view.metadata), found)
 
 
 def _dropped(modules: Mapping[str, Sequence[str]]) -> list[Component]:
     return [Component(name, DROPPED_ROLE, direct.wrapped(starts), is_absent=True) for name, starts in modules.items()]
+
+
+def _rescaled(name: str) -> Message:
+    return advise(
+        f"The weights of the architecture {name!r} are not those that were trained: the converter {RESCALED[name]}",
+        "merge into the model's safetensors folder and convert that",
+    )
 
 
 def _unknown_conversion(subject: str) -> Message:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from lorabake._base.errors import LorabakeError
@@ -19,6 +20,8 @@ class SizeError(Exception):
 CONFIG_FIELDS = {
     "attention.head_count": ("num_attention_heads", "n_head"),
     "attention.head_count_kv": ("num_key_value_heads",),
+    "attention.key_length": ("head_dim",),
+    "embedding_length": ("hidden_size",),
     "ssm.group_count": ("linear_num_key_heads",),
     "ssm.time_step_rank": ("linear_num_value_heads",),
     "ssm.state_size": ("linear_key_head_dim",),
@@ -50,7 +53,7 @@ class Sizes:
         return value
 
     def _spellings(self, key: str) -> tuple[str, ...]:
-        return (f"{self.scope}.{key}",) if self.scope else CONFIG_FIELDS[key]
+        return (f"{self.scope}.{key}",) if self.scope else CONFIG_FIELDS.get(key, (key,))
 
 
 # From the sizes, the length of the axis to reorder, and the length of the other one.
@@ -74,7 +77,45 @@ def rope_queries(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
 
 
 def rope_keys(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
-    return rope(length, sizes.find("attention.head_count_kv") or sizes["attention.head_count"])
+    return rope(length, _key_heads(sizes))
+
+
+def rope_by_head_size(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
+    """For a model whose layers differ in their number of key heads."""
+    return rope(length, divide(length, _head_size(sizes)))
+
+
+def rope_by_group_size(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
+    """XVERSE's keys. Where they are fewer than the queries, the converter takes the ratio for their number."""
+    heads, key_heads = sizes["attention.head_count"], _key_heads(sizes)
+    return rope(length, heads if heads == key_heads else divide(heads, key_heads))
+
+
+def rotated_pairs_apart(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
+    """`pairs_apart` for the rows of each head that are rotated, which come first."""
+    size, rotated = _head_size(sizes), sizes["rope.dimension_count"]
+    if rotated > size:
+        raise SizeError("the model rotates more rows than a head has")
+    _check_length(length)
+    heads = divide(length, size)
+    return _in_turn(*(evens_then_odds(rotated), range(size - rotated)) * heads)
+
+
+def pairs_apart(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
+    """The reverse of `rope_queries`: each head's even rows, and then its odd ones."""
+    heads = sizes["attention.head_count"]
+    return _swapped(heads, divide(length, 2 * heads), 2, 1)
+
+
+def pairs_apart_in_qkv(sizes: Sizes, length: int, width: int) -> tuple[int, ...]:
+    """`pairs_apart` for the first two thirds."""
+    third = divide(length, 3)
+    order = pairs_apart(sizes, third, width)
+    return _in_turn(order, order, range(third))
+
+
+def alternate_rows_apart(_: Sizes, length: int, __: int) -> tuple[int, ...]:
+    return evens_then_odds(length)
 
 
 def neox_qkv(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
@@ -91,6 +132,24 @@ def falcon_qkv(sizes: Sizes, length: int, width: int) -> tuple[int, ...]:
     return _ungrouped(groups, (divide(heads, groups) * head_size, head_size, head_size))
 
 
+def rope_qkv(sizes: Sizes, length: int, width: int) -> tuple[int, ...]:
+    """`rope` for the queries and keys of a tensor that holds all q, all k, all v."""
+    queries, keys, values = qkv_rows(sizes, length)
+    return _in_turn(rope_queries(sizes, queries, width), rope_keys(sizes, keys, width), range(values))
+
+
+def grouped_rope_qkv(sizes: Sizes, length: int, width: int) -> tuple[int, ...]:
+    """`falcon_qkv`, and then `rope_qkv`."""
+    ungrouped = falcon_qkv(sizes, length, width)
+    return tuple(ungrouped[index] for index in rope_qkv(sizes, length, width))
+
+
+def qkv_rows(sizes: Sizes, length: int) -> tuple[int, int, int]:
+    heads, key_heads = sizes["attention.head_count"], _key_heads(sizes)
+    size = divide(length, heads + 2 * key_heads)
+    return heads * size, key_heads * size, key_heads * size
+
+
 def tiled_values(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
     """With K key heads of n value heads each, GGUF head j·K + k holds head k·n + j."""
     key_heads, value_heads = sizes["ssm.group_count"], sizes["ssm.time_step_rank"]
@@ -100,7 +159,7 @@ def tiled_values(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
 def tiled_qkv(sizes: Sizes, length: int, width: int) -> tuple[int, ...]:
     """Queries and keys stay, and the values after them are tiled."""
     start = _query_and_key_rows(sizes)
-    return _after(start, tiled_values(sizes, length - start, width))
+    return _in_turn(range(start), tiled_values(sizes, length - start, width))
 
 
 def grouped_qkvz(sizes: Sizes, length: int, _: int) -> tuple[int, ...]:
@@ -114,6 +173,12 @@ def qkvz_rows(sizes: Sizes, length: int) -> tuple[int, int]:
     """The rows of q, k and v together, and those of z."""
     gate = divide(length - _query_and_key_rows(sizes), 2)
     return length - gate, gate
+
+
+def qkvzba_rows(sizes: Sizes, length: int) -> tuple[int, ...]:
+    """`qkvz_rows`, and then twice a row for each value head."""
+    heads = sizes["ssm.time_step_rank"]
+    return (*qkvz_rows(sizes, length - 2 * heads), heads, heads)
 
 
 def halves(_: Sizes, length: int) -> tuple[int, int]:
@@ -132,6 +197,14 @@ def time_steps_apart(channels: int, pixels: int) -> tuple[int, ...]:
 def channels_first(channels: int, pixels: int) -> tuple[int, ...]:
     """The columns of a linear layer over patches, `[pixels, channels]`, one channel after the other."""
     return _swapped(1, pixels, channels, 1)
+
+
+def _head_size(sizes: Sizes) -> int:
+    return sizes.find("attention.key_length") or divide(sizes["embedding_length"], sizes["attention.head_count"])
+
+
+def _key_heads(sizes: Sizes) -> int:
+    return sizes.find("attention.head_count_kv") or sizes["attention.head_count"]
 
 
 def _query_and_key_rows(sizes: Sizes) -> int:
@@ -171,6 +244,8 @@ def _ungrouped(groups: int, parts: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=8)
-def _after(start: int, order: tuple[int, ...]) -> tuple[int, ...]:
-    _check_length(start)
-    return (*range(start), *(start + index for index in order))
+def _in_turn(*orders: range | tuple[int, ...]) -> tuple[int, ...]:
+    """Each order for its own run of rows, one run after the other."""
+    _check_length(sum(map(len, orders)))
+    starts = accumulate(map(len, orders), initial=0)
+    return tuple(start + index for start, order in zip(starts, orders, strict=False) for index in order)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lorabake._families.language import orders
-from lorabake._families.language.layers import LAYER
+from lorabake._families.language.layers import LAYER, SCALED
 from lorabake._families.language.orders import SizeError
 from lorabake._families.language.rules import Rule, Table, per_layer, under
 from lorabake._families.layout import Target
@@ -14,6 +14,14 @@ from lorabake._models.view import ModelView
 TOWER_ROOTS = (
     *("vision_tower.", "vision_model.", "visual.", "audio_tower.", "embed_vision.", "embed_audio."),
     *("multi_modal_projector.", "mm_projector.", "connector.", "vit_large_projector"),
+    *("vit.", "mlp1.", "mlp_AR.", "projector.", "aligner.", "merger.", "vision_adapter.", "vision_projection"),
+    *(
+        "vision_encoder.",
+        "thinker.visual.",
+        "thinker.audio_tower.",
+        "thinker.model.visual.",
+        "thinker.model.audio_tower.",
+    ),
     *("residual_lm.", "feat_decoder.", "feat_encoder.", "fsq_layer.", "stop_proj", "stop_head"),
     *("enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj", "fusion_concat_proj"),
 )
@@ -185,6 +193,106 @@ _VOXCPM: Table = {
     "a.gen.stop_head": "stop_head",
 }
 
+_NUMBERED: Table = {f"mm.{number}": f"multi_modal_projector.linear_{number}" for number in (1, 2)}
+_GLM4V: Table = {
+    **{key: rule for key, rule in _QWEN.items() if key not in ("mm.0", "mm.2")},
+    **per_layer("v.blk.#", "visual.blocks.#", {"attn_q_norm": "attn.q_norm", "attn_k_norm": "attn.k_norm"}),
+    **{f"mm.{part}": f"visual.merger.{part}_proj" for part in ("gate", "up", "down")},
+    "v.position_embd": "visual.embeddings.position_embedding",
+    "v.norm_embd": "visual.post_conv_layernorm",
+    "v.post_ln": "visual.post_layernorm",
+    "mm.patch_merger": "visual.downsample",
+    "mm.model.fc": "visual.merger.proj",
+    "mm.post_norm": "visual.merger.post_projection_norm",
+}
+_HUNYUAN: Table = {
+    "v.patch_embd": "vit.embeddings.patch_embedding",
+    **{f"mm.{number}": f"vit.perceive.proj.{number}" for number in (0, 2)},
+    **{"mm.model.fc": "vit.perceive.mlp", "mm.pre_norm": "vit.perceive.before_rms"},
+    "mm.post_norm": "vit.perceive.after_rms",
+    **per_layer(
+        "v.blk.#",
+        "vit.layers.#",
+        {
+            **_CLIP_LAYER,
+            **{"ln1": "input_layernorm", "attn_out": "self_attn.o_proj", "ln2": "post_attention_layernorm"},
+            **{"ffn_up": "mlp.dense_h_to_4h", "ffn_down": "mlp.dense_4h_to_h"},
+        },
+    ),
+}
+# In InternVL's own names, and in those of transformers.
+_INTERN: Table = {
+    "v.patch_embd": ("vision_model.embeddings.patch_embedding", "vision_tower.embeddings.patch_embeddings.projection"),
+    **{
+        f"mm.model.mlp.{number}": (f"mlp1.{number}", f"multi_modal_projector.{name}")
+        for number, name in ((0, "layer_norm"), (1, "linear_1"), (3, "linear_2"))
+    },
+    **per_layer(
+        "v.blk.#",
+        ("vision_model.encoder.layers.#", "vision_tower.encoder.layer.#"),
+        {
+            **{f"attn_{part}": f"attention.{part}_proj" for part in "qkv"},
+            **{f"attn_{part}_norm": (f"attn.{part}_norm", f"attention.{part}_norm") for part in "qk"},
+            ("attn_q", "attn_k", "attn_v"): "attn.qkv",
+            "attn_out": ("attn.proj", "attention.projection_layer"),
+            **{"ln1": ("norm1", "layernorm_before"), "ln2": ("norm2", "layernorm_after")},
+            **{"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"},
+        },
+    ),
+}
+_JANUS: Table = {
+    **_CLIP,
+    **per_layer("v.blk.#", "vision_model.encoder.layers.#", {"attn_out": "self_attn.projection_layer"}),
+    **{"mm.0": "aligner.fc1", "mm.1": "aligner.hidden_layers.0"},
+}
+_LFM2: Table = {
+    **_CLIP,
+    **_NUMBERED,
+    "v.patch_embd.weight": Rule(under(_CLIP_ROOTS, "embeddings.patch_embedding.weight"), build=_channels_last),
+    "mm.input_norm": "multi_modal_projector.layer_norm",
+}
+_MINICPM: Table = {
+    **_CLIP,
+    **per_layer(
+        "v.vit_merger",
+        "vision_tower.vit_merger",
+        {**_CLIP_LAYER, "ds_ln": "pre_norm", "ds_ffn_up": "linear_1", "ds_ffn_down": "linear_2"},
+    ),
+    **per_layer("mm", "merger.mlp.0", {"input_norm": "pre_norm", "up": "linear_1", "down": "linear_2"}),
+}
+_MUSE: Table = {
+    "v.patch_embd": SCALED._replace(names="vision_tower.patch_embedder.patch_embedding"),
+    "v.position_embd": "vision_tower.patch_embedder.position_embedding_table",
+    **{"v.pre_ln": "vision_tower.ln_pre", "v.post_ln": "vision_tower.ln_post"},
+    **{"mm.0": "vision_adapter.fc1", "mm.1": "vision_adapter.fc2", "mm.2": "vision_projection"},
+    **per_layer(
+        "v.blk.#",
+        "vision_tower.layers.#",
+        {
+            **_CLIP_LAYER,
+            **{f"attn_{part}": Rule(f"attn.{part}_proj", rows=orders.rope_queries) for part in "qk"},
+            **{"ln1": "norm1", "attn_v": "attn.v_proj", "attn_out": "attn.proj", "ln2": "norm2"},
+        },
+    ),
+}
+_PADDLE: Table = {
+    **per_layer("v", "visual.vision_model", {key[2:]: name for key, name in _CLIP_OUTER.items()}),
+    **per_layer("v.blk.#", "visual.vision_model.encoder.layers.#", _CLIP_LAYER),
+    **per_layer("mm", "mlp_AR", {"input_norm": "pre_norm", "1": "linear_1", "2": "linear_2"}),
+}
+_WHISPER: Table = {
+    "a.post_ln": ("audio_tower.layer_norm", "audio_tower.ln_post"),
+    **{f"a.conv2d.{number}.weight": f"audio_tower.conv2d{number}.weight" for number in (1, 2, 3)},
+    "a.conv_out": "audio_tower.conv_out",
+    "mm.a.fc": ("multi_modal_projector.linear", "audio_tower.proj"),
+    **{f"mm.a.mlp.{n}": (f"multi_modal_projector.linear_{n}", f"audio_tower.proj{n}") for n in (1, 2)},
+    **per_layer(
+        "a.blk.#",
+        "audio_tower.layers.#",
+        {**_CLIP_LAYER, "ln1": "self_attn_layer_norm", "ln2": "final_layer_norm", "ffn_up": "fc1", "ffn_down": "fc2"},
+    ),
+}
+
 TOWERS: dict[str, Table] = {
     "mlp": {**_CLIP, **_LLAVA},
     "gemma3": {**_CLIP, **_GEMMA3},
@@ -197,7 +305,23 @@ TOWERS: dict[str, Table] = {
     "qwen3vl_merger": _QWEN,
     "step3vl": _STEP,
     "voxcpm2_gen": _VOXCPM,
+    "cohere2v": {**_CLIP, **_NUMBERED},
+    "exaone4_5": _QWEN,
+    "glm4v": _GLM4V,
+    "glm5v": _GLM4V,
+    "hunyuanvl": _HUNYUAN,
+    "internvl": _INTERN,
+    "janus_pro": _JANUS,
+    "lfm2": _LFM2,
+    "lightonocr": _PIXTRAL,
+    "minicpmv4_6": _MINICPM,
+    "muse-glimmer": _MUSE,
+    "paddleocr": _PADDLE,
+    "qwen2a": _WHISPER,
+    "voxtral": _WHISPER,
 }
+# The entries of `renamings` that lead from these tables' names to those in memory.
+MODEL_TYPES = {"hunyuanvl": "hunyuan_vl", "lightonocr": "lighton_ocr", "paddleocr": "paddleocr_vl"}
 
 
 def projector_types(view: ModelView) -> list[str]:
