@@ -56,13 +56,27 @@ void pack(const Nibbles& nibbles, const uint8_t* __restrict codes, uint8_t* __re
   }
 }
 
-LORABAKE_INLINE F integers_at(const uint8_t* codes) {
+// Without AVX-512, GCC 12 converts between bytes and lanes one at a time, hence the intrinsics.
+LORABAKE_INLINE I load_signed(const uint8_t* codes) {
 #if defined(__AVX512F__)
-  return to_float(__builtin_bit_cast(I, _mm512_maskz_cvtepi8_epi32(kEveryLane, load<__m128i>(codes))));
+  return __builtin_bit_cast(I, _mm512_maskz_cvtepi8_epi32(kEveryLane, load<__m128i>(codes)));
 #elif defined(__AVX2__)
-  return to_float(__builtin_bit_cast(I, _mm256_cvtepi8_epi32(_mm_set_epi64x(0, load<int64_t>(codes)))));
+  return __builtin_bit_cast(I, _mm256_cvtepi8_epi32(_mm_set_epi64x(0, load<int64_t>(codes))));
 #else
-  return to_float(as_signed(load_widened<uint8_t>(codes) ^ 0x80U) - 0x80);
+  return as_signed(load_widened<uint8_t>(codes) ^ 0x80U) - 0x80;
+#endif
+}
+
+LORABAKE_INLINE U load_codes(const uint8_t* codes) { return as_unsigned(load_signed(codes)) & 0xFFU; }
+LORABAKE_INLINE F integers_at(const uint8_t* codes) { return to_float(load_signed(codes)); }
+
+LORABAKE_INLINE void store_codes(uint8_t* to, U codes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto words = __builtin_bit_cast(__m256i, codes & 0xFFU);
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#else
+  store_narrowed<uint8_t>(to, codes);
 #endif
 }
 
@@ -74,7 +88,7 @@ LORABAKE_INLINE F scaled_entries(const Levels& levels, F entries, float block_sc
 template <Kind LevelKind>
 LORABAKE_INLINE F levels_at(const Levels& levels, const uint8_t* codes, float block_scale) {
   if constexpr (LevelKind == Kind::kInteger) return integers_at(codes);
-  if constexpr (LevelKind == Kind::kE4M3) return E4M3::value_of(load_widened<uint8_t>(codes)) * block_scale;
+  if constexpr (LevelKind == Kind::kE4M3) return E4M3::value_of(load_codes(codes)) * block_scale;
   F entries;
   for (int lane = 0; lane < kLanes; ++lane) entries[lane] = levels.codebook[codes[lane]];
   return scaled_entries(levels, entries, block_scale);
@@ -191,7 +205,7 @@ void round_integers(const CodeRow& row, const float* change, const RowRounding& 
   for_each_vector<Kind::kInteger>(row, [&](int64_t column, F levels, int64_t lanes) {
     const F moves = floor(step.distance(levels, load_some(change + column, lanes)) + step.random(column));
     uint8_t rounded[kLanes];
-    store_narrowed<uint8_t>(rounded, as_unsigned(to_int(clamp(levels + moves, lowest, highest))));
+    store_codes(rounded, as_unsigned(to_int(clamp(levels + moves, lowest, highest))));
     std::memcpy(codes + column, rounded, lanes);
   });
 }
@@ -219,7 +233,7 @@ void round_e4m3_block(const CodeRow& block, const float* change, int64_t first, 
     const F distance = step.distance(levels, load<F>(change + column)) / scale;
     const F sum = step.is_stochastic() ? E4M3::add_stochastically(weights, distance, step.random(first + column))
                                        : weights + distance;
-    store_narrowed<uint8_t>(block.codes + column, E4M3::nearest_bits(distance != 0.0F ? sum : weights));
+    store_codes(block.codes + column, E4M3::nearest_bits(distance != 0.0F ? sum : weights));
   });
   *block.block_scales = scale;
 }
@@ -280,7 +294,7 @@ void round_codebook_block(const CodeRow& block, const float* change, int64_t fir
       codes -= as_unsigned(targets - ladder[i] > random * (ladder[i + 1] - ladder[i]));
     // Two codes may share a level, as the two zeros do.
     const I stays = levels_at<Kind::kCodebook>(levels, block.codes + column, chosen.scale) == targets;
-    store_narrowed<uint8_t>(block.codes + column, stays ? load_widened<uint8_t>(block.codes + column) : codes);
+    store_codes(block.codes + column, stays ? load_codes(block.codes + column) : codes);
   });
   *block.block_scales = chosen.scale;
 }
