@@ -62,10 +62,13 @@ class LayerReader {
     return *found;
   }
 
-  // Quantizers pad a matrix to whole blocks, and some record its true shape.
+  // Quantizers pad a matrix to whole blocks, and some record its true shape. A bias is never padded.
   void check_shape() const {
     const Value own = {Value::Array{{layer_.rows()}, {layer_.columns()}}};
     if (!setting("orig_shape").is_null() && setting("orig_shape") != own) fail("it is padded");
+    const std::string& name = layer_.codes.name();
+    const Tensor* bias = find_(name.substr(0, name.rfind('.')) + ".bias");
+    if (bias != nullptr && bias->elements() < layer_.rows()) fail("it is padded");
   }
 
   void read_rotation() {

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lorabake import LorabakeError, Switcher, apply_in_place, apply_lora, verify
+from lorabake import LorabakeError, Switcher, apply_in_place, apply_lora, apply_to_copy, verify
 from lorabake._tools.inspect import inspect
 from support.algorithms import ALGORITHMS, make_case
 from support.files import in_rows, kept, lora_pair, normal, read_tensors, write_safetensors
@@ -136,6 +136,21 @@ def test_bytes_are_the_same_on_any_threads_and_in_a_switcher(tmp_path, kind):
     assert all(array.tobytes() == original[name].tobytes() for name, array in arrays.items())
 
 
+@pytest.mark.parametrize("kind", ["int8-rotated", "nvfp4"])
+def test_two_adapters_go_into_copies_and_are_measured_apart(tmp_path, kind):
+    (tmp_path / "second").mkdir()
+    (first, change), other = lora(tmp_path, 1e-3), normal(7, ROWS, COLUMNS, deviation=2e-3)
+    arrays = {name: array.copy() for name, array in tensors_of(kind).items()}
+
+    merged, report = apply_to_copy(arrays, [first, difference(tmp_path / "second", other)])
+
+    assert all(array.tobytes() == tensors_of(kind)[name].tobytes() for name, array in arrays.items())
+    weights, result = decode(kind, MODULE, arrays), decode(kind, MODULE, merged)
+    shares = [kept(weights + other, result, change), kept(weights + change, result, other)]
+    assert shares == pytest.approx([1, 1], abs=0.05)
+    assert [adapter.kept for adapter in report.adapters] == pytest.approx(shares, abs=2e-3)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_plain_int8_of_any_width_with_scales_of_any_float_type_and_rows_of_zeros(tmp_path, dtype):
     scales = tensors_of("int8", columns=45)[f"{WEIGHT}_scale"].astype(dtype)
@@ -210,6 +225,7 @@ def test_a_type_that_a_layer_cannot_take_is_refused_with_one_that_it_can(tmp_pat
         ("int8", {f"{WEIGHT}_scale": None}, "weight_scale is missing"),
         ("int8", {f"{WEIGHT}_scale": np.ones((1, COLUMNS), np.float32)}, "does not fit"),
         ("mxfp8", {f"{MODULE}.comfy_quant": note(format="mxfp8", convrot=True)}, "convrot"),
+        ("mxfp8", {f"{MODULE}.bias": np.ones(ROWS - 3, np.float32)}, "padded"),
         ("nvfp4", {f"{MODULE}.pre_quant_scale": np.ones(COLUMNS, np.float32)}, "pre_quant_scale"),
         ("nvfp4", {f"{WEIGHT}_scale": np.ones((ROWS, COLUMNS // 16), np.uint8)}, "does not fit"),
         ("w4a8", {WEIGHT: np.zeros((ROWS, COLUMNS * 3 // 4), np.int8)}, "asym_w4a8_int8"),

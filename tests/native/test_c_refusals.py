@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import command
+from lorabake import apply_lora
+from support import command, layers
 from support.algorithms import make_case
 from support.c_library import without_data
 from support.diffusion_adapters import kohya_pair
@@ -209,6 +210,16 @@ def test_stored_values_that_are_not_the_weights(library, adapter, tmp_path, tens
     assert words in library.refusal("unsupported", model, adapter)
     if not metadata:
         assert words in library.refusal("unsupported", read_tensors(model), adapter)
+
+
+@pytest.mark.parametrize("kind", ["int8", "nvfp4", "mxfp8"])
+def test_comfyui_s_quantized_layers_are_left_to_the_command(library, adapter, tmp_path, kind):
+    model = write_safetensors(tmp_path / "model.safetensors", layers.encode(kind, "layer", WEIGHT))
+    message = library.refusal("unsupported", model, adapter)
+    assert "layer.weight_scale" in message
+    assert "command" in message
+    merged = apply_lora(model, adapter, tmp_path / "out.safetensors")
+    assert merged.adapters[0].verdict == "present"
 
 
 def test_llama_cpp_s_scale_beside_any_weight(library, adapter, tmp_path):

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from lorabake import _core
-from lorabake._base.dtypes import is_decodable
 from lorabake._base.errors import LorabakeError
 from lorabake._merge.bases import model_info
 from lorabake._models.view import ModelView
@@ -26,14 +25,14 @@ def dequantized(view: ModelView) -> ModelView:
 
 
 def unreadable_layers(view: ModelView) -> Mapping[str, LorabakeError]:
-    """By name, the refusal of each layer of integers that cannot be read. Even its shape may not be the weight's."""
+    """By name, the refusal of each layer that cannot be read. Even its shape may not be the weight's."""
     refusals = {}
     for scales, weight in _candidates(view):
         try:
             scales.dequantized(weight)
         except LorabakeError as refusal:
             refusals[weight.name] = refusal
-    return {name: refusal for name, refusal in refusals.items() if not is_decodable(view.tensors[name].type)}
+    return refusals
 
 
 def stored(tensor: _core.Tensor) -> _core.Tensor:

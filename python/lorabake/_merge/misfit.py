@@ -51,7 +51,7 @@ def check_fit(
     if skip_unmatched and can_skip:
         return
     for name, refusal in (found for view in views for found in unreadable_layers(view).items()):
-        if name in first.reason:  # binding knows only that it holds integers
+        if name in first.reason:  # binding sees only its stored type and shape
             raise refusal
     count = f"{len(unmatched):,} of its {counted(applied + len(unmatched), 'key')} cannot be merged"
     if sampled_from:
