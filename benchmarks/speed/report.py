@@ -46,7 +46,7 @@ def _floors(results: Results) -> str:
         for row in results.rows.values()
     )
     table = _table("Against the floor", columns, rows)
-    if any(row.encoder_seconds == 0 for row in results.rows.values()):
+    if any(row.encoder_seconds == 0 for name, row in results.rows.items() if name != "int8"):
         table += '\n\nThe floor leaves out the encoder: to time it, build with `CMAKE_ARGS="-DLORABAKE_TEST_HOOKS=ON"`.'
     return table
 
