@@ -12,7 +12,7 @@ from lorabake._tools.inspect import inspect
 from support.algorithms import ALGORITHMS, make_case
 from support.files import in_rows, kept, lora_pair, normal, read_tensors, write_safetensors
 from support.layers import SETTINGS, decode, encode, note, rotate, step_of
-from support.merging import refusal
+from support.merging import HF_UP, INNER, WIDTH, hf_folder, hf_tensors, refusal, up_adapter
 
 MODULE, OTHER = "double_blocks.0.img_mlp.0", "double_blocks.0.img_mlp.2"
 WEIGHT = f"{MODULE}.weight"
@@ -165,6 +165,21 @@ def test_plain_int8_of_any_width_with_scales_of_any_float_type_and_rows_of_zeros
 def test_nearest_loses_a_light_change_and_says_so(tmp_path):
     base, (adapter, _) = model(tmp_path, "int8-rotated"), lora(tmp_path, 3e-5)
     assert "largely lost" in merge(tmp_path, base, adapter, rounding="nearest").warnings[0]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("nvfp4", 1), ("w4a4", 1), ("int8-rotated", 0)])
+def test_a_heavy_change_to_a_language_model_in_four_bits_warns_of_noise(tmp_path, kind, count):
+    base = hf_folder(tmp_path / "base", shards=3, tensors=hf_tensors() | encode(kind, HF_UP, normal(3, INNER, WIDTH)))
+    adapter, change = up_adapter(tmp_path / "style", rms=2e-3)
+    warnings = apply_lora(base, adapter, tmp_path / "out").warnings
+    assert ['merged_type="bf16"' in warning for warning in warnings] == [True] * count
+    assert verify(base, adapter, tmp_path / "out").ok
+
+    wider = apply_lora(base, adapter, tmp_path / "wider", merged_type="bf16")
+    after = {name: tensor for file in wider.output.glob("*.safetensors") for name, tensor in read_tensors(file).items()}
+    expected = decode(kind, HF_UP, encode(kind, HF_UP, normal(3, INNER, WIDTH))) + change
+    np.testing.assert_allclose(after[f"{HF_UP}.weight"].values, expected, rtol=2**-8, atol=1e-7)
+    assert (wider.warnings, after.keys()) == ([], hf_tensors().keys())
 
 
 @pytest.mark.parametrize("kind", FORMATS)

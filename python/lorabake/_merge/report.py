@@ -17,6 +17,7 @@ from lorabake._merge.plan import Measured, Plan
 from lorabake._merge.tensors import PlannedTensor
 from lorabake._merge.verdict import affected_tensors, verdict
 
+_LAYER_CODES = ("I8", "U8")  # of ComfyUI's quantized layers, which may hold two in a byte
 # Each language model that was measured above this lost a third or more of the adapter's effect: see docs/rounding.md.
 _DROWNING_NOISE = 0.055
 # For a denoiser, noise counts beside the change. Above this ratio, the measured one lost a tenth or more of the effect.
@@ -144,7 +145,8 @@ def _noise_warnings(tensors: Sequence[TensorReport], can_calibrate: bool) -> lis
         "That much can drown an adapter's effect, even where all of its change is kept"
     )
     at_this_size = [Remedy("calibrate_auto")] if can_calibrate else []
-    return [advise(problem, Remedy("merged_type", "q8_0"), *at_this_size, "start from a finer base")]
+    wider = "bf16" if any(tensor.type_out in _LAYER_CODES for tensor in tensors) else "q8_0"
+    return [advise(problem, Remedy("merged_type", wider), *at_this_size, "start from a finer base")]
 
 
 def _denoiser_noise_warnings(measured: Measured, tensors: Sequence[TensorReport]) -> list[Message]:
@@ -164,7 +166,8 @@ def _denoiser_noise_warnings(measured: Measured, tensors: Sequence[TensorReport]
 def _stays_coarse(tensor: TensorReport) -> bool:
     """Whether it was quantized, and stays below 8 bits without being narrowed. Narrowing asks for its noise."""
     before = tensor.type_in or tensor.type_out
-    return is_quantized(before) and bits(before) <= bits(tensor.type_out) < bits("Q8_0")
+    is_narrow = is_quantized(before) and bits(before) <= bits(tensor.type_out) < bits("Q8_0")
+    return is_narrow or tensor.type_out in _LAYER_CODES
 
 
 def _has_only_products(bound: Bound, index: int) -> bool:
