@@ -15,7 +15,7 @@ from lorabake._base.errors import ErrorCode, LorabakeError
 from lorabake._base.reports import Progress, ProgressCallback
 
 _SECONDS_BETWEEN_REPORTS = 0.1
-_UNSAFE_NAME = re.compile(r"(^|/)\.{0,2}(/|$)|[\\:\0]")  # on some system, it would lead out of its folder
+_UNSAFE_NAME = re.compile(r"(^|/)\.{0,2}(/|$)|^\w:|[\\\0]")  # on some system, it would lead out of its folder
 
 _progress: ContextVar[ProgressCallback | None] = ContextVar("progress", default=None)
 
