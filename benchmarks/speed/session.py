@@ -38,8 +38,7 @@ def merge_command(bench: Bench, workload: Workload) -> Command:
     model, *adapters = input_paths(bench, workload)
     arguments = ["-q", "-m", model, "--lora", ",".join(map(str, adapters))]
     if workload.becomes:
-        finer = [weight.name.removesuffix(".weight") for weight in workload.becomes.weights if weight.type == "Q6_K"]
-        arguments += ["--type", "q4_K", "--tensor-type-rules", f"^({'|'.join(map(re.escape, finer))})=q6_K"]
+        arguments += ["--type", "Q4_K_M"]
     return timing.module("lorabake", *arguments, "-o", bench.scratch / f"merged{model.suffix}")
 
 

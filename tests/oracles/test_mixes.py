@@ -111,5 +111,8 @@ def test_written_mix_has_the_types_and_label_of_llama_quantize_and_no_more_error
         return np.sqrt(sum(np.sum((tensors[name].values - one.values) ** 2) for name, one in exact.items()))
 
     assert error(our_tensors) <= 1.01 * error(their_tensors)
+    nearest = apply_lora(model, adapter, tmp_path / "nearest.gguf", type=mix, rounding="nearest").output
+    # Compilers differ in the last bit, which now and then tips a search.
+    assert np.mean([one.data == their_tensors[name].data for name, one in read_tensors(nearest).items()]) > 0.9
     result = verify(model, adapter, ours)
     assert result.ok, result.problems
