@@ -358,7 +358,7 @@ RowSample TensorDelta::sample(int64_t run_count) const {
     if (touches(run)) touched.push_back(run);
   }
 
-  const int64_t count = std::min(run_count, std::ssize(touched));
+  const int64_t count = std::min<int64_t>(run_count, std::ssize(touched));
   std::vector<size_t> evenly_spaced;
   for (int64_t i = 0; i < count; ++i) {
     // The offset within each share varies, or every run would come from the same place of an attention head.
