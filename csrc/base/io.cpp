@@ -1,5 +1,6 @@
 #include "base/io.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -16,39 +17,88 @@ bool lies_within(int64_t offset, int64_t size, int64_t limit) {
   return offset >= 0 && size >= 0 && offset <= limit && size <= limit - offset;
 }
 
+// A regular file that is open for reading while this lives.
+class OpenFile {
+ public:
+  OpenFile(const std::filesystem::path& path, const std::string& label) : descriptor_(os::open_for_reading(path)) {
+    if (descriptor_ < 0) throw os::failure("open", label, os::last_error());
+    const std::optional<os::Status> status = os::status_of(descriptor_);
+    if (status && status->is_regular) {
+      first_status_ = *status;
+      return;
+    }
+    const std::error_code cause = os::last_error();
+    os::close(descriptor_);
+    throw status ? Error(code::kInvalidFile, label, " is not a regular file") : os::failure("read", label, cause);
+  }
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+  ~OpenFile() { os::close(descriptor_); }
+
+  int descriptor() const { return descriptor_; }
+  const os::Status& first_status() const { return first_status_; }
+
+ private:
+  int descriptor_;
+  os::Status first_status_;
+};
+
 class FileSource final : public Source {
  public:
-  FileSource(const std::string& path, int descriptor, const os::Status& status)
-      : Source(path, status.size), descriptor_(descriptor), modified_(status.modified) {}
-  ~FileSource() override { os::close(descriptor_); }
-
-  int descriptor() const override { return descriptor_; }
-
-  // A writer sets the time before the bytes, so a look after each read is enough.
-  void check_unchanged() const override {
-    const std::optional<os::Status> status = os::status_of(descriptor_);
-    if (!status) throw os::failure("read", label(), os::last_error());
-    if (status->size < size()) throw became_shorter();
-    if (status->modified == modified_) return;
-    throw Error(code::kIoError, label(), " changed while it was being read; try again when nothing is writing it");
+  FileSource(const std::string& path, std::shared_ptr<const OpenFile> file)
+      : Source(path, file->first_status().size), status_(file->first_status()), file_(std::move(file)) {
+    std::error_code unknown;  // the path is then empty, and opening it again fails
+    path_ = std::filesystem::absolute(os::path_named(path), unknown);
   }
+
+  int descriptor() const override { return opened()->descriptor(); }
+
+  void close() override {
+    const std::scoped_lock lock(mutex_);
+    file_.reset();
+  }
+
+  void check_unchanged() const override { check(*opened()); }
 
  protected:
   void read_within(int64_t offset, int64_t size, uint8_t* out) const override {
+    const std::shared_ptr<const OpenFile> file = opened();
     for (int64_t done = 0; done < size;) {
-      const int64_t count = os::read_at(descriptor_, offset + done, size - done, out + done);
+      const int64_t count = os::read_at(file->descriptor(), offset + done, size - done, out + done);
       if (count == 0) throw became_shorter();
       if (count < 0) throw os::failure("read", label(), os::last_error());
       done += count;
     }
-    check_unchanged();
+    check(*file);
   }
 
  private:
-  Error became_shorter() const { return Error(code::kTruncated, label(), " became shorter while it was being read"); }
+  std::shared_ptr<const OpenFile> opened() const {
+    const std::scoped_lock lock(mutex_);
+    if (file_) return file_;
+    auto file = std::make_shared<const OpenFile>(path_, label());
+    if (file->first_status().id != status_.id || file->first_status().size != size()) throw changed();
+    file_ = std::move(file);
+    return file_;
+  }
 
-  int descriptor_;
-  int64_t modified_;
+  // A writer sets the time before the bytes, so a look after each read is enough.
+  void check(const OpenFile& file) const {
+    const std::optional<os::Status> status = os::status_of(file.descriptor());
+    if (!status) throw os::failure("read", label(), os::last_error());
+    if (status->size < size()) throw became_shorter();
+    if (status->modified != status_.modified) throw changed();
+  }
+
+  Error became_shorter() const { return Error(code::kTruncated, label(), " became shorter while it was being read"); }
+  Error changed() const {
+    return Error(code::kIoError, label(), " changed while it was being read; try again when nothing is writing it");
+  }
+
+  std::filesystem::path path_;  // absolute, since the current folder may change
+  os::Status status_;
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const OpenFile> file_;  // shared with the reads in flight
 };
 
 class MemorySource final : public Source {
@@ -160,13 +210,7 @@ class MemorySink final : public Sink {
 }  // namespace
 
 std::shared_ptr<Source> Source::file(const std::string& path) {
-  const int descriptor = os::open_for_reading(os::path_named(path));
-  if (descriptor < 0) throw os::failure("open", path, os::last_error());
-  const std::optional<os::Status> status = os::status_of(descriptor);
-  if (status && status->is_regular) return std::make_shared<FileSource>(path, descriptor, *status);
-  const std::error_code cause = os::last_error();
-  os::close(descriptor);
-  throw status ? Error(code::kInvalidFile, path, " is not a regular file") : os::failure("read", path, cause);
+  return std::make_shared<FileSource>(path, std::make_shared<const OpenFile>(os::path_named(path), path));
 }
 
 std::shared_ptr<Source> Source::memory(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label) {

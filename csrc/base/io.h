@@ -27,7 +27,10 @@ class Source {
   // Throws if what has been read so far may come from two versions of the file. `read` does this itself.
   virtual void check_unchanged() const {}
 
-  virtual int descriptor() const { return -1; }
+  // Closes a file until its next use, which opens it by name again, and throws unless it is as it was.
+  virtual void close() {}
+
+  virtual int descriptor() const { return -1; }  // valid until `close`
   // For telling whether two are the same memory. It may be a GPU's, so never follow it.
   virtual const uint8_t* address() const { return nullptr; }
 

@@ -65,6 +65,9 @@ void close(int descriptor);
 // Copies without passing through our memory, as far as the system can, and gives the number of bytes. It reports no
 // failure: a plain copy of the rest does, if it is a real one.
 int64_t copy_directly(int from, int64_t from_offset, int to, int64_t to_offset, int64_t size);
+// Gives an empty file its size, so that no later write makes the system fill the gap before it with zeros. False where
+// that takes no call of its own, or the call fails.
+bool set_size_sparsely(int descriptor, int64_t size);
 // A hint to start writing these bytes to the disk.
 void start_write_back(int descriptor, Range bytes);
 
@@ -74,6 +77,12 @@ bool flush_folder(const std::filesystem::path& folder);
 bool flush(int descriptor);
 // Never replaces a file, and may leave the old name as well. Not every file system can do it.
 bool rename_if_free(const std::filesystem::path& from, const std::filesystem::path& to);
+bool rename(const std::filesystem::path& from, const std::filesystem::path& to);  // replaces a file
+
+// Whether a rename may have failed only because a program has a file open. Windows and its shares forbid that.
+bool means_held(const std::error_code& cause);
+// False if it is known that this file is held so, or is protected.
+bool can_replace(const std::filesystem::path& path);
 
 // An exclusive lock, without waiting, until the descriptor is closed. On Windows, `create` and `open_for_locking` are
 // themselves the lock: they fail while another has the file open for writing, with a cause that `means_in_use`.

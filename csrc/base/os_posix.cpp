@@ -7,7 +7,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <cstdio>
 
 namespace lorabake::os {
 namespace {
@@ -94,7 +96,15 @@ bool is_writable(const std::filesystem::path& folder) { return ::access(folder.c
 
 void close(int descriptor) { ::close(descriptor); }
 
+bool set_size_sparsely(int, int64_t) { return false; }
+
 bool flush(int descriptor) {
+#ifdef F_FULLFSYNC
+  // After macOS's fsync, the drive may still hold the data back, and store the rename first.
+  if (uninterrupted([&] { return ::fcntl(descriptor, F_FULLFSYNC); }) == 0) return true;
+  // File systems that lack the call answer in many ways. These causes mean a lost write, which is reported only once.
+  if (errno == EIO || errno == ENOSPC || errno == EDQUOT) return false;
+#endif
   return uninterrupted([&] { return ::fsync(descriptor); }) == 0 || means_unsupported(errno);
 }
 
@@ -109,6 +119,17 @@ bool flush_folder(const std::filesystem::path& folder) {
 bool rename_if_free(const std::filesystem::path& from, const std::filesystem::path& to) {
   return ::link(from.c_str(), to.c_str()) == 0;
 }
+
+bool rename(const std::filesystem::path& from, const std::filesystem::path& to) {
+  return std::rename(from.c_str(), to.c_str()) == 0;
+}
+
+bool means_held(const std::error_code& cause) {
+  constexpr std::array kCauses = {EACCES, EPERM, EBUSY, ETXTBSY};
+  return std::ranges::count(kCauses, cause.value()) != 0;
+}
+
+bool can_replace(const std::filesystem::path&) { return true; }
 
 Locking try_lock(int descriptor) {
   if (uninterrupted([&] { return ::flock(descriptor, LOCK_EX | LOCK_NB); }) == 0) return Locking::kLocked;

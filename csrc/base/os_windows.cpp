@@ -6,6 +6,9 @@
 #define NOMINMAX
 #endif
 #include <windows.h>
+#include <winioctl.h>
+
+#include <algorithm>
 
 namespace lorabake::os {
 namespace {
@@ -134,6 +137,16 @@ bool is_writable(const std::filesystem::path&) { return true; }
 
 void close(int descriptor) { ::CloseHandle(handle_of(descriptor)); }
 
+// A file system that has no sparse files, such as exFAT, still fills a gap when a write lands behind it.
+bool set_size_sparsely(int descriptor, int64_t size) {
+  const HANDLE file = handle_of(descriptor);
+  DWORD unused = 0;
+  ::DeviceIoControl(file, FSCTL_SET_SPARSE, nullptr, 0, nullptr, 0, &unused, nullptr);
+  FILE_END_OF_FILE_INFO end{};
+  end.EndOfFile.QuadPart = size;
+  return ::SetFileInformationByHandle(file, FileEndOfFileInfo, &end, sizeof(end)) != 0;
+}
+
 bool flush(int descriptor) {
   if (::FlushFileBuffers(handle_of(descriptor)) != 0) return true;
   const DWORD cause = ::GetLastError();
@@ -143,7 +156,26 @@ bool flush(int descriptor) {
 bool flush_folder(const std::filesystem::path&) { return true; }
 
 bool rename_if_free(const std::filesystem::path& from, const std::filesystem::path& to) {
-  return ::MoveFileExW(from.c_str(), to.c_str(), 0) != 0;
+  return ::MoveFileExW(from.c_str(), to.c_str(), MOVEFILE_WRITE_THROUGH) != 0;
+}
+
+bool rename(const std::filesystem::path& from, const std::filesystem::path& to) {
+  return ::MoveFileExW(from.c_str(), to.c_str(), MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH) != 0;
+}
+
+bool means_held(const std::error_code& cause) {
+  return means_in_use(cause) || cause.value() == ERROR_LOCK_VIOLATION || cause.value() == ERROR_USER_MAPPED_FILE;
+}
+
+// A file that is mapped, and has no handle left, passes. It cannot be replaced at once, but it can be moved aside.
+bool can_replace(const std::filesystem::path& path) {
+  const DWORD attributes = ::GetFileAttributesW(path.c_str());
+  if (attributes != INVALID_FILE_ATTRIBUTES && (attributes & FILE_ATTRIBUTE_READONLY) != 0) return false;
+  const HANDLE file = ::CreateFileW(path.c_str(), DELETE, 0, nullptr, OPEN_EXISTING,
+                                    FILE_FLAG_BACKUP_SEMANTICS | FILE_FLAG_OPEN_REPARSE_POINT, nullptr);
+  if (file == INVALID_HANDLE_VALUE) return !means_held(last_error());
+  close_handle(file);
+  return true;
 }
 
 Locking try_lock(int) { return Locking::kLocked; }

@@ -83,6 +83,19 @@ uint64_t checksum(const Source& source, int64_t offset, int64_t size) {
   return hash.value();
 }
 
+// Sources that are closed together. It keeps none of them alive.
+struct SourceGroup {
+  void close() {
+    std::erase_if(members, [](const std::weak_ptr<Source>& member) {
+      const std::shared_ptr<Source> source = member.lock();
+      if (source) source->close();
+      return !source;
+    });
+  }
+
+  std::vector<std::weak_ptr<Source>> members;
+};
+
 void bind_source(py::module_& module) {
   py::class_<Source, std::shared_ptr<Source>>(module, "Source")
       .def_static(
@@ -113,6 +126,12 @@ void bind_source(py::module_& module) {
             return bytes_of(data);
           },
           "offset"_a, "size"_a);
+  py::class_<SourceGroup>(module, "SourceGroup")
+      .def(py::init())
+      .def(
+          "add", [](SourceGroup& group, const std::shared_ptr<Source>& source) { group.members.emplace_back(source); },
+          "source"_a.none(false))
+      .def("close", &SourceGroup::close);
 }
 
 void bind_tensor(py::module_& module) {

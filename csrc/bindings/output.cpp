@@ -70,6 +70,13 @@ class Staging {
   std::unique_ptr<StagedOutput> staged_;
 };
 
+void size_file(int descriptor, int64_t size, const py::str& label) {
+  const std::string name = label_from(label);
+  const int file = system_descriptor(descriptor);
+  const py::gil_scoped_release unlocked;
+  output::size_file(file, size, name);
+}
+
 void flush_file(int descriptor, int64_t size, const py::str& label) {
   const std::string name = label_from(label);
   const int file = system_descriptor(descriptor);
@@ -87,6 +94,7 @@ void bind_output(py::module_& module) {
       .def(py::init(&make_output), "path"_a, "is_folder"_a, "names"_a, "size"_a, "inputs"_a, "overwrite"_a, "origins"_a)
       .def("check", &output::check_output, py::call_guard<py::gil_scoped_release>())
       .def("staged", [](const Output& output) { return Staging(output); });
+  module.def("size_file", size_file, "descriptor"_a, "size"_a, "label"_a);
   module.def("flush_file", flush_file, "descriptor"_a, "size"_a, "label"_a);
   module.def("stale_keys", [] { return output::kStaleKeys; });
 }

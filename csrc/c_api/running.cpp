@@ -114,8 +114,9 @@ void write_model(const lorabake_merge& merge, const std::string& header, int64_t
                  const std::string& label, const RunOptions& options) {
   const Source& model = *merge.model_file;
   const std::shared_ptr<Sink> sink = Sink::file(descriptor, label);
-  sink->write(0, std::ssize(header), reinterpret_cast<const uint8_t*>(header.data()));
   const int64_t shift = std::ssize(header) - data_offset;
+  output::size_file(descriptor, model.size() + shift, label);
+  sink->write(0, std::ssize(header), reinterpret_cast<const uint8_t*>(header.data()));
 
   std::vector<Task> tasks;
   int64_t end = data_offset;

@@ -1,5 +1,7 @@
 #include "output/file_system.h"
 
+#include <chrono>
+#include <thread>
 #include <utility>
 
 #include "base/cancellation.h"
@@ -17,6 +19,17 @@ void remove_entry(const Path& path) {
   std::error_code cause;
   fs::remove(path, cause);
   if (cause) throw failure("remove", path, cause);
+}
+
+// Calls `attempt` until it gives true, for about three seconds.
+template <class Attempt>
+bool retry(const Attempt& attempt) {
+  using namespace std::chrono_literals;
+  for (auto pause = 12ms; pause < 2s; pause *= 2) {
+    if (attempt()) return true;
+    std::this_thread::sleep_for(pause);
+  }
+  return attempt();
 }
 
 }  // namespace
@@ -59,12 +72,27 @@ bool make_folder(const Path& path) {
 
 void move(const Path& from, const Path& to) {
   std::error_code cause;
-  fs::rename(from, to, cause);
+  const bool is_settled = retry([&] {
+    cause = os::rename(from, to) ? std::error_code() : os::last_error();
+    return !os::means_held(cause);
+  });
+  if (!is_settled) throw RefusedMove(failure("write", to, cause));
   if (cause) throw failure("write", to, cause);
+}
+
+bool can_replace(const Path& path) {
+  return retry([&] { return os::can_replace(path); });
 }
 
 void remove_tree(const Path& top) {
   walk(top, [](const Path& path, const os::Status&) { remove_entry(path); });
+}
+
+// Writes the last byte, since some file systems lack ftruncate.
+void size_file(int descriptor, int64_t size, const std::string& label) {
+  if (size == 0 || os::set_size_sparsely(descriptor, size)) return;
+  const uint8_t zero = 0;
+  if (os::write_at(descriptor, size - 1, 1, &zero) < 0) throw os::failure("write", label, os::last_error());
 }
 
 // The flush itself cannot be interrupted, and on a slow disk would take minutes. So the data is waited for in steps.

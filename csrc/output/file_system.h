@@ -37,10 +37,22 @@ void walk(const Path& top, const Visit& visit) {
 
 // False if the name is taken.
 bool make_folder(const Path& path);
+
+// A rename that is still refused after some seconds, as it is while a program holds one of the files.
+class RefusedMove : public Error {
+ public:
+  explicit RefusedMove(const Error& error) : Error(error) {}
+};
+
+// Replaces a file. Waits for a virus scanner or an indexer to let go of either.
 void move(const Path& from, const Path& to);
+// False if `move` is known not to be able to replace this file, after the same wait.
+bool can_replace(const Path& path);
 // Removes `top` and all that is below it, if it exists.
 void remove_tree(const Path& top);
 
+// Makes an empty file `size` bytes long without writing them, so that its parts can be written in any order.
+void size_file(int descriptor, int64_t size, const std::string& label);
 // Makes a file's `size` bytes durable. Has cancellation points.
 void flush_file(int descriptor, int64_t size, const std::string& label);
 // Makes the names in a folder durable, where the file system can.

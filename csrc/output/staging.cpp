@@ -11,6 +11,7 @@ namespace {
 using os::name_of;
 
 constexpr const char* kLock = "lock";
+constexpr const char* kFinished = "finished";
 // The C library of version 0.1.0 builds NAME as the file ".NAME.lorabake-part", and holds a lock on that file.
 constexpr std::string_view kPartSuffix = ".lorabake-part";
 
@@ -33,12 +34,25 @@ std::vector<Move> undo_moves(const Path& staging, const Output& output) {
   return plan_undo(staging, [&](const Path& path) { return holds_input(path, output); });
 }
 
-// Undoes an unfinished swap and removes the staging folder, whose lock the caller holds. The journal outlasts `old/`.
+// Whether a finished output is waiting for the user, who has not moved its files out yet.
+bool keeps_output(const Path& staging) {
+  if (!is_present(staging / kFinished)) return false;
+  bool has_files = false;
+  walk(staging / kNew, [&](const Path&, const os::Status& status) { has_files |= status.is_regular; });
+  return has_files;
+}
+
+// Undoes an unfinished swap and removes the staging folder, whose lock the caller holds, unless it `keeps_output`.
+// The journal outlasts `old/`.
 void clear(const Path& staging, FileLock& lock, const Output& output) {
   const std::vector<Move> moves = undo_moves(staging, output);
   for (const Move& each : moves) move(each.from, each.to);
   if (!moves.empty()) ignoring_errors([&] { flush_folder(staging.parent_path()); });  // a full disk may refuse
-  for (const char* name : {kOld, kNew, kJournal, ".DS_Store"}) remove_tree(staging / name);
+  if (keeps_output(staging)) {
+    for (const char* name : {kOld, kJournal}) remove_tree(staging / name);
+    return;
+  }
+  for (const char* name : {kOld, kNew, kJournal, kFinished, ".DS_Store"}) remove_tree(staging / name);
   ignoring_errors([&] { lock.remove_file(); });
   std::error_code in_use;  // another run may be moving in
   std::filesystem::remove(staging, in_use);
@@ -77,7 +91,7 @@ void foresee_clearing(const Path& leftover, const Output& output, PendingRecover
   const Path lock_file = is_staging ? leftover / kLock : leftover;
   if (is_present(lock_file) && !FileLock(lock_file).acquire_existing()) return;
   const std::vector<Move> moves = is_staging ? undo_moves(leftover, output) : std::vector<Move>();
-  recovery.freed_bytes += allocated_bytes(leftover);
+  if (!is_staging || !keeps_output(leftover)) recovery.freed_bytes += allocated_bytes(leftover);
   for (const Move& each : moves) {
     const bool restores = each.to.parent_path() == leftover.parent_path();
     recovery.locations[restores ? each.to : each.from] = restores ? std::optional(each.from) : std::nullopt;
@@ -114,11 +128,26 @@ void for_each_leftover(const Output& output, const Step& step) {
   }
 }
 
+// Refuses before the merge what would stop it later.
+void check_before_writing(const Output& output, const PendingRecovery& recovery) {
+  const std::vector<Existing> earlier = check_place(output, recovery);
+  const Path staging = staging_folder(output, output.home());
+  if (may_clear(staging, output) && keeps_output(staging)) {
+    throw Error(code::kOutputExists, "an earlier run finished ", name_of(output.path),
+                ", but could not move it into place; ", manual_remedy(staging));
+  }
+  for (const Existing& file : earlier) {
+    if (can_replace(file.location)) continue;
+    throw Error(code::kIoError, name_of(file.location), " cannot be replaced, since a program has it open or it is ",
+                "read-only; close that program or make it writable, or choose another output");
+  }
+  check_space(output, recovery);
+}
+
 // Clears leftovers, checks the output, and gives its staging folder.
 Path prepare(const Output& output) {
   for_each_leftover(output, [&](const Path& leftover) { clear_if_abandoned(leftover, output); });
-  check_place(output);
-  check_space(output);
+  check_before_writing(output, {});
   return staging_folder(output, output.home());
 }
 
@@ -132,8 +161,7 @@ Error in_use(const Output& output, const Path& obstacle) {
 void check_output(const Output& output) {
   PendingRecovery recovery;
   for_each_leftover(output, [&](const Path& leftover) { foresee_clearing(leftover, output, recovery); });
-  check_place(output, recovery);
-  check_space(output, recovery);
+  check_before_writing(output, recovery);
 }
 
 StagedOutput::StagedOutput(Output output)
@@ -185,7 +213,14 @@ void StagedOutput::commit() {
     std::string entry = file.name.substr(0, file.name.find('/'));
     if (!entries.contains(entry)) obsolete.insert(std::move(entry));
   }
-  swap_into_place(staging_, entries, obsolete, output_.overwrite);
+  try {
+    swap_into_place(staging_, entries, obsolete, output_.overwrite);
+  } catch (const RefusedMove& refusal) {
+    make_folder(staging_ / kFinished);
+    throw Error(code::kIoError, refusal.what(), "; a program may have it open. The finished output is kept in ",
+                name_of(staging_ / kNew), ": close that program, and move the files from there into ",
+                name_of(or_current(staging_.parent_path())));
+  }
   // The output is in place, and a failure must mean that it is not.
   ignoring_errors([&] { flush_folder(staging_.parent_path()); });
 }

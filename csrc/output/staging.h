@@ -7,6 +7,7 @@
 //                         /new/      the output
 //                         /old/      what the output replaces, and
 //                         /journal   how to put that back: see swap.h
+//                         /finished  marks a whole output whose rename was refused, and which is never cleared
 #pragma once
 
 #include "output/destination.h"
@@ -29,7 +30,8 @@ class StagedOutput {
 
   // Where the caller writes `Output::names`, and flushes and closes each.
   const Path& root() const { return root_; }
-  // Checks the place again, and moves the files there. If it throws, the earlier output stands.
+  // Checks the place again, and moves the files there. If it throws, the earlier output stands. If a rename is
+  // refused, the files stay in `root`, and the error says so.
   void commit();
 
  private:

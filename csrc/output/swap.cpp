@@ -103,7 +103,8 @@ Journal read_journal(const Path& path) {
   return journal;
 }
 
-// False if the entry needs a journal: a rename cannot put a folder in the place of another.
+// False if the entry needs a journal: a rename cannot put a folder in the place of another, nor on Windows a file in
+// the place of one that is mapped.
 bool move_alone(const Path& from, const Path& to, bool overwrite) {
   const bool is_file = !is_folder(from);
   if (!is_file && is_present(to)) return false;
@@ -111,8 +112,13 @@ bool move_alone(const Path& from, const Path& to, bool overwrite) {
     if (os::rename_if_free(from, to)) return true;
     if (is_present(to)) throw Error(code::kOutputExists, os::name_of(to), " appeared during this run");
   }
-  move(from, to);
-  return true;
+  try {
+    move(from, to);
+    return true;
+  } catch (const RefusedMove&) {
+    if (!overwrite || !is_present(to)) throw;
+    return false;
+  }
 }
 
 }  // namespace

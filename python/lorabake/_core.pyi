@@ -49,6 +49,15 @@ class Source:
     def checksum(self, offset: int, size: int) -> int: ...
 
 @final
+class SourceGroup:
+    """Sources that are closed together. It keeps none of them alive."""
+
+    def __init__(self) -> None: ...
+    def add(self, source: Source) -> None: ...
+    def close(self) -> None:
+        """Closes each file until its next use, which opens it by name again, and raises unless it is as it was."""
+
+@final
 class Tensor:
     """A view of a source, checked against its size. An adapter's tensors may have strides, counted in elements."""
 
@@ -443,6 +452,9 @@ class Staging:
         """Clears leftovers, checks the place, takes the lock, and gives the folder to write in."""
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         """Moves the files into place if there is no error, and removes the staging folder."""
+
+def size_file(descriptor: int, size: int, label: str) -> None:
+    """Makes an empty file `size` bytes long without writing them, so that its parts can be written in any order."""
 
 def flush_file(descriptor: int, size: int, label: str) -> None:
     """Makes a file's data durable. Ctrl-C stops the wait."""

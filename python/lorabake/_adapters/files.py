@@ -12,9 +12,10 @@ from lorabake._adapters.modules import Key
 from lorabake._adapters.trainers import SIDE_FILES
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ADAPTER_CONFIGS, MODEL_CONFIGS
+from lorabake._base.open_inputs import open_input
 from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import listed
-from lorabake._core import Header, Source, Tensor, check_download_finished, check_no_partial_download, read_header
+from lorabake._core import Header, Tensor, check_download_finished, check_no_partial_download, read_header
 from lorabake._models.hub import cached_name
 
 # The names that trainers give their weights, best first, and the config that each writes beside them.
@@ -174,7 +175,7 @@ class WeightsFile:
 def pytorch_keys(path: Path) -> list[str]:
     """The names of a PyTorch file's tensors. Empty for any other file, or one that cannot be read."""
     try:
-        is_zip = Source.file(str(path)).read(0, len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
+        is_zip = open_input(path).read(0, len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
         return [tensor.name for tensor in read_weights(path).tensors] if is_zip else []
     except LorabakeError:
         return []
@@ -182,7 +183,7 @@ def pytorch_keys(path: Path) -> list[str]:
 
 def read_weights(path: Path, *, may_be_empty: bool = False) -> WeightsFile:
     check_download_finished(path)
-    source = Source.file(str(path))
+    source = open_input(path)
     start = source.read(0, min(source.size, 32))
     if start.startswith(_ZIP_SIGNATURE):
         from lorabake._adapters.torch_file import read_torch_zip

@@ -8,6 +8,7 @@ from lorabake import _core
 from lorabake._base.adapter import Adapters, adapter_list
 from lorabake._base.errors import LorabakeError, errors_worded_for, unworded
 from lorabake._base.files import PathLike
+from lorabake._base.open_inputs import closing_inputs
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.remedies import prefixed
 from lorabake._base.reports import ProgressCallback, Report
@@ -52,7 +53,7 @@ def apply_in_place(
         LorabakeError: For every refusal and failure. No weight has changed then, unless the message says so.
     """
     started = time.perf_counter()
-    with errors_worded_for("arrays"):
+    with errors_worded_for("arrays"), closing_inputs():
         options = Options(
             front_end="arrays",
             imatrix=imatrix,

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
 from lorabake._base.files import PathLike, os_errors, shielded, user_path
+from lorabake._base.open_inputs import closing_inputs
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import ProgressCallback, Report
 from lorabake._base.stamps import Stamps
@@ -100,6 +101,7 @@ def apply_lora(
         return merge_files(model, adapter_list(adapter, strength), output, options)
 
 
+@closing_inputs()
 def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | None, options: Options) -> Report:
     """`apply_lora` behind its arguments, which the command calls too."""
     started = time.perf_counter()

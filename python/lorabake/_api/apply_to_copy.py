@@ -7,6 +7,7 @@ from typing import Any
 from lorabake._base.adapter import Adapters, adapter_list
 from lorabake._base.errors import errors_worded_for
 from lorabake._base.files import PathLike
+from lorabake._base.open_inputs import closing_inputs
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import ProgressCallback, Report
 from lorabake._merge.bind import NameMap
@@ -40,7 +41,7 @@ def apply_to_copy(
         LorabakeError: For every refusal and failure.
     """
     started = time.perf_counter()
-    with errors_worded_for("arrays"):
+    with errors_worded_for("arrays"), closing_inputs():
         options = Options(
             front_end="arrays",
             imatrix=imatrix,

@@ -9,6 +9,7 @@ from lorabake import _core
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
 from lorabake._base.errors import LorabakeError, errors_worded_for, unworded
 from lorabake._base.files import PathLike
+from lorabake._base.open_inputs import closing_inputs
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.remedies import Message, prefixed
 from lorabake._base.reports import ProgressCallback, Report
@@ -51,7 +52,8 @@ class Switcher:
         name_map: NameMap = None,
         skip_unmatched: bool = False,
     ) -> None:
-        with errors_worded_for("arrays"):
+        self._base_files, self._adapter_files = _core.SourceGroup(), _core.SourceGroup()
+        with errors_worded_for("arrays"), closing_inputs(self._base_files, only_on_error=True):
             options = Options(
                 front_end="arrays",
                 imatrix=imatrix,
@@ -90,7 +92,8 @@ class Switcher:
         def switch() -> Report:
             if self._state is None:
                 raise LorabakeError("invalid_argument", "This Switcher is closed. Make a new one.")
-            return self._state.switch(requests, callback)
+            with closing_inputs(self._adapter_files):
+                return self._state.switch(requests, callback)
 
         return self._alone(switch)
 
@@ -101,6 +104,7 @@ class Switcher:
             if self._state and self._state.bases.has_changes:
                 self._state.switch([], None)
             self._state = None
+            self._base_files.close()
 
         self._alone(restore)
 

@@ -67,9 +67,10 @@ def _run(command: str, arguments: Sequence[str], console: Console, signals: Stop
         return 0
     console.quiet, console.verbose = flags.quiet, flags.verbose
     module = importlib.import_module(f"lorabake._cli.{command}")
-    from lorabake._models.hub import reporting_downloads  # which loads the core
+    from lorabake._base.open_inputs import closing_inputs  # these load the core
+    from lorabake._models.hub import reporting_downloads
 
     signals.arm()
-    with reporting_downloads(console.progress):
+    with closing_inputs(), reporting_downloads(console.progress):
         status: int = module.run(flags, console)
     return status

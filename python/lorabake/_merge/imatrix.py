@@ -12,6 +12,7 @@ from lorabake._base.dtypes import is_quantized, type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
 from lorabake._base.names import DENOISER_PREFIX, TOKEN_TABLES
+from lorabake._base.open_inputs import open_input
 from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import first_of
 from lorabake._merge.tensor_types import fitting_type
@@ -33,7 +34,7 @@ class ImportanceMatrix:
     def __init__(self, source: PathLike) -> None:
         self.path = locate(source, "importance matrix")
         _core.check_download_finished(self.path)
-        content = _core.Source.file(str(self.path))
+        content = open_input(self.path)
         start = content.read(0, min(content.size, 64))
         if problem := _core.diagnose_bad_download(start):
             raise LorabakeError("invalid_file", f"{self.path} {problem}.")

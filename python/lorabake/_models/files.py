@@ -12,6 +12,7 @@ from lorabake import _core
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, allow_open_files, check_inside, real_path
 from lorabake._base.json_files import read_json
+from lorabake._base.open_inputs import open_input
 from lorabake._models import folder
 from lorabake._models.hub import cached_name, locate
 from lorabake._models.hub.models import model_files
@@ -113,7 +114,7 @@ def open_model(source: PathLike, role: str = MAIN_ROLE) -> OpenedModel:
 
 def read_shard(path: Path) -> Shard:
     _core.check_download_finished(path)
-    source = _core.Source.file(str(path))
+    source = open_input(path)
     return Shard(path, source, _core.read_header(source))
 
 

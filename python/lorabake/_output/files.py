@@ -24,7 +24,7 @@ from lorabake._models.view import TensorKey
 from lorabake._output import earlier, provenance
 from lorabake._output.destination import Destination, check_inputs_open_alike
 from lorabake._output.headers import MetadataEdits, OutputHeader, gguf_header, safetensors_header
-from lorabake._output.staging import SafeOutput, created, extend
+from lorabake._output.staging import SafeOutput, created
 
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 # GGUF readers insist that these are numbers.
@@ -192,7 +192,7 @@ class FileOutput:
 
 def _prepare(file: BinaryIO, weights: WeightsFile, label: str) -> dict[TensorKey, _core.Task]:
     """Sizes the file, writes the tensors that are given outright, and returns the core's tasks for the others."""
-    extend(file, weights.header.size)
+    _core.size_file(file.fileno(), weights.header.size, label)
     sink, tasks = _core.Sink.file(file.fileno(), label), {}
     for tensor in weights.tensors:
         offset = weights.header.offsets[tensor.name]

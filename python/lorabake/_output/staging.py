@@ -60,14 +60,6 @@ def created(path: Path) -> Iterator[BinaryIO]:
         _core.flush_file(file.fileno(), file.seek(0, os.SEEK_END), path.name)
 
 
-def extend(file: BinaryIO, size: int) -> None:
-    """Makes a file at least `size` bytes long. It writes the last byte, since some file systems lack `ftruncate`."""
-    if file.seek(0, os.SEEK_END) < size:
-        file.seek(size - 1)
-        file.write(b"\0")
-        file.flush()
-
-
 @contextmanager
 def write_safely(
     path: Path, *, overwrite: bool = False, inputs: Iterable[Path] = (), size: int = 0

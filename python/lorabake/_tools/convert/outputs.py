@@ -10,7 +10,6 @@ from lorabake._base.files import user_path
 from lorabake._merge.bind import NameMap
 from lorabake._models.files import OpenedModel
 from lorabake._output.headers import OutputHeader
-from lorabake._output.staging import extend
 
 
 def output_path(output: str | None, default_name: str) -> Path:
@@ -33,4 +32,4 @@ def write_tensors(file: BinaryIO, header: OutputHeader, tensors: Sequence[_core.
     for tensor in sorted(tensors, key=lambda tensor: header.offsets[tensor.name]):
         file.seek(header.offsets[tensor.name])
         file.write(tensor.read())
-    extend(file, header.size)
+    file.write(bytes(header.size - file.seek(0, os.SEEK_END)))

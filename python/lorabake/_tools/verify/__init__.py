@@ -10,6 +10,7 @@ from lorabake import _core
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, os_errors
+from lorabake._base.open_inputs import closing_inputs
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import AdapterReport, ProgressCallback, TensorReport, Verification
 from lorabake._base.text import first_of
@@ -69,6 +70,7 @@ def verify(
         return verify_files(model, adapter_list(adapter, strength), merged, options)
 
 
+@closing_inputs()
 def verify_files(model: Models, adapters: Sequence[Adapter], merged: Models, options: Options) -> Verification:
     """`verify` behind its arguments, which the command calls too."""
     started = time.perf_counter()
