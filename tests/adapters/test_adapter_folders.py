@@ -9,6 +9,7 @@ import pytest
 from lorabake._adapters import open_adapter
 from support.adapter_cases import Base
 from support.files import lora_pair, write_gguf, write_peft, write_safetensors
+from support.links import needs_links
 
 PAIR, PRODUCT = lora_pair("layer", 12, 20)
 
@@ -49,6 +50,7 @@ def test_peft_keys_without_their_config_have_no_known_scale(base, folder):
     base.refuses(folder, "invalid_config", "adapter_config.json")
 
 
+@needs_links
 def test_the_hub_cache_is_read_through_its_links(base, folder, tmp_path):
     snapshot = tmp_path / "models--org--poems" / "snapshots" / "0123abcd"
     snapshot.mkdir(parents=True)

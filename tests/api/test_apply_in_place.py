@@ -217,7 +217,7 @@ def test_ctrl_c_waits_for_the_end_of_writing_and_the_caller_can_tell(tmp_path, m
     adapter, changes = pairs(tmp_path / "adapter.safetensors", {"layer": (48, 32)})
 
     def interrupt_and_write(output, **options):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
         return write(output, **options)
 
     monkeypatch.setattr(ArrayOutput, "write", interrupt_and_write)

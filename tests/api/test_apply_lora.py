@@ -25,6 +25,7 @@ from support.merging import (
     refusal,
     up_adapter,
 )
+from support.usage import peak_of_merge
 
 
 @pytest.fixture
@@ -329,11 +330,7 @@ def test_bad_models_and_adapters(tmp_path, base, adapter):
         Adapter(adapter, rules=[("(", 1)])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_does_not_grow_with_the_model(tmp_path):
-    script = (
-        "import sys, lorabake; lorabake.apply_lora(*sys.argv[1:], threads=2); print(open('/proc/self/status').read())"
-    )
     peaks = []
     for layers in (4, 40):
         weight = normal(0, 1024, 1024).astype(np.float16)
@@ -341,7 +338,5 @@ def test_memory_does_not_grow_with_the_model(tmp_path):
         base = write_gguf(tmp_path / f"{layers}.gguf", tensors, metadata=LLAMA_METADATA | {"llama.block_count": layers})
         pairs = [lora_pair(f"model.layers.{n}.mlp.up_proj", 1024, 1024)[0] for n in range(layers)]
         adapter = write_peft(tmp_path / f"a{layers}", {key: v for pair in pairs for key, v in pair.items()}, r=4)
-        command = [sys.executable, "-c", script, base, adapter, tmp_path / f"out{layers}.gguf"]
-        status = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        peaks.append(int(status.split("VmHWM:")[1].split()[0]) / 1024)
+        peaks.append(peak_of_merge(base, adapter, tmp_path / f"out{layers}.gguf") / 1024)
     assert peaks[1] - peaks[0] < 20, "in MB, of which the model grew by 72"

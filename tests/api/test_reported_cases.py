@@ -5,7 +5,6 @@ The cases of switching adapters on resident weights are in test_switcher.py.
 """
 
 import json
-import subprocess
 import sys
 
 import gguf
@@ -19,6 +18,7 @@ from support.diffusion_adapters import KOHYA_SUFFIXES
 from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
 from support.language_models import rope
 from support.merging import gguf_metadata, safetensors_metadata
+from support.usage import peak_of_merge
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 FOUR_HEADS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 4}
@@ -403,19 +403,11 @@ def test_dora_rescales_the_rows_of_a_gguf(bench):
     bench.assert_change("blk.0.attn_q.weight", rescaled - base)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_does_not_grow_with_the_layers(bench):
-    script = (
-        "import lorabake, re, sys\n"
-        "lorabake.apply_lora(*sys.argv[1:], threads=2, overwrite=True)\n"
-        "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
-    )
-
     def peak_kilobytes(layers):
         weights = {f"{layer}.weight": np.zeros((512, 1024), np.float16) for layer in range(layers)}
         model = write_safetensors(bench.folder / "base.safetensors", weights)
         adapter = bench.adapter({k: v for layer in range(layers) for k, v in pair(layer, 512, 1024)[0].items()})
-        command = [sys.executable, "-c", script, model, adapter, bench.folder / "out.safetensors"]
-        return int(subprocess.run(command, check=True, capture_output=True).stdout)
+        return peak_of_merge(model, adapter, bench.folder / "out.safetensors")
 
     assert peak_kilobytes(64) - peak_kilobytes(8) < 14_000  # a quarter of the further layers

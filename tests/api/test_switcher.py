@@ -3,8 +3,6 @@
 import gc
 import json
 import os
-import subprocess
-import sys
 import tracemalloc
 
 import gguf
@@ -15,6 +13,7 @@ from lorabake import Adapter, Blocks, LorabakeError, Switcher, _families, apply_
 from support.files import lora_pair, normal, write_safetensors
 from support.merging import llama_gguf, up_adapter
 from support.resident import bytes_of, file_bytes, load, pairs
+from support.usage import output_of
 
 SHAPE = (64, 96)
 
@@ -68,9 +67,10 @@ def test_a_thousand_rounds_of_two_adapters_give_the_same_bytes(x, y):
 
 # In a process of its own, so that its peak is its own. Each strength is new, which no cache may pile up.
 _THOUSAND_SWITCHES = """
-import gc, os, resource, sys
+import gc, sys
 import numpy as np
 from lorabake import Blocks, Switcher, _core
+from support.usage import descriptor_count, peak_kilobytes
 
 values = np.random.default_rng(0).normal(0, 0.02, (64, 96)).astype("f")
 blocks = np.frombuffer(bytearray(_core.quantize(values, "Q4_0", 96)), "B")
@@ -83,8 +83,7 @@ def switch(rounds):
     for index in rounds:
         switcher.set(sets[index % 3], strength=1 + index / 1000)
     gc.collect()
-    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (1024 if sys.platform == "darwin" else 1)
-    return np.array([kilobytes, sys.getallocatedblocks(), len(os.listdir("/dev/fd"))])
+    return np.array([peak_kilobytes(), sys.getallocatedblocks(), descriptor_count()])
 
 before = switch(range(-200, 0))
 print(*switch(range(1000)) - before)
@@ -95,8 +94,7 @@ assert [array.tobytes() for array in arrays] == base
 
 
 def test_a_thousand_switches_end_at_the_base_and_take_no_more_memory(x, y):
-    command = [sys.executable, "-c", _THOUSAND_SWITCHES, x, y]
-    kilobytes, objects, descriptors = map(int, subprocess.check_output(command).split())
+    kilobytes, objects, descriptors = map(int, output_of(_THOUSAND_SWITCHES, x, y).split())
     assert kilobytes < 1000  # a fortieth of the weights for each switch
     assert objects < 500
     assert descriptors == 0

@@ -132,7 +132,7 @@ def test_a_new_head_has_weights(tmp_path, model, shape):
     assert "saves a new head" in refusal(tmp_path, "invalid_config", model, adapter, "out")
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Windows has no mkfifo")
 def test_a_pipe_in_place_of_a_config_is_not_waited_for(tmp_path, model, adapter):
     (adapter / "adapter_config.json").unlink()
     os.mkfifo(adapter / "adapter_config.json")

@@ -8,8 +8,6 @@ import pytest
 
 from support.command import SAMPLE
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it relies on Linux's pipes, signals and limits")
-
 _COMMAND = [sys.executable, "-m", "lorabake"]
 
 
@@ -33,16 +31,16 @@ def test_help_and_a_failed_verification_keep_their_status_though_nobody_reads():
 
 # The signal comes in a finaliser, where Python would print its exception and go on, as it does in importlib's.
 _SIGNAL_AT_IMPORT = """
-import os, sys
+import sys
 
 class Finder:
     def find_spec(self, name, *_):
         if name == module:
-            os.kill(os.getpid(), 2) if name == "signal" else Finaliser()
+            _signal.raise_signal(2) if name == "signal" else Finaliser()
 
 class Finaliser:
     def __del__(self):
-        os.kill(os.getpid(), 2)
+        _signal.raise_signal(2)
         (lambda: None)()
 
 import _signal
@@ -62,6 +60,7 @@ def test_ctrl_c_during_start_up(tmp_path, module):
     assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (130, "error: Interrupted.\n", [])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes Linux's limit on address space")
 def test_little_memory_gives_an_output_or_a_message(tmp_path):
     command = ["sh", "-c", 'ulimit -v 61440 && exec "$@"', "sh", *_COMMAND, *SAMPLE, "-o", tmp_path / "out.gguf"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

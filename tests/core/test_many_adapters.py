@@ -1,6 +1,7 @@
 """Long chains of adapters give the float64 result, for work that grows with their number and no faster."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def test_forty_rotations_whose_blocks_cut_each_other_and_the_bands():
     )
 
 
-@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="it counts the bytes that the process reads")
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes Linux's count of the bytes read")
 def test_each_further_dora_reads_as_much_of_the_base_as_the_last(tmp_path):
     (tmp_path / "base").write_bytes(normal(0, *SHAPE).tobytes())
     source = _core.Source.file(str(tmp_path / "base"))

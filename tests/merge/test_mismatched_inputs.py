@@ -154,7 +154,7 @@ def test_a_sound_command_line_never_exits_as_bad_usage(arguments):
     assert run(*arguments, "--dry-run").status == 1
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="has no such limit")
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on open files")
 def test_more_shards_than_the_limit_on_open_files(tmp_path):
     tensors = {f"layer{number}.weight": np.zeros((8, 16), np.float32) for number in range(40)}
     model = hf_folder(tmp_path / "model", shards=40, tensors=tensors)

@@ -50,7 +50,7 @@ def test_every_json_file_saved_again_on_windows(tmp_path, adapter, encoding):
 @pytest.mark.parametrize("suffixes", [(".GGUF", ".SAFETENSORS"), ("", "")], ids=["upper", "none"])
 def test_awkward_names_on_the_command_line(tmp_path, monkeypatch, model, name, suffixes):
     if ":" in name and sys.platform == "win32":
-        pytest.skip("no name holds a colon there")
+        pytest.skip("Windows allows no colon in a name")
     monkeypatch.chdir(tmp_path)
     ink = write_safetensors(tmp_path / "ink.safetensors", PAIR)
     clean = weights(apply_lora(model, ink, "clean.gguf", strength=2).output)

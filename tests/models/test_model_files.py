@@ -9,6 +9,7 @@ import pytest
 
 from lorabake import apply_lora, verify
 from support.files import finish_gguf, lora_pair, normal, read_tensors, write_gguf, write_peft, write_safetensors
+from support.links import needs_links
 from support.merging import (
     HF_UP,
     INNER,
@@ -180,6 +181,7 @@ def cached(folder, cache, repository):
     return snapshot
 
 
+@needs_links
 def test_the_links_of_the_hubs_cache(tmp_path, adapter, monkeypatch):
     model = cached(hf_folder(tmp_path / "base", shards=2), tmp_path / "cache", "org/tiny")
     ink = cached(adapter, tmp_path / "cache", "org/ink")

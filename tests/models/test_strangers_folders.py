@@ -2,20 +2,18 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 
 from lorabake import apply_lora
 from support.command import run
 from support.files import lora_pair, normal, write_gguf, write_safetensors
+from support.links import needs_links
 from support.merging import contents, hf_folder, hf_tensors, refusal, up_adapter
 
 INDEX = "model.safetensors.index.json"
 PROJECTION = "double_blocks.0.img_attn.proj"
 HOSTILE = "\x1b]0;title\x07\x9b2J\x7f\r\u202e\nWrote $\\frac$"
-
-needs_links = pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from lorabake._cli.console import Console
 from support import command, fault_jobs, fault_sweep, leftovers
 from support.fault_sweep import FLUSHES, RENAMES, Fault
 from support.files import lora_pair, normal, read_tensors, write_peft
+from support.links import needs_links
 from support.merging import (
     HF_DOWN,
     HF_UP,
@@ -48,7 +49,7 @@ def job(request, tmp_path, adapter):
 @pytest.fixture(scope="module")
 def shim(tmp_path_factory):
     if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("it compiles a library to preload")
+        pytest.skip("it takes Linux's LD_PRELOAD, and a C compiler")
     return fault_sweep.build_shim(tmp_path_factory.mktemp("shim"))
 
 
@@ -211,7 +212,7 @@ def test_leftover_that_holds_an_input_stays(tmp_path, adapter):
     assert UP in read_tensors(base)
 
 
-@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("link", [None, pytest.param(os.symlink, marks=needs_links), os.link])
 @pytest.mark.parametrize("victim", ["base.gguf", "style/adapter_model.safetensors", "style/adapter_config.json"])
 def test_output_that_is_an_input(tmp_path, adapter, link, victim):
     base = llama_gguf(tmp_path / "base.gguf")
@@ -231,6 +232,7 @@ def test_output_folder_that_is_or_holds_an_input(tmp_path, adapter):
     assert "is the input" in message
 
 
+@needs_links
 def test_overwrite_replaces_a_link_and_not_what_it_points_to(tmp_path, adapter):
     (tmp_path / "blob").write_text("someone else's")
     (tmp_path / "out.gguf").symlink_to("blob")
