@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from lorabake import apply_in_place, apply_lora
+from support import layers
 from support.files import lora_pair, normal, read_tensors, write_gguf, write_safetensors
 from support.merging import UP, gguf_metadata, llama_gguf, up_adapter
 from support.resident import load
@@ -81,3 +82,15 @@ def test_a_light_adapter_on_a_denoiser_gets_its_ratio_and_a_remedy_that_works(tm
 def test_a_heavy_adapter_a_fine_type_and_a_narrowing_get_none_on_a_denoiser(tmp_path, type_name, size, options):
     base, adapter, _ = denoiser_job(tmp_path, type_name, size)
     assert apply_lora(base, adapter, tmp_path / "out.gguf", **options).warnings == []
+
+
+@pytest.mark.parametrize(("kind", "is_coarse"), [("nvfp4", True), ("w4a4", True), ("int8-rotated", False)])
+def test_quantized_layers_of_four_bits_get_it_too(tmp_path, kind, is_coarse):
+    _, adapter, change = denoiser_job(tmp_path, "Q8_0", 0.004)
+    module = "double_blocks.0.img_attn.proj"
+    stored = layers.encode(kind, module, normal(0, *change.shape))
+    base = write_safetensors(tmp_path / "base.safetensors", stored)
+    warnings = apply_lora(base, adapter, tmp_path / "out.safetensors").warnings
+    assert ['merged_type="bf16"' in warning for warning in warnings] == [True] * is_coarse
+    wider = apply_lora(base, adapter, tmp_path / "wider.safetensors", merged_type="bf16")
+    assert (wider.warnings, wider.tensors[0].noise < 0.004) == ([], True)

@@ -1,23 +1,20 @@
 """`Plan`: the shape, type and source of every tensor of a result, for files and for arrays alike."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from lorabake import _core
-from lorabake._base.dtypes import bits, is_quantized
 from lorabake._base.remedies import Message
 from lorabake._merge import imatrix, scales, tensor_types
 from lorabake._merge.bind import Bound
 from lorabake._merge.coarse_types import check_coarse_types
 from lorabake._merge.denoiser_files import make_loadable
+from lorabake._merge.denoiser_noise import Change, measure_changes
 from lorabake._merge.options import Options
 from lorabake._merge.tensors import ModelPlan, PlannedTensor, list_tensors
 from lorabake._merge.tokenizer import plan_tokenizer
 from lorabake._models.view import TensorKey
-
-_MEASURED_CHANGES = 5
 
 
 class Measured(NamedTuple):
@@ -25,7 +22,7 @@ class Measured(NamedTuple):
 
     tensors: Mapping[TensorKey, _core.TensorResult]
     total: _core.RunResult
-    changes: Mapping[TensorKey, float]  # |D| / |W| in a few of a denoiser's tensors of under 8 bits
+    changes: Sequence[Change]
 
 
 class Plan:
@@ -82,7 +79,7 @@ class Plan:
         self, tasks: Mapping[TensorKey, _core.Task], progress: Callable[[str, int, int], object] | None
     ) -> Measured:
         """Merges each task's tensor into its sink. A task without one is only computed."""
-        options, changes = self.options, self._changes
+        options, changes = self.options, self._changes  # while the weights are still the base
         result = self.bound.model.run(
             list(tasks.values()),
             rounding=options.rounding,
@@ -93,16 +90,8 @@ class Plan:
         return Measured(dict(zip(tasks, result.tensors, strict=True)), result, changes)
 
     @cached_property
-    def _changes(self) -> dict[TensorKey, float]:
-        """Read it before any weight is written. The error of the base, taken as the result, is the change."""
-        touched = (one for one in self.tensors() if one.is_touched and one.shape == one.source.shape)
-        coarse = [one for one in touched if is_quantized(one.source.type) and bits(one.type) < bits("Q8_0")]
-        if not coarse or not self.bound.layout.has_denoiser:
-            return {}
-        few = coarse[:: math.ceil(len(coarse) / _MEASURED_CHANGES)]
-        tasks = [_core.Task(*tensor.key, compare=tensor.source) for tensor in few]
-        results = self.bound.model.run(tasks, threads=self.options.thread_count).tensors
-        return {tensor.key: own.noise for tensor, own in zip(few, results, strict=True) if own.noise}
+    def _changes(self) -> list[Change]:
+        return measure_changes(self.tensors(), self.bound, self.options.thread_count)
 
     def _measure(self, tensors: Sequence[PlannedTensor], mode: Literal["sample", "peaks"]) -> _core.RunResult:
         tasks, progress = [tensor.task() for tensor in tensors], self.options.progress_of("checking")

@@ -12,6 +12,7 @@ from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._base.reports import AdapterReport, Report, TensorReport
 from lorabake._base.text import first_of
 from lorabake._merge.bind import Bound, BoundAdapter
+from lorabake._merge.denoiser_noise import denoiser_noise_warnings
 from lorabake._merge.options import Options
 from lorabake._merge.plan import Measured, Plan
 from lorabake._merge.tensors import PlannedTensor
@@ -20,8 +21,6 @@ from lorabake._merge.verdict import affected_tensors, verdict
 _LAYER_CODES = ("I8", "U8")  # of ComfyUI's quantized layers, which may hold two in a byte
 # Each language model that was measured above this lost a third or more of the adapter's effect: see docs/rounding.md.
 _DROWNING_NOISE = 0.055
-# For a denoiser, noise counts beside the change. Above this ratio, the measured one lost a tenth or more of the effect.
-_DROWNING_RATIO = 4
 
 
 class Summary(NamedTuple):
@@ -122,7 +121,7 @@ def _loss_warnings(plan: Plan, measured: Measured, tensors: Sequence[TensorRepor
     if warnings or plan.options.calibrate is not None:  # which measures the effect itself
         return warnings
     if bound.layout.has_denoiser:
-        return _denoiser_noise_warnings(measured, tensors)
+        return denoiser_noise_warnings(measured.changes, measured.tensors)
     return _noise_warnings(tensors, can_calibrate=bool(plan.models[0].view.llama_cpp_architecture))
 
 
@@ -147,20 +146,6 @@ def _noise_warnings(tensors: Sequence[TensorReport], can_calibrate: bool) -> lis
     at_this_size = [Remedy("calibrate_auto")] if can_calibrate else []
     wider = "bf16" if any(tensor.type_out in _LAYER_CODES for tensor in tensors) else "q8_0"
     return [advise(problem, Remedy("merged_type", wider), *at_this_size, "start from a finer base")]
-
-
-def _denoiser_noise_warnings(measured: Measured, tensors: Sequence[TensorReport]) -> list[Message]:
-    """A warning if the noise is much larger than the change. Only a heavy adapter outweighs its noise."""
-    coarse = {tensor.name for tensor in tensors if _stays_coarse(tensor)}
-    changes = {key: change for key, change in measured.changes.items() if key[1] in coarse}
-    ratios = sorted((measured.tensors[key].noise or 0) / change for key, change in changes.items())
-    if not ratios or (median := ratios[len(ratios) // 2]) <= _DROWNING_RATIO:
-        return []
-    problem = (
-        f"The change is small for so coarse a type, and rounding it in added noise of {median:.1f} times its size. "
-        "Images can then differ visibly from the live adapter's, even where all of its change is kept"
-    )
-    return [advise(problem, Remedy("merged_type", "q8_0"), "start from a finer base")]
 
 
 def _stays_coarse(tensor: TensorReport) -> bool:
