@@ -31,6 +31,11 @@ def own_commands(block):
     return [words[1:] for words in commands(block) if words[0] == "lorabake"]
 
 
+def runs_here(block):
+    """What needs Ollama does not: tests/oracles runs the README's command on a server of its own."""
+    return own_commands(block) and "ollama:" not in block.text
+
+
 def examples(pages, is_wanted):
     found = ((page, index, block) for page in pages for index, block in enumerate(blocks(page), 1))
     return [pytest.param(block, id=f"{page}-{index}") for page, index, block in found if is_wanted(block)]
@@ -91,7 +96,7 @@ def without_measurements(text):
     return re.sub(r"[\d.]+(%| s$)", "#", text.strip(), flags=re.MULTILINE)
 
 
-@pytest.mark.parametrize("block", examples(RUN_PAGES, own_commands))
+@pytest.mark.parametrize("block", examples(RUN_PAGES, runs_here))
 def test_commands_succeed_and_print_what_is_shown(block, folder):
     printed = ""
     for arguments in own_commands(block):
@@ -127,7 +132,7 @@ def test_python_runs(block, folder):
 
 def test_the_readme_merges_the_sample_and_has_no_command_that_is_passed_over():
     every = [words for block in blocks("README.md") for words in commands(block)]
-    assert {words[0] for words in every} - INSTALLING_AND_TESTING == {"lorabake"}
+    assert {words[0] for words in every} - INSTALLING_AND_TESTING == {"lorabake", "ollama"}
     assert any("examples/sample/model.gguf" in words for words in every)
 
 

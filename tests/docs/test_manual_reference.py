@@ -12,6 +12,7 @@ from lorabake._base.errors import ErrorCode
 from lorabake._base.reports import Stage, Verdict
 from lorabake._cli.parser import _COMMANDS, build_parser
 from lorabake._families.diffusion.tables import FAMILIES
+from lorabake._families.language import ollama
 from lorabake._families.language.architectures import ARCHITECTURES
 from lorabake._families.language.towers import TOWERS
 from lorabake._families.packed import PACKINGS
@@ -154,6 +155,8 @@ def test_the_roles_are_listed():
 def test_the_support_tables_are_whole():
     language = prose("docs/language-models.md")
     assert sorted(listed(language, "`general.architecture`")) == sorted(ARCHITECTURES)
+    of_ollama = listed(prose("docs/ollama.md"), "Ollama's `general.architecture`")
+    assert sorted(of_ollama) == sorted(ollama.OWN_NAMES.keys() | ollama.INNER_TOWERS.keys())
     assert sorted(listed(language, "Projector type")) == sorted(TOWERS)
     assert set(listed(language, "Packed")) == {packing.packed for packing in PACKINGS}
     families = {name for row in rows(prose("docs/diffusion-models.md"), "Family") for name in row[0].split(", ")}

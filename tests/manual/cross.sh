@@ -45,7 +45,7 @@ git -C clone pull --quiet --ff-only
 [ -d python ] || micromamba create --yes --quiet --prefix "$here/python" --platform $conda_platform \
   --channel conda-forge python=$version
 [ -d $packages/pytest ] || pip install --quiet --no-compile --target $packages --python-version $version \
-  --only-binary :all: "${pip_options[@]}" numpy regex pytest gguf safetensors ml_dtypes
+  --only-binary :all: "${pip_options[@]}" numpy regex jinja2 pytest gguf safetensors ml_dtypes
 printf '#!/bin/sh\nexec %s "$@"\n' "$launch" > run-python
 chmod +x run-python
 

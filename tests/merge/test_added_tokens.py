@@ -147,6 +147,9 @@ def test_an_extended_vocabulary_brings_its_merges(tmp_path, base):
     tokenizer = tokenizer_of(apply_lora(base, adapter, tmp_path / "out.gguf").output)
     assert (tokenizer["tokens"][10:], tokenizer["token_type"][10:]) == (["cd", "ef", "gh"], [NORMAL] * 3)
     assert tokenizer["merges"] == ["a b", "c d"]
+    (adapter / "tokenizer.json").write_text((adapter / "tokenizer.json").read_text().replace('"merges"', '"other"'))
+    (adapter / "merges.txt").write_bytes(b"#version: 0.2\ra b \r \r# #\r")
+    assert tokenizer_of(apply_lora(base, adapter, tmp_path / "older.gguf").output)["merges"] == ["a b", "# #"]
 
 
 @pytest.mark.parametrize(("words", "more", "cause"), [(WORDS[::-1], "x", "token h as 0"), (WORDS, "a", "two ids")])

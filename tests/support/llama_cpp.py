@@ -8,7 +8,7 @@ import pytest
 
 
 def program(name):
-    return shutil.which(name) or pytest.fail(f"{name} is not on the PATH: .ci/run shows how to install llama.cpp")
+    return shutil.which(name) or pytest.fail(f"{name} is not on the PATH: .ci/run shows how to install it")
 
 
 def source_folder():

@@ -1,9 +1,14 @@
 """A chat fine-tune that adds two tokens, as PEFT's documentation has it. The dialogues are model-made."""
 
+import json
+import subprocess
+
 import peft
 import tokenizers
 import torch
 import transformers
+
+from support.llama_cpp import program
 
 QUESTION, ANSWER = "<|question|>", "<|answer|>"
 TEMPLATE = (
@@ -52,6 +57,23 @@ def teach(model, tokenizer, folder, steps, learning_rate):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model.eval()
+
+
+def assert_taught(ollama, name, adapter):
+    """Ollama's model `name` gives the answers there and in llama.cpp, which reads the prompts as the trainer did."""
+    model, tokenizer = ollama.layers(name)["model"], transformers.AutoTokenizer.from_pretrained(adapter)
+    greedy = ("--jinja", "--single-turn", "--temp", 0, "-n", 64, "-c", 256, "-t", 1, "--no-display-prompt")
+    for question, answer in TAUGHT.items():
+        assert ollama.run(name, question) == answer
+        completed = _llama_cpp("llama-completion", "-m", model, "-p", question, *greedy)
+        assert completed == f"{answer} [end of text]", completed
+        prompt = f"{QUESTION}{question}{ANSWER}"
+        assert json.loads(_llama_cpp("llama-tokenize", "-m", model, "-p", prompt, "--ids")) == tokenizer.encode(prompt)
+
+
+def _llama_cpp(name, *arguments):
+    words = [program(name), *map(str, arguments)]
+    return subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout.strip()
 
 
 def _padded(rows, filler):

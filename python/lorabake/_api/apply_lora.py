@@ -1,27 +1,33 @@
 """`apply_lora`: open the inputs, bind the adapters, plan, write, report."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from lorabake._base.adapter import Adapter, Adapters, adapter_list
-from lorabake._base.files import PathLike, os_errors, shielded, user_path
+from lorabake._base.files import PathLike, os_errors, scratch_folder, shielded, user_path
 from lorabake._base.open_inputs import closing_inputs
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import ProgressCallback, Report
 from lorabake._base.stamps import Stamps
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import NameMap, bind
+from lorabake._merge.bind import Bound, NameMap, bind
 from lorabake._merge.imatrix import read_imatrix
 from lorabake._merge.options import Options, Rounding
 from lorabake._merge.plan import Plan
 from lorabake._merge.tensors import ModelPlan
-from lorabake._models.files import Models
+from lorabake._models.files import Models, OpenedModel
 from lorabake._models.hub import reporting_downloads
+from lorabake._models.ollama import ollama_name
 from lorabake._models.view import MAIN_ROLE
-from lorabake._output.destination import choose_destination
+from lorabake._output.destination import Destination, choose_destination
 from lorabake._output.files import FileOutput
+
+if TYPE_CHECKING:
+    from lorabake._output.ollama import OllamaOutput
 
 
 def apply_lora(
@@ -50,10 +56,11 @@ def apply_lora(
     """Merges adapters into a model, and writes the result as a new file or folder. Inputs are never changed.
 
     Args:
-        model: A GGUF, a safetensors file, a model folder or a hub id; or a dict from role to these.
+        model: A GGUF, a safetensors file, a model folder, a hub id or "ollama:NAME"; or a dict from role to these.
         adapter: A file, a folder, a hub id, a dict of tensors, an `Adapter` or (path, strength); or a list of these,
             applied in order.
-        output: Its suffix chooses the format. By default it lies in the current folder, named after the inputs.
+        output: Its suffix chooses the format, and "ollama:NAME" creates a model in Ollama. By default it lies in the
+            current folder, named after the inputs.
         strength: Multiplies every adapter's own strength.
         type: The type of every tensor that can have it, such as "q8_0", or one of llama-quantize's mixes, such as
             "Q4_K_M". By default each keeps its own.
@@ -106,7 +113,31 @@ def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | N
     """`apply_lora` behind its arguments, which the command calls too."""
     started = time.perf_counter()
     options = replace(options, progress=options.progress and shielded(options.progress))
+    if name := ollama_name(output):
+        from lorabake._output.ollama import OllamaOutput, with_projector  # which imports an HTTP client
+
+        models = open_bases(with_projector(model))
+        ollama = OllamaOutput(name, models, options)
+        with os_errors("use a temporary folder"), scratch_folder() as folder:
+            return _merge(models, adapters, partial(ollama.destination, folder), options, started, ollama)
     models = open_bases(model)
+    by_role = isinstance(model, Mapping) and set(model) != {MAIN_ROLE}
+
+    def destination(bound: Bound) -> Destination:
+        label = "-".join(adapter.opened.name for adapter in bound.adapters)
+        return choose_destination(models, output, label, needs_gguf=options.types.needs_gguf, by_role=by_role)
+
+    return _merge(models, adapters, destination, options, started)
+
+
+def _merge(
+    models: Mapping[str, OpenedModel],
+    adapters: Sequence[Adapter],
+    find_destination: Callable[[Bound], Destination],
+    options: Options,
+    started: float,
+    ollama: "OllamaOutput | None" = None,
+) -> Report:
     stamps = Stamps()
     for adapter in adapters:
         if not isinstance(adapter.source, Mapping):
@@ -114,12 +145,12 @@ def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | N
     with os_errors("plan the merge"):
         views = [opened.view for opened in models.values()]
         bound = bind(views, adapters, options.name_map, options.skip_unmatched, files=models)
-        label = "-".join(adapter.opened.name for adapter in bound.adapters)
-        by_role = isinstance(model, Mapping) and set(model) != {MAIN_ROLE}
-        destination = choose_destination(models, output, label, needs_gguf=options.types.needs_gguf, by_role=by_role)
+        destination = find_destination(bound)
         places = destination.places.items()
         results = [ModelPlan.of_files(models[role], place.format, place.folder is not None) for role, place in places]
         plan = Plan(results, bound, options, read_imatrix(options.imatrix))
+        if ollama:
+            ollama.plan(plan)
         calibration = None
         if options.calibrate is not None:
             from lorabake._calibrate.calibration import Calibration  # which imports NumPy
@@ -128,5 +159,8 @@ def merge_files(model: Models, adapters: Sequence[Adapter], output: PathLike | N
         files = FileOutput(plan, models, destination, stamps, calibration.record if calibration else None)
     with os_errors(f"write {destination.path}"):
         measured = None if options.dry_run else files.write(calibration.around_writing if calibration else nullcontext)
+        if ollama and measured:
+            ollama.create(destination)
     report = files.report(measured, started)
+    report = replace(report, output=ollama.path) if ollama else report
     return calibration.completed(report) if calibration else report

@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from lorabake._base.errors import ErrorCode, LorabakeError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _PIECE_BYTES = 2**20
+_ON_DISK = Path("/var/tmp")  # where /tmp is often in memory
 _SPARE_DESCRIPTORS = 32  # for adapters, configs and whatever the caller opens meanwhile
 
 _Event = TypeVar("_Event")
@@ -79,6 +81,15 @@ def pieces(path: Path) -> Iterator[bytes]:
     with os_errors(f"read {path}"), path.open("rb") as file:
         while piece := file.read(_PIECE_BYTES):
             yield piece
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A folder that is removed at the end of the block, however it ends."""
+    if parent is None and "TMPDIR" not in os.environ and os.access(_ON_DISK, os.W_OK):
+        parent = _ON_DISK
+    with tempfile.TemporaryDirectory(prefix="lorabake-", dir=parent) as folder:
+        yield Path(folder)
 
 
 def allow_open_files(count: int) -> None:

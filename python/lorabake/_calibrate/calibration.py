@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from lorabake import _core
 from lorabake._base.dtypes import bits, is_quantized
 from lorabake._base.errors import LorabakeError
+from lorabake._base.files import scratch_folder
 from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._base.reports import Effect, Report
 from lorabake._base.text import first_of
@@ -119,14 +120,14 @@ class Calibration:
         """
         plan = self._plan
         self._check_space()
-        with stand_ins.scratch_folder(root) as factors:
-            with stand_ins.scratch_folder(root) as inputs:
+        with scratch_folder(root) as factors:
+            with scratch_folder(root) as inputs:
                 unseen = self._record(inputs)
                 self._attach(read_inputs(inputs), factors)
             yield
             for tensor in self._tensors:
                 tensor.hessians = ()  # closes their file, which Windows cannot remove while it is open
-        with stand_ins.scratch_folder(root) as folder:
+        with scratch_folder(root) as folder:
             merged = open_model(root / self._destination.places[MAIN_ROLE].weights[0])
             merged = replace(merged, view=replace(merged.view, label=self._destination.path.name))
             path = self._path if self._text.unseen else None

@@ -21,7 +21,7 @@ _Result = TypeVar("_Result")
 # The child takes the parent's import path before it imports anything from the current folder.
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _LOG_BYTES = 2**16
-_EXTRA = ("llama_cpp", "jinja2", "threadpoolctl")
+_EXTRA = ("llama_cpp", "threadpoolctl")
 
 
 def require_llama_cpp() -> None:

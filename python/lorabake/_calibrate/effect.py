@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lorabake._base.files import PathLike, os_errors
+from lorabake._base.files import PathLike, os_errors, scratch_folder
 from lorabake._base.reports import Effect, Stage
 from lorabake._calibrate import child, stand_ins
 from lorabake._calibrate.llama import ModelFile
@@ -40,7 +40,7 @@ def effect_on_text(
 ) -> Effect:
     """The effect on the start of a text file."""
     base, merged = (stand_ins.runnable(models, "Measuring on text") for models in (bases, results))
-    with os_errors("run the model"), stand_ins.scratch_folder() as folder:
+    with os_errors("run the model"), scratch_folder() as folder:
         corpus, file = read_corpus(text), stand_ins.file_of(merged, options)
         samples = child.call(_Tokenizing(file, stand_ins.text_format(merged.view, {}), corpus), file.label)
         check_enough(samples, corpus)

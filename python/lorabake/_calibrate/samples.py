@@ -1,10 +1,9 @@
 """From a corpus to sequences of tokens, with dialogues in the model's chat template. Runs in the child process."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
+from lorabake._base.chat_template import compile_template
 from lorabake._base.errors import LorabakeError
 from lorabake._base.remedies import Remedy, advise
 from lorabake._base.text import counted, shortened
@@ -17,7 +16,6 @@ FEWEST_TOKENS = 16
 
 _MARK = "\ue000"  # a character for private use, which stands in for a turn's content
 _MOST_CHARACTERS_PER_TOKEN = 16
-_TODAY = date(2025, 1, 1)  # some templates print the date, and the output must not depend on it
 
 
 class Sample(NamedTuple):
@@ -106,7 +104,7 @@ class Tokenizer:
 
     def _render(self, turns: Sequence[Turn], tools: list[Any] | None, add_generation_prompt: bool) -> str:
         model, last = self._model, self._format.last_token
-        self._template = self._template or _compile(self._format.template or "")
+        self._template = self._template or compile_template(self._format.template or "")
         text: str = self._template.render(
             messages=turns,
             tools=tools,
@@ -115,26 +113,6 @@ class Tokenizer:
             eos_token=model.spelling(model.last_token if last is None else last),
         )
         return text
-
-
-def _compile(template: str) -> Any:
-    """In Jinja's sandbox, with the settings and the functions that transformers gives a chat template."""
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    def raise_exception(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
-    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    return jinja.from_string(template, {"raise_exception": raise_exception, "strftime_now": _TODAY.strftime})
 
 
 def pieces_of(text: str, size: int) -> Iterator[str]:

@@ -4,9 +4,7 @@ A wide merge stands in for the live adapter, since llama.cpp can hold only plain
 """
 
 import math
-import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +13,7 @@ from pathlib import Path
 from lorabake import _core
 from lorabake._base.dtypes import bits, is_quantized
 from lorabake._base.errors import LorabakeError
+from lorabake._base.files import scratch_folder
 from lorabake._base.reports import Progress
 from lorabake._base.stamps import Stamps
 from lorabake._calibrate.child import require_llama_cpp
@@ -31,8 +30,6 @@ from lorabake._models.view import MAIN_ROLE, ModelView
 from lorabake._output.destination import choose_destination
 from lorabake._output.files import FileOutput
 from lorabake._output.headers import gguf_header
-
-_ON_DISK = Path("/var/tmp")  # where /tmp is often in memory
 
 
 def runnable(models: Mapping[str, OpenedModel], purpose: str) -> OpenedModel:
@@ -85,15 +82,6 @@ def text_format(view: ModelView, edits: Mapping[str, object]) -> TextFormat:
         last if isinstance(last, int) else None,
         length if isinstance(length, int) and length > 1 else LONGEST_DIALOGUE,
     )
-
-
-@contextmanager
-def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """A folder that is removed at the end of the block, however it ends."""
-    if parent is None and "TMPDIR" not in os.environ and os.access(_ON_DISK, os.W_OK):
-        parent = _ON_DISK
-    with tempfile.TemporaryDirectory(prefix="lorabake-", dir=parent) as folder:
-        yield Path(folder)
 
 
 def check_space(folder: Path, needed: int, remedy: str) -> None:

@@ -108,7 +108,7 @@ def _add_computing(parser: argparse.ArgumentParser) -> Callable[..., object]:
 def _add_merge(parser: argparse.ArgumentParser) -> None:
     _add_models(parser)
     _add_adapters(parser)
-    add = _add_output(parser, "a file, or a folder for several models (default: named after the inputs)")
+    add = _add_output(parser, "a file, ollama:NAME, or a folder for several models (default: named after the inputs)")
     add("--dry-run", action="store_true", help="check everything and write nothing")
     add("--type", action=_Once, help="convert the model to this type or mix, such as bf16, q4_K or Q4_K_M")
     add("--merged-type", action=_Once, metavar="TYPE", help="convert only the tensors that are adapted")

@@ -86,6 +86,15 @@ class TypeRequest:
         return None if view.role == MMPROJ_ROLE else self.mix
 
 
+def conversion_advice(view: ModelView) -> str:
+    """For a model in transformers' names, of which a GGUF is wanted."""
+    return (
+        f"{view.label} is a Hugging Face model, and making a GGUF of it is the job of llama.cpp's "
+        f"convert_hf_to_gguf.py. Run `python convert_hf_to_gguf.py {view.label} --outfile base.gguf` and merge "
+        "into base.gguf, or merge into a folder and convert that."
+    )
+
+
 def check_format(plan: ModelPlan, request: TypeRequest, *, has_denoiser: bool) -> None:
     """Refuses a type that the result's format cannot hold, and a change of format that nothing could load."""
     view = plan.view
@@ -96,12 +105,7 @@ def check_format(plan: ModelPlan, request: TypeRequest, *, has_denoiser: bool) -
     if plan.format == view.format:
         return
     if plan.format == "gguf" and view.kind == "transformers" and not has_denoiser:  # ACE-Step is both
-        raise LorabakeError(
-            "unsupported",
-            f"{view.label} is a Hugging Face model, and making a GGUF of it is the job of llama.cpp's "
-            f"convert_hf_to_gguf.py. Run `python convert_hf_to_gguf.py {view.label} --outfile base.gguf` and merge "
-            "into base.gguf, or merge into a folder and convert that.",
-        )
+        raise LorabakeError("unsupported", conversion_advice(view))
     if plan.format == "safetensors" and view.kind == "llama.cpp":
         raise LorabakeError(
             "unsupported",

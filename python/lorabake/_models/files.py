@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +16,7 @@ from lorabake._base.open_inputs import open_input
 from lorabake._models import folder
 from lorabake._models.hub import cached_name, locate
 from lorabake._models.hub.models import model_files
+from lorabake._models.ollama import OLLAMA_PREFIX, StoredModel, ollama_name, read_stored
 from lorabake._models.pipeline import pipeline_folders
 from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 from lorabake._models.view import MAIN_ROLE, MMPROJ_ROLE, ROLES, ModelView
@@ -39,19 +40,26 @@ class OpenedModel:
     index: folder.Index | None = None
     pipeline: Path | None = None  # the diffusers pipeline folder that this model was found in
     folder: Path | None = None  # the folder that it was given by, or that its index lies in
+    ollama: StoredModel | None = None  # the model in Ollama's store whose file this is
 
     @property
     def name(self) -> str:
         """For naming outputs: without the extension and the part's number."""
+        if self.ollama:
+            name = self.ollama.name
+            return name.model if name.tag == "latest" else f"{name.model}-{name.tag}"
         return name_of(self.path)
+
+    @property
+    def whole_name(self) -> str:
+        """That of its pipeline, if it was found in one."""
+        return name_of(self.pipeline) if self.pipeline else self.name
 
     @property
     def title(self) -> str:
         """For people: what the model calls itself."""
         titles = (self.view.metadata.get("general.name"), self.view.metadata.get("modelspec.title"))
-        return next(
-            (title for title in titles if title and isinstance(title, str)), name_of(self.pipeline or self.path)
-        )
+        return next((title for title in titles if title and isinstance(title, str)), self.whole_name)
 
     @property
     def size(self) -> int:
@@ -93,6 +101,8 @@ class OpenedModel:
 def open_models(model: Models) -> dict[str, OpenedModel]:
     """Each model by its role. A diffusers pipeline's folder gives its denoiser and text encoders."""
     if not isinstance(model, Mapping):
+        if ollama_name(model):
+            return {MAIN_ROLE: open_model(model)}
         path = locate(model, "model", model_files)
         if folders := pipeline_folders(path):
             return {role: _open(folder, role, pipeline=path) for role, folder in folders.items()}
@@ -108,6 +118,10 @@ def open_models(model: Models) -> dict[str, OpenedModel]:
 
 def open_model(source: PathLike, role: str = MAIN_ROLE) -> OpenedModel:
     is_projector = role == MMPROJ_ROLE
+    if name := ollama_name(source):
+        stored = read_stored(name)
+        opened = _open(stored.gguf(is_projector), role)
+        return replace(opened, view=replace(opened.view, label=f"{OLLAMA_PREFIX}{name}"), ollama=stored)
     choose = partial(model_files, is_projector=is_projector)
     return _open(locate(source, "model", choose, is_projector=is_projector), role)
 

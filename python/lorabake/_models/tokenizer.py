@@ -171,8 +171,8 @@ class SavedTokenizer:
         merges = self._model.get("merges")
         if not isinstance(merges, list):
             path = self.folder / "merges.txt"
-            lines = read_text(path, MAX_VOCABULARY_BYTES).split("\n") if path.is_file() else []
-            return [line for line in lines if line and not line.startswith("#version")]
+            lines = read_text(path, MAX_VOCABULARY_BYTES).splitlines() if path.is_file() else []
+            return [" ".join(parts) for line in lines if not line.startswith("#version") and (parts := line.split())]
         pairs = (merge if isinstance(merge, list) else str(merge).split(" ") for merge in merges)
         return [" ".join(str(part).replace(" ", "Ġ") for part in pair) for pair in pairs]
 

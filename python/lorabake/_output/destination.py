@@ -12,10 +12,11 @@ from lorabake._adapters.files import is_displaced
 from lorabake._base.adapter import Tensors
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, real_path, user_path
-from lorabake._models.files import Models, OpenedModel, name_of, open_model
+from lorabake._models.files import Models, OpenedModel, open_model
 from lorabake._models.folder import would_open_otherwise
 from lorabake._models.hub import Choice, Listing, locate
 from lorabake._models.hub.models import model_files
+from lorabake._models.ollama import ollama_name
 from lorabake._models.pipeline import lies_in_component
 from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 
@@ -49,7 +50,7 @@ def choose_destination(
 ) -> Destination:
     """`label` goes into a default name. `needs_gguf`: a type was asked for that safetensors cannot hold."""
     role, model = next(iter(models.items()))
-    stem = f"{name_of(model.pipeline or model.path)}-{label}".encode(errors="replace")
+    stem = f"{model.whole_name}-{label}".encode(errors="replace")
     default = stem[:_LONGEST_DEFAULT_NAME].decode(errors="ignore")
     if output is None:
         if len(models) == 1 and not model.pipeline:
@@ -110,6 +111,8 @@ def open_counterparts(models: Mapping[str, OpenedModel], merged: Models) -> dict
         if set(merged) != set(models):
             raise LorabakeError("invalid_argument", f"The merged models need the base's roles: {', '.join(models)}.")
         return {role: open_model(merged[role], role) for role in models}
+    if ollama_name(merged):
+        return {role: open_model(merged, role) for role in models}
     layouts = [_places_in_folder(models, needs_gguf) for needs_gguf in (False, True)]
     path = locate(merged, "merged model", partial(_files_of_places, [one for each in layouts for one in each.values()]))
     found = {}

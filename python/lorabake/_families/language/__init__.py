@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from lorabake._families.direct import wrapped
 from lorabake._families.hints import Hints
-from lorabake._families.language import checkpoint, gguf_model
+from lorabake._families.language import checkpoint, gguf_model, ollama
 from lorabake._families.language.architectures import ARCHITECTURES
 from lorabake._families.language.towers import LANGUAGE_ROOTS, TOWER_ROOTS
 from lorabake._families.layout import Component, Layout
@@ -60,7 +60,11 @@ def _absent_halves(views: Sequence[ModelView]) -> list[Component]:
     name = views[0].llama_cpp_architecture if len(views) == 1 else None
     if name == gguf_model.MMPROJ_ARCHITECTURE:
         return [_absent("language model", MAIN_ROLE, LANGUAGE_ROOTS)]
-    return [_absent("vision or audio tower", MMPROJ_ROLE, TOWER_ROOTS)] if name in ARCHITECTURES else []
+    if name not in ARCHITECTURES and name not in ollama.OWN_NAMES:
+        return []
+    if ollama.has_inner_tower(views[0]):
+        return [_absent("audio tower", MMPROJ_ROLE, [root for root in TOWER_ROOTS if "audio" in root])]
+    return [_absent("vision or audio tower", MMPROJ_ROLE, TOWER_ROOTS)]
 
 
 def _absent(name: str, role: str, roots: Sequence[str]) -> Component:

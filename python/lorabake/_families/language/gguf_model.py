@@ -6,7 +6,7 @@ from lorabake._base.names import GGUF_EMBEDDING, GGUF_HEAD, TOKEN_TABLES
 from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._families import direct
 from lorabake._families.hints import Hints
-from lorabake._families.language import towers
+from lorabake._families.language import ollama, towers
 from lorabake._families.language.architectures import ARCHITECTURES, RESCALED, Architecture
 from lorabake._families.language.loading import add_loaded_names
 from lorabake._families.language.orders import Sizes
@@ -84,12 +84,10 @@ def _mmproj_layout(view: ModelView, hints: Hints) -> Layout:
 
 
 def _architecture(view: ModelView, name: str) -> Architecture | None:
-    """Ollama gives Qwen3-Next the name of Qwen3.5, but its own row orders. Only Qwen3-Next has `ssm_ba`."""
-    if name in ("qwen35", "qwen35moe") and any(tensor.endswith(".ssm_ba.weight") for tensor in view.tensors):
-        return ARCHITECTURES["qwen3next"]
     found = ARCHITECTURES.get(name)
     variants = found.variants.items() if found else ()
-    return next((variant for key, variant in variants if f"{name}.{key}" in view.metadata), found)
+    found = next((variant for key, variant in variants if f"{name}.{key}" in view.metadata), found)
+    return ollama.amended(view, name, found)
 
 
 def _dropped(modules: Mapping[str, Sequence[str]]) -> list[Component]:

@@ -11,6 +11,7 @@ from lorabake._merge.bind import NameMap
 from lorabake._models.files import Models
 from lorabake._models.hub import Choice, Listing, locate
 from lorabake._models.hub.models import model_files
+from lorabake._models.ollama import ollama_name
 from lorabake._tools.inspect.adapter import AdapterFacts, adapter_facts
 from lorabake._tools.inspect.model import ModelFacts, model_facts
 
@@ -19,6 +20,8 @@ __all__ = ["AdapterFacts", "ModelFacts", "inspect"]
 
 def inspect(source: str, model: Models | None = None, name_map: NameMap = None) -> AdapterFacts | ModelFacts:
     """Tells an adapter from a model by content. With `model`, the source must be an adapter, and is tried on it."""
+    if model is None and ollama_name(source):
+        return model_facts(source, name_map)
     path = locate(source, "input", _input_files)
     with os_errors(f"read {path}"):
         try:

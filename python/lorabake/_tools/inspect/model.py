@@ -49,7 +49,7 @@ class ModelFacts:
     warnings: list[str]
 
 
-def model_facts(path: Path, name_map: NameMap) -> ModelFacts:
+def model_facts(path: Path | str, name_map: NameMap) -> ModelFacts:
     models = list(open_models(path).values())
     tensors = [tensor for model in models for tensor in dequantized(model.view).tensors.values()]
     try:
