@@ -35,10 +35,13 @@ def gguf_adapter(folder, architecture, module, rows, columns):
 @pytest.mark.parametrize("architecture", ["nemotron_h", "nemotron_h_moe"])
 @pytest.mark.parametrize("is_from_llama_cpp", [True, False])
 def test_nemotron_is_permuted_by_llama_cpp_but_not_by_ollama(tmp_path, architecture, is_from_llama_cpp):
-    marker = {"rope__scaling__finetuned": False} if is_from_llama_cpp else {}
-    base = gguf_model(tmp_path, {Q: (32, 24), K: (16, 24)}, architecture, **HEADS, **marker)
+    shapes = {Q: (32, 24), K: (16, 24)}
     modules = {"model.layers.0.mixer.q_proj": (32, 24), "backbone.layers.0.mixer.k_proj": (16, 24)}
     adapter, (q, k) = peft_adapter(tmp_path, modules)
+    assert_refused(gguf_model(tmp_path, shapes, architecture, **HEADS), adapter, "unsupported", "that of neither")
+
+    marker = {"rope__scaling__finetuned": False} if is_from_llama_cpp else {}
+    base = gguf_model(tmp_path, shapes, architecture, **HEADS, attention__layer_norm_epsilon=1e-5, **marker)
     expected = {Q: rope(q, 4), K: rope(k, 2)} if is_from_llama_cpp else {Q: q, K: k}
     assert_changes(base, merge(base, adapter), expected)
 

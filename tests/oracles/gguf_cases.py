@@ -765,6 +765,13 @@ def with_audio(architecture, model, **case):
     )
 
 
+NEMOTRON_VL = Case(
+    "nemotron_h_moe",
+    "NemotronH_Omni_Reasoning_V3",
+    {"text_config": NEMOTRON_H | {"architectures": ["NemotronHForCausalLM"]}, "vision_config": {"patch_size": 4}},
+    skip=("vision_model.embeddings", "layer_scale"),
+    renamed={".*(patch_generator|layer_scale).*": ""},
+)
 TOWER_CASES = {
     "gemma3": multimodal("gemma3", "Gemma3", {}, SIGLIP, {"mm_tokens_per_image": 4}),
     "idefics3": multimodal("llama", "Idefics3", {"architectures": ["VLlama3ForCausalLM"]}, IMAGES),
@@ -853,6 +860,19 @@ TOWER_CASES = {
     "minicpmv4_6": multimodal("qwen35", "MiniCPMV4_6", LINEAR, IMAGES, {"insert_layer_id": 1}, flags=NO_MTP),
     "muse-glimmer": multimodal("muse-glimmer", "MuseGlimmer", {}, {}, skip=("patch_embedding",)),
     "paddleocr": multimodal("paddleocr", "PaddleOCRVL", MROPE, IMAGES | {"architectures": ["PaddleOCRVisionModel"]}),
+    "minicpm_ocr_1_0": multimodal("qwen35", "MiniCPMOcr", LINEAR, IMAGES, {"insert_layer_id": 1}, flags=NO_MTP),
+    "lfm3vl": multimodal(
+        "lfm3",
+        "Lfm3Vl",
+        {},
+        IMAGES,
+        skip=("patch_embed", "spatial_conv"),
+        saved={"projector_layer_norm_eps": 1e-6, "downsample_factor": 2},
+    ),
+    "nemotron_omni": NEMOTRON_VL,
+    "nemotron_v2_vl": NEMOTRON_VL._replace(
+        saved=NEMOTRON_VL.saved | {"architectures": ["NemotronH_Nano_VL_V2"], "force_image_size": 16}
+    ),
     "qwen2a": with_audio("qwen2", "Qwen2Audio", skip=CONVOLUTIONS),
     "voxtral": with_audio("llama", "Voxtral", skip=CONVOLUTIONS),
 }

@@ -65,7 +65,9 @@ def save(model, folder, renamed=None, **extra_config):
     (folder / "tokenizer.json").write_text(json.dumps({"model": vocabulary, "added_tokens": added}))
     (folder / "tokenizer_config.json").write_text("{}")
     image = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"longest_edge": 16}}
-    image |= {"min_pixels": 16, "max_pixels": 256, "max_patches": 4}
+    image |= {"min_pixels": 16, "max_pixels": 256, "max_patches": 4, "min_num_patches": 1, "max_num_patches": 4}
+    image |= {"norm_mean": image["image_mean"], "norm_std": image["image_std"], "resample": 2}
+    image["size"]["shortest_edge"] = 4
     (folder / "preprocessor_config.json").write_text(json.dumps(image))
     return folder
 

@@ -22,7 +22,7 @@ class Architecture(NamedTuple):
     other_names: Table | None = None  # of a second kind of checkpoint that converts to the same tensors
 
     # In a GGUF
-    # Files that are arranged otherwise, by the metadata key below the architecture's name that only they have.
+    # Files that are arranged otherwise, by a metadata key below the architecture's name. The first found counts.
     variants: Mapping[str, "Architecture"] = MappingProxyType({})
     has_head: bool = True
     can_untie: bool = True  # llama.cpp loads `output.weight` if the file has one
@@ -63,17 +63,24 @@ _LFM2 = layers.decoder(recurrent.LFM2, outer=recurrent.LFM2_OUTER)
 _INKLING2 = layers.decoder(layers.INKLING2, outer=layers.INKLING2_OUTER, under="model.llm.layers.#")
 _PLAMO_OUTER: Table = {"output_norm": Rule("model.norm", added=1.0)}
 _BY_RANK = "its checkpoints interleave q, k and v by device, and conversion may have sorted them. Merge into the folder"
+_WHOSE = (
+    "llama.cpp's converter and Ollama's order its rows differently, and the model's metadata is that of neither. Give "
+    "the whole of it, or merge into the model's folder"
+)
 _BERT_HEADS = {
     "BERT's pooler": ("pooler.", "bert.pooler.", "roberta.pooler."),
     "BERT's pre-training heads": ("cls.predictions.", "cls.seq_relationship"),
 }
 # Its attention has no rotation, so either order of rows runs. llama.cpp's converter interleaves, and Ollama's does not.
 _NEMOTRON_H = Architecture(
-    recurrent.backbone(recurrent.NEMOTRON_H),
+    recurrent.backbone(
+        recurrent.NEMOTRON_H, {f"attn_{part}": Rule(f"mixer.{part}_proj", refusal=_WHOSE) for part in "qk"}
+    ),
     variants={
         "rope.scaling.finetuned": Architecture(
             recurrent.backbone(recurrent.NEMOTRON_H, recurrent.NEMOTRON_H_ROPE), ["nemotron_h"]
-        )
+        ),
+        "attention.layer_norm_epsilon": Architecture(recurrent.backbone(recurrent.NEMOTRON_H)),
     },
 )
 

@@ -56,7 +56,6 @@ _JINA_V2_LAYER: Table = {
     "attn_k_norm": "attention.self.layer_norm_k",
     "attn_norm_2": "layer_norm_1",
     "ffn_up": ("mlp.gated_layers", "mlp.up_gated_layer"),
-    ("ffn_gate", "ffn_up"): "mlp.gated_layers",  # older files hold the halves apart
     "ffn_down": ("mlp.wo", "mlp.down_layer"),
     "layer_output_norm": ("mlp.layernorm", "layer_norm_2"),
 }

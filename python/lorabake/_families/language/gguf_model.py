@@ -58,7 +58,7 @@ def build_layout(view: ModelView, name: str, hints: Hints) -> Layout:
         _reachable(_padded(parameters, architecture, hints), hints), architecture.tables, Sizes(view.metadata, name)
     )
     add_shared_embedding(trained)
-    add_loaded_names(trained, [{"model_type": model_type} for model_type in architecture.all_model_types])
+    add_loaded_names(trained, _configs(ARCHITECTURES.get(name, architecture).all_model_types))
     add_spellings(trained, {}, hints, architecture)
     return Layout(
         name,
@@ -75,7 +75,7 @@ def _mmproj_layout(view: ModelView, hints: Hints) -> Layout:
     parameters = _stored_parameters(view, hints, None)
     tables = towers.tower_tables(view)
     trained = _trained(towers.with_feed_forward_in_order(parameters), tables, Sizes(view.metadata, "clip.vision"))
-    add_loaded_names(trained, [{"model_type": towers.MODEL_TYPES.get(kind)} for kind in towers.projector_types(view)])
+    add_loaded_names(trained, _configs(towers.model_types(view)))
     add_spellings(trained, {}, hints, Architecture())
     types = ", ".join(towers.projector_types(view)) or "unknown"
     advice = None if tables else _unknown_conversion(f"an mmproj file of the type {types}")
@@ -88,6 +88,10 @@ def _architecture(view: ModelView, name: str) -> Architecture | None:
     variants = found.variants.items() if found else ()
     found = next((variant for key, variant in variants if f"{name}.{key}" in view.metadata), found)
     return ollama.amended(view, name, found)
+
+
+def _configs(model_types: Sequence[str]) -> list[dict[str, str]]:
+    return [{"model_type": model_type} for model_type in model_types]
 
 
 def _dropped(modules: Mapping[str, Sequence[str]]) -> list[Component]:

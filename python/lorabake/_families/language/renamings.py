@@ -348,9 +348,9 @@ def _dense_prediction(task: str) -> Renaming:
 _TASKS = {"DepthEstimation": "depth", "NormalEstimation": "normals", "SemanticSegmentation": "segmentation"}
 
 _VISION: dict[Names, Renaming] = {
-    ("vit", "vivit", "deit", "ijepa", "audio-spectrogram-transformer"): _VIT,
+    ("vit", "vit_msn", "vivit", "deit", "ijepa", "audio-spectrogram-transformer"): _VIT,
     "vit_mae": {**_VIT, "decoder_encoder.layer": "decoder_layers"},
-    "vit_msn": {"^encoder": "vit.encoder", **_VIT},
+    "ViTMSNForImageClassification": {"^layers": "vit.layers"},
     "pixio": {**_VIT, "norm1": "layernorm_before", "norm2": "layernorm_after"},
     "beit": {
         **_VIT,
@@ -577,6 +577,7 @@ _VISION_LANGUAGE: dict[Names, Renaming] = {
     "lighton_ocr": {"^vision_tower": "vision_encoder", "^multi_modal_projector": "vision_projection"},
     "lfm3_vl_vision": {"patchifier": "patch_embed", "q_layernorm": "q_norm", "k_layernorm": "k_norm"},
     "llava_onevision1_5": {"^model.model": "model"},
+    "LlavaOnevision15VisionModel": {"^visual": ""},
     "llava_onevision1_5_vision": {
         "visual.visual": "visual",
         **{name: f"cls_embeddings.{name}" for name in ("class_embedding", "class_pos_emb")},

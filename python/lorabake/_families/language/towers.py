@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lorabake._families.language import orders
-from lorabake._families.language.layers import LAYER, SCALED
+from lorabake._families.language.layers import LAYER, QK_LAYERNORMS, SCALED, feed_forward
 from lorabake._families.language.orders import SizeError
 from lorabake._families.language.rules import Rule, Table, per_layer, under
 from lorabake._families.layout import Target
@@ -280,6 +280,22 @@ _PADDLE: Table = {
     **per_layer("v.blk.#", "visual.vision_model.encoder.layers.#", _CLIP_LAYER),
     **per_layer("mm", "mlp_AR", {"input_norm": "pre_norm", "1": "linear_1", "2": "linear_2"}),
 }
+_RADIO: Table = {
+    **{f"mm.model.mlp.{number}": f"mlp1.{number}" for number in (0, 1, 3)},
+    **per_layer("v.blk.#", "vision_model.radio_model.model.blocks.#", _QWEN_LAYER),
+}
+_LFM3_LAYER: Table = {
+    **_CLIP_LAYER,
+    **feed_forward("feed_forward.", "w1", "w3", "w2"),
+    **QK_LAYERNORMS,
+    **{"ln1": "operator_norm", "ln2": "ffn_norm"},
+    **{"conv2d_in_proj": "conv.in_proj", "conv2d_out_proj": "conv.out_proj"},
+}
+_LFM3: Table = {
+    "v.embedding_norm": "vision_tower.embedding_norm",
+    **per_layer("v.blk.#", "vision_tower.layers.#", _LFM3_LAYER),
+    **per_layer("mm", "multi_modal_projector", {"input_norm": "layer_norm", "0": "linear_1", "2": "linear_2"}),
+}
 _WHISPER: Table = {
     "a.post_ln": ("audio_tower.layer_norm", "audio_tower.ln_post"),
     **{f"a.conv2d.{number}.weight": f"audio_tower.conv2d{number}.weight" for number in (1, 2, 3)},
@@ -316,17 +332,32 @@ TOWERS: dict[str, Table] = {
     "lightonocr": _PIXTRAL,
     "minicpmv4_6": _MINICPM,
     "muse-glimmer": _MUSE,
+    "minicpm_ocr_1_0": _MINICPM,
+    "lfm3vl": _LFM3,
+    "nemotron_omni": _RADIO,
+    "nemotron_v2_vl": _RADIO,
     "paddleocr": _PADDLE,
     "qwen2a": _WHISPER,
     "voxtral": _WHISPER,
 }
 # The entries of `renamings` that lead from these tables' names to those in memory.
-MODEL_TYPES = {"hunyuanvl": "hunyuan_vl", "lightonocr": "lighton_ocr", "paddleocr": "paddleocr_vl"}
+_MODEL_TYPES = {
+    "hunyuanvl": ["hunyuan_vl"],
+    "lfm3vl": ["lfm3_vl_vision"],
+    "lightonocr": ["lighton_ocr"],
+    "nemotron_omni": ["nemotron_h_omni", "radio"],
+    "nemotron_v2_vl": ["nemotron_h_omni", "radio"],
+    "paddleocr": ["paddleocr_vl"],
+}
 
 
 def projector_types(view: ModelView) -> list[str]:
     """The file's projector types, one for each modality."""
     return [str(value) for key, value in view.metadata.items() if key.endswith(".projector_type")]
+
+
+def model_types(view: ModelView) -> list[str]:
+    return [model_type for kind in projector_types(view) for model_type in _MODEL_TYPES.get(kind, ())]
 
 
 def tower_tables(view: ModelView) -> list[Table]:

@@ -11,6 +11,7 @@ _CLIP_TOP = [
         ("text_model.embeddings.token_embedding", "embeddings.token_embedding", "token_embedding"),
         ("text_model.embeddings.position_embedding", "embeddings.position_embedding", "positional_embedding"),
         ("text_model.final_layer_norm", "final_layer_norm", "ln_final"),
+        ("text_model.head", "head"),  # SigLIP's
     ),
 ]
 _CLIP_BLOCK = [
