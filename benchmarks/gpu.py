@@ -114,11 +114,10 @@ def time_files(folder: Path, shape: tuple[int, int], tensors: int, backend: str)
         adapter = write_adapter(folder / "adapter.safetensors", algorithm, rank, shape, tensors)
         merge = partial(lorabake.apply_lora, model, adapter, folder / "merged.gguf", overwrite=True)
         cpu, device = (wall_seconds(partial(merge, backend=each), runs=1) for each in ("cpu", backend))
-        chosen = merge(dry_run=True).backend
-        return [algorithm, rank, cpu, device, chosen, "yes" if (chosen == "cpu") == (cpu <= device) else "no"]
+        return [algorithm, rank, cpu, device]
 
     print(f"\nA Q4_K file of {tensors} tensors, {shape[0]} by {shape[1]}, in seconds")
-    print_table(f"Adapter | Rank | cpu | {backend} | auto takes | Is that faster", (row(*job) for job in FILE_JOBS))
+    print_table(f"Adapter | Rank | cpu | {backend}", (row(*job) for job in FILE_JOBS))
 
 
 def main() -> None:

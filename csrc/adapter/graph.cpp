@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cmath>
+#include <span>
 
 #include "base/cancellation.h"
 #include "base/error.h"
@@ -18,7 +19,7 @@ namespace {
 constexpr size_t kMaxNodes = 1024;
 
 // The bits of magnitudes are in the same order as their values, and integers are compared many at a time.
-float largest_magnitude(const std::vector<float>& values) {
+float largest_magnitude(std::span<const float> values) {
   uint32_t largest = 0;
   for (const float value : values) largest = std::max(largest, std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU);
   return std::bit_cast<float>(largest);
@@ -43,23 +44,51 @@ Matrix download(Graph::Node node) {
 
 }  // namespace
 
-Graph::Graph(Device* device)
-    : device_(device),
+std::optional<float> ResidentFactors::place(ggml_tensor* tensor, const Matrix& factor) {
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, is_new] = copies_.try_emplace(&factor);
+  Copy& copy = entry->second;
+  if (is_new) copy = {device_.allocate(ggml_nbytes(tensor)), largest_magnitude(factor.values)};
+  if (!copy.buffer) return std::nullopt;
+  if (ggml_backend_tensor_alloc(copy.buffer.get(), tensor, ggml_backend_buffer_get_base(copy.buffer.get())) !=
+      GGML_STATUS_SUCCESS) {
+    throw Error(code::kOutOfMemory, "the device ", device_.name(), " cannot hold a factor").with(remedy::kCpuBackend);
+  }
+  if (is_new) ggml_backend_tensor_set(tensor, factor.values.data(), 0, ggml_nbytes(tensor));
+  return copy.largest_magnitude;
+}
+
+Graph::Graph(ResidentFactors* resident)
+    : resident_(resident),
       context_(ggml_init({.mem_size = kMaxNodes * ggml_tensor_overhead() + ggml_graph_overhead_custom(kMaxNodes, false),
                           .mem_buffer = nullptr,
                           .no_alloc = true})) {}
 
 Graph::Node Graph::input(Matrix matrix) {
   Node node = ggml_new_tensor_2d(context(), GGML_TYPE_F32, matrix.columns, matrix.rows);
-  ggml_set_input(node);
-  matrices_.emplace_back(node, std::move(matrix.values));
-  return node;
+  return to_upload(node, matrices_.emplace_back(std::move(matrix.values)).data());
+}
+
+Graph::Node Graph::factor(const Matrix& matrix, Range rows) {
+  if (resident_ != nullptr) {
+    Node whole = ggml_new_tensor_2d(context(), GGML_TYPE_F32, matrix.columns, matrix.rows);
+    if (const std::optional<float> largest = resident_->place(whole, matrix)) {
+      bounds_[whole] = *largest;
+      if (rows.size() == matrix.rows) return whole;
+      return ggml_view_2d(context(), whole, matrix.columns, rows.size(), whole->nb[1], rows.begin * whole->nb[1]);
+    }
+  }
+  return to_upload(ggml_new_tensor_2d(context(), GGML_TYPE_F32, matrix.columns, rows.size()), matrix.row(rows.begin));
 }
 
 Graph::Node Graph::indices(const std::vector<int32_t>& values) {
-  Node node = ggml_new_tensor_1d(context(), GGML_TYPE_I32, std::ssize(values));
+  return to_upload(ggml_new_tensor_1d(context(), GGML_TYPE_I32, std::ssize(values)),
+                   indices_.emplace_back(values).data());
+}
+
+Graph::Node Graph::to_upload(Node node, const void* data) {
   ggml_set_input(node);
-  indices_.emplace_back(node, values);
+  uploads_[node] = data;
   return node;
 }
 
@@ -68,7 +97,7 @@ Graph::Node Graph::product(Node left, Node right) {
 }
 
 Graph::Node Graph::product_by_rows(Node left, Node right) {
-  if (device_ == nullptr) return ggml_mul_mat(context(), right, left);
+  if (resident_ == nullptr) return ggml_mul_mat(context(), right, left);
   // Metal rounds the operands to half precision, whose range a trained factor may leave at either end.
   const float left_factor = normaliser(left);
   const float right_factor = normaliser(right);
@@ -93,7 +122,8 @@ double Graph::bound(Node node) {
   double result = 0;
   switch (node->op) {
     case GGML_OP_NONE:
-      result = largest_magnitude(std::ranges::find(matrices_, node, [](auto& each) { return each.first; })->second);
+      result =
+          largest_magnitude({static_cast<const float*>(uploads_.at(node)), static_cast<size_t>(ggml_nelements(node))});
       break;
     case GGML_OP_ADD:
     case GGML_OP_SUB:
@@ -122,13 +152,9 @@ ggml_cgraph* Graph::finish(Node result) const {
 }
 
 void Graph::upload() const {
-  const auto upload_each = [](const auto& inputs) {
-    for (const auto& [node, values] : inputs) {
-      if (node->buffer != nullptr) ggml_backend_tensor_set(node, values.data(), 0, ggml_nbytes(node));
-    }
-  };
-  upload_each(matrices_);
-  upload_each(indices_);
+  for (const auto& [node, data] : uploads_) {
+    if (node->buffer != nullptr) ggml_backend_tensor_set(node, data, 0, ggml_nbytes(node));
+  }
 }
 
 Matrix Graph::compute(Node result) {
@@ -149,7 +175,7 @@ Matrix Graph::compute(Node result) {
 std::optional<Matrix> Graph::compute_on_device(Node result) {
   std::optional<Matrix> values;
   const Device::Work work = {context(), finish(result), [this] { upload(); }, [&] { values = download(result); }};
-  if (!device_->compute(work)) return std::nullopt;
+  if (!resident_->device().compute(work)) return std::nullopt;
   return values;
 }
 

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -15,18 +17,43 @@ namespace lorabake {
 
 class Device;
 
+// One patch's factors on a device, where the graphs of all bands find them. Each is uploaded when a graph first needs
+// it, and is known by its address, so this must not be used once the patch is gone. Any thread may call.
+class ResidentFactors {
+ public:
+  explicit ResidentFactors(Device& device) : device_(device) {}
+
+  Device& device() const { return device_; }
+  // Points a new tensor of the factor's shape at its copy, and returns its largest magnitude. Nothing if there is no
+  // room.
+  std::optional<float> place(ggml_tensor* tensor, const Matrix& factor);
+
+ private:
+  struct Copy {
+    std::shared_ptr<ggml_backend_buffer> buffer;
+    float largest_magnitude = 0;
+  };
+
+  Device& device_;
+  std::mutex mutex_;
+  std::map<const Matrix*, Copy> copies_;
+};
+
 // Owns a graph's nodes and inputs. ggml ends the process on a shape that does not fit, so algorithms check theirs
 // before they build anything.
 class Graph {
  public:
   using Node = ggml_tensor*;
 
-  // Without a device, for the CPU.
-  explicit Graph(Device* device = nullptr);
+  // For the device that holds these factors, or else for the CPU.
+  explicit Graph(ResidentFactors* resident = nullptr);
 
   ggml_context* context() const { return context_.get(); }
 
   Node input(Matrix matrix);
+  // The same for a matrix that the patch owns and many bands read, or for some of its rows. It stays on the device.
+  Node factor(const Matrix& matrix) { return factor(matrix, {0, matrix.rows}); }
+  Node factor(const Matrix& matrix, Range rows);
   Node indices(const std::vector<int32_t>& values);
   // left · right, as on paper. With a third axis, each of its slices in turn.
   Node product(Node left, Node right);
@@ -43,16 +70,19 @@ class Graph {
   std::optional<Matrix> compute_on_device(Node result);
 
  private:
+  Node to_upload(Node node, const void* data);
   ggml_cgraph* finish(Node result) const;
   void upload() const;
   double bound(Node node);
   float normaliser(Node node);
 
-  Device* device_;
+  ResidentFactors* resident_;
   std::map<Node, double> bounds_;
   ggml_context_ptr context_;
-  std::vector<std::pair<Node, std::vector<float>>> matrices_;
-  std::vector<std::pair<Node, std::vector<int32_t>>> indices_;
+  std::map<Node, const void*> uploads_;
+  // What the graph owns of them.
+  std::vector<std::vector<float>> matrices_;
+  std::vector<std::vector<int32_t>> indices_;
 };
 
 }  // namespace lorabake

@@ -91,7 +91,6 @@ struct Patch {
   std::optional<int64_t> rank;
   std::optional<Scaling> scaling;
   std::optional<DoraMagnitude> magnitude;
-  int64_t multiply_adds = 0;   // its cost for each weight, in the matrix products that a device could take over
   int64_t stored_values = 0;   // in all the module's tensors
   double expanded_values = 0;  // what `load` multiplies them out to; the count may not fit an integer
   Shape full_shape;            // of a patch that holds a value for every weight

@@ -1,3 +1,4 @@
+#include "adapter/lora_model.h"
 #include "bindings/bindings.h"
 #include "device/cuda/memory.h"
 #include "merge/backend.h"
@@ -20,10 +21,10 @@ void bind_backends(py::module_& module) {
   py::class_<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
   module.def(
       "choose_backend",
-      [](const py::str& asked, const LoraModel& model, int threads) {
+      [](const py::str& asked, const LoraModel& /*model*/, int /*threads*/) {
         const std::string name = label_from(asked);
         const py::gil_scoped_release unlocked;
-        return choose_backend(name, model, threads);
+        return choose_backend(name);
       },
       "asked"_a, "model"_a, "threads"_a);
 }

@@ -12,12 +12,11 @@
 namespace lorabake::c_api {
 namespace {
 
-// `model` is the part of the merge that is to run, whose cost decides the backend.
-RunOptions run_options(const lorabake_merge& merge, const LoraModel& model, const lorabake_run_options& given) {
+RunOptions run_options(const lorabake_merge& merge, const lorabake_run_options& given) {
   RunOptions options;
   options.rounding = merge.rounding;
   options.threads = given.threads;
-  options.backend = choose_backend(given.backend != nullptr ? given.backend : "auto", model, given.threads);
+  options.backend = choose_backend(given.backend != nullptr ? given.backend : "auto");
   if (given.progress == nullptr) return options;
   options.progress = [given](const std::string& tensor, int64_t done, int64_t total) {
     if (!given.progress(tensor.c_str(), done, total, given.user_data))
@@ -106,7 +105,7 @@ void apply_to_tensor(const lorabake_merge& merge, const Tensor& given, void* des
                                  : Sink::memory(destination, source.bytes(), nullptr);
   const Task task = task_for(0, sink, 0);
   const LoraModel model = merge.bound.subset(index->second, source);
-  run(model, {task}, run_options(merge, model, options));
+  run(model, {task}, run_options(merge, options));
 }
 
 // Writes `header`, and behind it the model's data with each tensor in its place; then flushes the file.
@@ -191,7 +190,6 @@ lorabake_status lorabake_merge_write(const lorabake_merge* merge, const char* pa
                                      const lorabake_run_options* options) {
   return guarded([&] {
     required(merge, "the merge");
-    write_file(*merge, required(path, "the output's path"), overwrite,
-               run_options(*merge, merge->bound, read_options(options)));
+    write_file(*merge, required(path, "the output's path"), overwrite, run_options(*merge, read_options(options)));
   });
 }

@@ -1,9 +1,9 @@
 #include "device/backends.h"
 
-#include <mutex>
-
 #include "base/error.h"
 #include "base/hooks.h"
+#include "device/ggml_log.h"
+#include "device/own_thread.h"
 
 namespace lorabake {
 namespace {
@@ -21,15 +21,18 @@ constexpr KnownBackend kBackends[] = {
     {"rpc", "RPC", "GGML_RPC"},
 };
 
-void silence_ggml() {
-#ifndef LORABAKE_SHARED_GGML  // otherwise the log is the host's
-  static std::once_flag once;
-  std::call_once(once, [] { ggml_log_set([](ggml_log_level, const char*, void*) {}, nullptr); });
-#endif
+// Starts ggml's drivers, once. Returns the errors of those that could not start, as take_ggml_errors gives them.
+const std::string& start_drivers() {
+  static const std::string errors = [] {
+    capture_ggml_log();
+    call_on_own_thread([] { ggml_backend_reg_count(); });
+    return take_ggml_errors();
+  }();
+  return errors;
 }
 
 BackendInfo describe(const KnownBackend& known) {
-  silence_ggml();
+  start_drivers();
   ggml_backend_reg_t registered = ggml_backend_reg_by_name(known.registered_as);
   BackendInfo backend = {known.name, known.flag, registered != nullptr, {}};
 #ifdef GGML_USE_VULKAN  // which does not register without a driver
@@ -52,7 +55,7 @@ DeviceInfo device_of(const BackendInfo& backend, const std::string& asked) {
   for (const DeviceInfo& device : backend.devices) {
     if (asked == backend.name || asked == device.name) return device;
   }
-  throw Error(code::kUnsupported, "there is no ", asked, " device")
+  throw Error(code::kUnsupported, "there is no ", asked, " device", backend.devices.empty() ? start_drivers() : "")
       .with(remedy::kCheckDriver)
       .with(remedy::kCpuBackend);
 }

@@ -5,9 +5,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <system_error>
 
 #include "base/error.h"
 #include "base/hooks.h"
+#include "device/ggml_log.h"
+#include "device/own_thread.h"
 
 namespace lorabake {
 namespace {
@@ -15,6 +18,8 @@ namespace {
 // ggml reports a buffer that it cannot get, but ends the process if a backend's own scratch space runs out. So each
 // session is counted at far more than its graph takes.
 constexpr size_t kSessionBytes = size_t{128} << 20U;
+// The part of it that `allocate` may take.
+constexpr size_t kLastingBytesPerSession = kSessionBytes / 2;
 // Enough to keep the bus busy in both directions.
 constexpr size_t kMaxSessions = 16;
 // Smaller graphs than this spend their time waiting for the device.
@@ -34,20 +39,25 @@ std::vector<ggml_tensor*> tensors_of(ggml_context* context) {
   return tensors;
 }
 
-// Operations, shapes and connections.
-std::vector<int64_t> structure_of(const std::vector<ggml_tensor*>& tensors) {
-  std::vector<int64_t> structure;
-  for (const ggml_tensor* tensor : tensors) {
-    structure.push_back(tensor->op);
-    structure.insert(structure.end(), std::begin(tensor->ne), std::end(tensor->ne));
-    for (const ggml_tensor* source : tensor->src) {
-      if (source != nullptr) structure.push_back(std::ranges::find(tensors, source) - tensors.begin());
-    }
-  }
-  return structure;
+Error failure(std::string_view error_code, const std::string& device, const std::string& what) {
+  return Error(error_code, "the device ", device, " ", what, take_ggml_errors()).with(remedy::kCpuBackend);
 }
 
 }  // namespace
+
+GraphKind kind_of(ggml_context* context) {
+  const std::vector<ggml_tensor*> tensors = tensors_of(context);
+  GraphKind kind;
+  for (const ggml_tensor* tensor : tensors) {
+    kind.push_back(tensor->op);
+    kind.push_back(tensor->data == nullptr ? 0 : 1);  // whether it has memory of its own
+    kind.insert(kind.end(), std::begin(tensor->ne), std::end(tensor->ne));
+    for (const ggml_tensor* source : tensor->src) {
+      if (source != nullptr) kind.push_back(std::ranges::find(tensors, source) - tensors.begin());
+    }
+  }
+  return kind;
+}
 
 // One instance of the backend, with a scheduler. Each has its own stream or queue, so one thread's transfers overlap
 // another's arithmetic.
@@ -59,7 +69,7 @@ class Device::Session {
 
   bool compute(const Work& work) {
     const std::vector<ggml_tensor*> tensors = tensors_of(work.context);
-    prepare_scheduler(tensors);
+    prepare_scheduler(kind_of(work.context), tensors.size());
     for (ggml_tensor* tensor : tensors) {
       if (tensor->view_src != nullptr) continue;  // a view lies where its source does
       const bool is_supported = tensor->op == GGML_OP_NONE || (ggml_backend_supports_op(device_.get(), tensor) &&
@@ -70,10 +80,8 @@ class Device::Session {
     if (is_done) {
       work.upload();
       const ggml_status status = ggml_backend_sched_graph_compute(scheduler_.get(), work.graph);
-      if (status != GGML_STATUS_SUCCESS && status != GGML_STATUS_ALLOC_FAILED) {
-        throw Error(code::kIoError, "the device ", ggml_backend_name(device_.get()), " failed")
-            .with(remedy::kCpuBackend);
-      }
+      if (status != GGML_STATUS_SUCCESS && status != GGML_STATUS_ALLOC_FAILED)
+        throw failure(code::kIoError, ggml_backend_name(device_.get()), "failed");
       is_done = status == GGML_STATUS_SUCCESS;
     }
     if (is_done) work.download();
@@ -83,30 +91,33 @@ class Device::Session {
 
  private:
   // A scheduler keeps its buffers, but also reuses its plan of them for any graph of as many nodes that fit. That is
-  // right only for the same structure, which the bands of a tensor have.
-  void prepare_scheduler(const std::vector<ggml_tensor*>& tensors) {
-    std::vector<int64_t> structure = structure_of(tensors);
-    if (scheduler_ && structure == structure_) {
+  // right only for the same kind, which the bands of a tensor are of.
+  void prepare_scheduler(GraphKind kind, size_t tensor_count) {
+    if (scheduler_ && kind == kind_) {
       ggml_backend_sched_reset(scheduler_.get());
       return;
     }
-    structure_ = std::move(structure);
+    kind_ = std::move(kind);
     ggml_backend_t backends[] = {device_.get(), cpu_.get()};
     scheduler_.reset();
     // Room for a copy of each tensor on either side.
-    scheduler_.reset(ggml_backend_sched_new(backends, nullptr, 2, 4 * tensors.size(), false, false));
+    scheduler_.reset(ggml_backend_sched_new(backends, nullptr, 2, 4 * tensor_count, false, false));
   }
 
   ggml_backend_ptr device_;
   ggml_backend_ptr cpu_;
   ggml_backend_sched_ptr scheduler_;
-  std::vector<int64_t> structure_;
+  GraphKind kind_;
 };
 
-Device::Device(ggml_backend_dev_t handle, std::string name)
-    : handle_(handle), name_(std::move(name)), max_sessions_(sessions_that_fit(handle)) {}
+Device::Device(ggml_backend_dev_t handle, std::string name) : handle_(handle), name_(std::move(name)) {
+  take_ggml_errors();  // an earlier run's
+  call_on_own_thread([this] { max_sessions_ = sessions_that_fit(handle_); });
+}
 
-Device::~Device() = default;
+Device::~Device() {
+  call_on_own_thread([this] { idle_.clear(); });
+}
 
 bool Device::compute(const Work& work) {
   std::unique_ptr<Session> session = acquire();
@@ -115,10 +126,28 @@ bool Device::compute(const Work& work) {
     const bool is_done = session->compute(work);
     release(std::move(session));
     return is_done;
+  } catch (const std::system_error& error) {  // Vulkan's, which ggml lets through
+    release(nullptr);
+    throw failure(code::kIoError, name_, text("failed: ", error.what()));
   } catch (...) {
     release(nullptr);
     throw;
   }
+}
+
+std::shared_ptr<ggml_backend_buffer> Device::allocate(size_t bytes) {
+  ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(handle_);
+  const bool fits = (allocated_bytes_ += bytes) <= max_sessions_ * kLastingBytesPerSession &&
+                    bytes <= ggml_backend_buft_get_max_size(type);
+  ggml_backend_buffer_t buffer = fits ? ggml_backend_buft_alloc_buffer(type, bytes) : nullptr;
+  if (buffer == nullptr) {
+    allocated_bytes_ -= bytes;
+    return nullptr;
+  }
+  return {buffer, [this, bytes](ggml_backend_buffer_t own) {
+            ggml_backend_buffer_free(own);
+            allocated_bytes_ -= bytes;
+          }};
 }
 
 std::unique_ptr<Device::Session> Device::acquire() {
@@ -127,7 +156,7 @@ std::unique_ptr<Device::Session> Device::acquire() {
   released_.wait(lock, [this] { return !idle_.empty() || session_count_ < max_sessions_; });
   if (idle_.empty()) {
     ggml_backend_ptr backend(ggml_backend_dev_init(handle_, nullptr));
-    if (!backend) throw Error(code::kUnsupported, "the device ", name_, " cannot be started").with(remedy::kCpuBackend);
+    if (!backend) throw failure(code::kUnsupported, name_, "cannot be started");
     idle_.push_back(std::make_unique<Session>(std::move(backend)));
     ++session_count_;
   }

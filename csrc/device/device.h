@@ -11,7 +11,12 @@
 #include <string>
 #include <vector>
 
+#include "device/spot_check.h"
+
 namespace lorabake {
+
+// Of the graph whose tensors are all those of the context, before it is computed.
+GraphKind kind_of(ggml_context* context);
 
 class Device {
  public:
@@ -30,6 +35,11 @@ class Device {
   // Computes a graph, with the operations that the device lacks on the CPU. False if it has no memory for the graph,
   // which cannot be used again.
   [[nodiscard]] bool compute(const Work& work);
+
+  // Memory that outlasts a graph, but not the device. Null if there is none to spare.
+  std::shared_ptr<ggml_backend_buffer> allocate(size_t bytes);
+
+  SpotChecks& spot_checks() { return spot_checks_; }
 
   // Whether a graph of this many weights should be cut in half without trying, since one as small ran out of memory.
   bool should_split(int64_t weights) const;
@@ -53,7 +63,9 @@ class Device {
   std::condition_variable released_;
   std::vector<std::unique_ptr<Session>> idle_;
   size_t session_count_ = 0;
-  size_t max_sessions_;
+  size_t max_sessions_ = 0;
+  std::atomic<size_t> allocated_bytes_ = 0;
+  SpotChecks spot_checks_;
   std::atomic<int64_t> smallest_failed_ = INT64_MAX;
   std::atomic<int64_t> weights_on_device_ = 0;
   std::atomic<int64_t> weights_on_cpu_ = 0;

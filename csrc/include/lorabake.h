@@ -53,7 +53,7 @@ enum {
   LORABAKE_OK = 0,
   LORABAKE_INVALID_ARGUMENT = 1,    /* the call is wrong: a null pointer, a short buffer */
   LORABAKE_NOT_FOUND = 2,           /* a file or folder does not exist */
-  LORABAKE_IO_ERROR = 3,            /* the system refused a read or a write */
+  LORABAKE_IO_ERROR = 3,            /* the system refused a read or a write, or a device failed */
   LORABAKE_INVALID_FILE = 4,        /* not the format that it should be, or malformed */
   LORABAKE_TRUNCATED = 5,           /* shorter than its header says, or an unfinished download */
   LORABAKE_INVALID_CONFIG = 6,      /* a bad layout or config.json, or an adapter that needs its config */
@@ -203,7 +203,8 @@ typedef struct lorabake_run_options {
   bool (*progress)(const char* tensor, uint64_t bytes_done, uint64_t bytes_total, void* user_data);
   void* user_data;
   /* Where the change is computed: "cpu", "cuda", "metal", "vulkan", a device such as "cuda1", or NULL for "auto", which
-   * takes a GPU only for very high ranks. A GPU's bytes differ from the CPU's; what does not fit it goes to the CPU. */
+   * computes where the weights lie. A GPU's bytes differ from the CPU's; what does not fit it goes to the CPU. A sample
+   * of its results is checked against the CPU's, and wrong ones are LORABAKE_IO_ERROR. */
   const char* backend;
 } lorabake_run_options;
 

@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 
-#include "adapter/lora_model.h"
 #include "device/backends.h"
 
 namespace lorabake {
@@ -17,9 +16,9 @@ struct Backend {
   std::string name() const { return device ? device->name : "cpu"; }
 };
 
-// `asked` is "auto", "cpu", a backend or a device. "auto" takes a device only if the patches cost enough to repay the
-// transfers, beside `threads` on the CPU (0: all cores). Only "cpu" rules out the fused kernel. Throws if what is asked
-// for is not there.
-Backend choose_backend(const std::string& asked, const LoraModel& model, int threads);
+// `asked` is "auto", "cpu", a backend or a device. "auto" computes where the weights lie: it takes no device for the
+// host's weights, since none is measured to repay the transfers. Only "cpu" rules out the fused kernel. Throws if what
+// is asked for is not there.
+Backend choose_backend(const std::string& asked);
 
 }  // namespace lorabake

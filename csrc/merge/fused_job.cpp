@@ -4,13 +4,14 @@
 #include <functional>
 
 #include "device/cuda/memory.h"
+#include "device/spot_check.h"
 #include "merge/encoder.h"
 #include "quant/codec.h"
 
 namespace lorabake::cuda {
 namespace {
 
-// The statistics are the host's work, and each run of rows is two transfers.
+// The check and the statistics are the host's work, and each run of rows is two transfers.
 constexpr int64_t kSampleWeights = 1 << 17;
 constexpr int64_t kMinSampleRuns = 8;
 constexpr int64_t kMaxSampleRuns = 64;
@@ -105,31 +106,66 @@ class KernelArgs {
   std::vector<float> words_;
 };
 
-// Compares some rows of the device's result with the change that the host computes for them.
-class SampledStats {
+// Some rows, as the host merges them, to compare the device's with. Making it reads the input.
+class HostSample {
  public:
-  SampledStats(const TensorDelta& delta, size_t adapter_count)
+  HostSample(const TensorDelta& delta, const Encoder& encoder, size_t adapter_count)
       : delta_(delta),
         stored_(*delta.weights().stored),
+        type_(stored_.tensor.type()),
         adapter_count_(adapter_count),
-        sample_(delta.sample(std::clamp(kSampleWeights / stored_.width, kMinSampleRuns, kMaxSampleRuns))) {}
+        sample_(delta.sample(std::clamp(kSampleWeights / stored_.width, kMinSampleRuns, kMaxSampleRuns))) {
+    expected_ = decoded([&](Range run, int64_t row, uint8_t* data) {
+      const Range elements = run.scaled(stored_.width);
+      const int64_t columns = type_.is_blocked() ? type_.block_weights : elements.size();
+      const CodecTile tile = {elements.size() / columns, columns, elements.begin, columns};
+      delta.weights().read_bytes(run, data);
+      if (!encoder.encode(tile, data, sample_.weights.row(row), sample_.delta.row(row))) unencodable_ = run;
+    });
+  }
 
-  Statistics measure(Queue queue, const uint8_t* result) const {
-    const Type& type = stored_.tensor.type();
+  // The same rows of the device's result.
+  Matrix download(Queue queue, const uint8_t* result) const {
+    return decoded([&](Range run, int64_t /*row*/, uint8_t* data) {
+      const Range elements = run.scaled(stored_.width);
+      runtime().copy(queue, data, result + type_.bytes(elements.begin), type_.bytes(elements.size()));
+    });
+  }
+
+  // Both sides round by the same rules and random numbers. But a last bit of f32 may tip a weight, or with its scale a
+  // block, which then differs by about twice its squared rounding error. That may happen to a few, or to one in 16.
+  void check(const Matrix& merged) const {
+    if (unencodable_) throw encode_error(delta_.weights(), *unencodable_, type_);
+    const auto square = [](double value) { return value * value; };
+    Comparison sums;
+    double all_noise = 0;
+    double most_noise = 0;
+    for (int64_t first = 0; first < std::ssize(merged.values); first += type_.block_weights) {
+      double noise = 0;
+      for (int64_t i = first; i < first + type_.block_weights; ++i) {
+        const double expected = expected_.values[i];
+        sums.difference += square(merged.values[i] - expected);
+        sums.change += square(sample_.delta.values[i]);
+        sums.weights += square(sample_.weights.values[i]);
+        noise += square(expected - sample_.weights.values[i] - sample_.delta.values[i]);
+      }
+      all_noise += noise;
+      most_noise = std::max(most_noise, noise);
+    }
+    sums.allowance = 2 * (4 * most_noise + all_noise / 16);
+    sums.check("the fused CUDA kernel", stored_.tensor.name());
+  }
+
+  Statistics measure(Matrix merged) const {
     Statistics all(adapter_count_);
     double touched = 0;
     for (int64_t row = 0; row < stored_.rows(); ++row) touched += delta_.touches({row, row + 1}) ? 1 : 0;
     // Unchanged rows are taken to be as large as the changed ones.
     const double unchanged_per_changed = static_cast<double>(stored_.rows()) / std::max(touched, 1.0) - 1;
     for (int64_t index = 0, row = 0; const Range run : sample_.runs) {
-      const Range elements = run.scaled(stored_.width);
-      std::vector<uint8_t> data(type.bytes(elements.size()) + kBlockPadding);
-      runtime().copy(queue, data.data(), result + type.bytes(elements.begin), type.bytes(elements.size()));
-      std::vector<float> merged(elements.size());
-      decode(type, data.data(), merged.data(), elements.size());
       Statistics changed(adapter_count_);
-      changed.add_tile(sample_.weights.row(row), sample_.delta.row(row), by_adapter(run), merged.data(),
-                       elements.size());
+      changed.add_tile(sample_.weights.row(row), sample_.delta.row(row), by_adapter(run), merged.row(row),
+                       run.size() * stored_.width);
       Statistics unchanged(adapter_count_);
       unchanged.add_unchanged(sample_.weights.slice({row, row + run.size()}));
       const double factor = sample_.factors[index++];
@@ -141,6 +177,19 @@ class SampledStats {
   }
 
  private:
+  // The values of all runs, where fill(run, its first row in the sample, data) gives the bytes of one.
+  Matrix decoded(const std::function<void(Range, int64_t, uint8_t*)>& fill) const {
+    Matrix values(sample_.weights.rows, stored_.width);
+    for (int64_t row = 0; const Range run : sample_.runs) {
+      const int64_t count = run.size() * stored_.width;
+      std::vector<uint8_t> data(type_.bytes(count) + kBlockPadding);
+      fill(run, row, data.data());
+      decode(type_, data.data(), values.row(row), count);
+      row += run.size();
+    }
+    return values;
+  }
+
   Matrix by_adapter(Range run) const {
     if (adapter_count_ == 1) return {};
     Matrix sum(run.size(), stored_.width);
@@ -151,8 +200,11 @@ class SampledStats {
 
   const TensorDelta& delta_;
   const ModelTensor& stored_;
+  const Type& type_;
   size_t adapter_count_;
   RowSample sample_;
+  Matrix expected_;
+  std::optional<Range> unencodable_;
 };
 
 class FinishedJob final : public Job {
@@ -190,7 +242,7 @@ const uint8_t* address_on(Queue queue, const Tensor& input) {
 
 }  // namespace
 
-std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context) {
+std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context, StackGuard& stacks) {
   const Weights& weights = context.weights[task.tensor];
   const ModelTensor& stored = *weights.stored;
   const Tensor& input = weights.tensor;
@@ -211,7 +263,7 @@ std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context) {
   // These read the input, and so come before it may be overwritten.
   const TensorDelta delta(context.weights, weights);
   const Encoder encoder(task, delta, context.options.rounding);
-  const SampledStats stats(delta, context.adapter_count);
+  const HostSample sample(delta, encoder, context.adapter_count);
 
   if (source == nullptr) task.sink->copy(task.offset, input.bytes(), *input.source(), input.offset());
   Launch launch = {};
@@ -223,9 +275,12 @@ std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context) {
   launch.seed = encoder.seed();
   launch.is_stochastic = encoder.rounding() == Rounding::kStochastic;
   args.upload(queue, device_args.get(), launch);
+  stacks.watch(queue);
   if (!runtime().run(queue, launch)) return nullptr;
   check_error_flags(queue, launch, input);
-  return std::make_unique<FinishedJob>(input.bytes(), stats.measure(queue, destination));
+  Matrix merged = sample.download(queue, destination);
+  sample.check(merged);
+  return std::make_unique<FinishedJob>(input.bytes(), sample.measure(std::move(merged)));
 }
 
 }  // namespace lorabake::cuda

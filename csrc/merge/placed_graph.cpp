@@ -1,5 +1,8 @@
 #include "merge/placed_graph.h"
 
+#include <cfloat>
+#include <cmath>
+
 #include "base/cancellation.h"
 #include "device/device.h"
 
@@ -8,6 +11,8 @@ namespace {
 
 // Bounds the memory of one graph.
 constexpr int64_t kChunkWeights = 1 << 19;
+// Fewer are not worth a transfer, and may all be so small by chance that a sound device fails its check.
+constexpr int64_t kMinDeviceWeights = 32;
 
 // The runs of stored rows that hold any of these rows of the module.
 std::vector<Range> stored_runs(const Placement& placement, Range module_rows) {
@@ -43,22 +48,72 @@ Matrix gather(const PlacedGraph& placed, Range module_rows) {
   return result;
 }
 
-Graph::Node build(const PlacedGraph& placed, Graph& graph, Range chunk, float strength) {
-  Graph::Node weights = placed.reads_weights ? graph.input(gather(placed, chunk)) : nullptr;
-  return placed.loaded.delta(graph, chunk, weights, strength);
-}
+// The graph of one chunk of the module's rows.
+class ChunkGraph {
+ public:
+  ChunkGraph(const PlacedGraph& placed, Range rows, float strength)
+      : placed_(placed),
+        rows_(rows),
+        strength_(strength),
+        weights_(placed.reads_weights ? gather(placed, rows) : Matrix()) {}
+
+  // It uses up the weights.
+  Matrix compute_on_cpu() {
+    Graph graph;
+    return graph.compute(build(graph, std::move(weights_)));
+  }
+
+  // Nothing if the device has no memory for it.
+  std::optional<Matrix> compute_on_device() {
+    Device& device = placed_.resident->device();
+    Graph graph(placed_.resident);
+    Graph::Node result = build(graph, weights_);
+    const GraphKind kind = kind_of(graph.context());
+    std::optional<Matrix> delta = graph.compute_on_device(result);
+    if (!delta || !device.spot_checks().is_due(kind)) return delta;
+
+    Comparison sums;
+    sums.weights = squares(weights_) * std::max(1.0, double{strength_} * strength_);
+    sums.allowance = static_cast<double>(delta->values.size()) * FLT_MIN * FLT_MIN;  // a GPU may flush less to zero
+    Matrix expected = compute_on_cpu();
+    sums.change = squares(expected);
+    if (!std::isfinite(sums.change + sums.weights)) return expected;  // for the encoder to name the cause
+    expected.add(*delta, -1);
+    sums.difference = squares(expected);
+    sums.check(device.name(), placed_.bound.patch.algorithm);
+    if (sums.change > 0) device.spot_checks().record_pass(kind);  // zeros show nothing
+    return delta;
+  }
+
+ private:
+  static double squares(const Matrix& matrix) {
+    double sum = 0;
+    for (const double value : matrix.values) sum += value * value;
+    return sum;
+  }
+
+  Graph::Node build(Graph& graph, Matrix weights) const {
+    return placed_.loaded.delta(graph, rows_, placed_.reads_weights ? graph.input(std::move(weights)) : nullptr,
+                                strength_);
+  }
+
+  const PlacedGraph& placed_;
+  Range rows_;
+  float strength_;
+  Matrix weights_;
+};
 
 // The change to a chunk of the module's rows. What does not fit the device is cut in half, and left to the CPU when it
 // cannot be.
 Matrix compute(const PlacedGraph& placed, Range chunk, float strength) {
-  if (Device* device = placed.device) {
-    const int64_t weights = chunk.size() * placed.bound.shape.columns;
+  const int64_t weights = chunk.size() * placed.bound.shape.columns;
+  if (placed.resident != nullptr && weights >= kMinDeviceWeights) {
+    Device* device = &placed.resident->device();
     const int64_t group = placed.bound.patch.footprint.row_group;
     const int64_t middle = chunk.begin + chunk.size() / group / 2 * group;
     const auto should_split = [&] { return middle > chunk.begin && device->should_split(weights); };
     if (!should_split()) {
-      Graph graph(device);
-      if (std::optional<Matrix> delta = graph.compute_on_device(build(placed, graph, chunk, strength))) {
+      if (std::optional<Matrix> delta = ChunkGraph(placed, chunk, strength).compute_on_device()) {
         device->count(weights, true);
         return std::move(*delta);
       }
@@ -73,8 +128,7 @@ Matrix compute(const PlacedGraph& placed, Range chunk, float strength) {
     }
     device->count(weights, false);
   }
-  Graph graph;
-  return graph.compute(build(placed, graph, chunk, strength));
+  return ChunkGraph(placed, chunk, strength).compute_on_cpu();
 }
 
 }  // namespace

@@ -16,8 +16,9 @@ struct PlacedGraph {
   const LoadedPatch& loaded;
   bool reads_weights;
   RowReader read;
-  Device* device = nullptr;  // null: the CPU
+  ResidentFactors* resident = nullptr;  // on the device that is to compute it; null: the CPU
 
+  // Throws if the device's result is checked, and is not the CPU's.
   std::unique_ptr<Term> evaluate(const Placement& placement, float strength) const;
 };
 

@@ -80,7 +80,7 @@ struct UsedJobs {
   }
 };
 
-std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, UsedJobs& used) {
+std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, UsedJobs& used, cuda::StackGuard& stacks) {
   const ModelTensor& stored = *context.weights[task.tensor].stored;
   if (context.options.mode == Mode::kPeaks && stored.tensor.elements() > 0 && stored.tensor.type().decodable)
     return peaks_job(task, context);
@@ -89,7 +89,8 @@ std::unique_ptr<Job> prepare(const Task& task, const RunContext& context, UsedJo
     used.has_tiled = true;
     return job;
   }
-  std::unique_ptr<Job> fused = context.options.backend.allows_fused_kernel ? cuda::fused_job(task, context) : nullptr;
+  std::unique_ptr<Job> fused =
+      context.options.backend.allows_fused_kernel ? cuda::fused_job(task, context, stacks) : nullptr;
   (fused ? used.has_fused : used.has_tiled) = true;
   return fused ? std::move(fused) : merge_job(task, context);
 }
@@ -140,11 +141,12 @@ RunResult run(const LoraModel& model, std::vector<Task> tasks, const RunOptions&
   const auto device = chosen ? std::make_unique<Device>(chosen->handle, chosen->name) : nullptr;
   const RunContext context = {options, model.adapter_count(), base_weights(model, tasks), device.get()};
   UsedJobs used;
+  cuda::StackGuard stacks;
   std::vector<JobOutcome> outcomes(tasks.size(), {Statistics(model.adapter_count()), {}, {}});
   Schedule schedule;
   schedule.job_count = tasks.size();
   schedule.threads = options.threads;
-  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context, used); };
+  schedule.prepare = [&](size_t job) { return prepare(tasks[job], context, used, stacks); };
   schedule.finish = [&](size_t job, const Job& done) { done.finish(outcomes[job]); };
   schedule.report = [&](size_t job, int64_t bytes) {
     if (options.progress)

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/cancellation.h"
+#include "device/own_thread.h"
 
 namespace lorabake {
 namespace {
@@ -79,6 +80,7 @@ class Scheduler {
   }
 
   void work() {
+    mark_own_thread();
     const CancellationScope scope([this] {
       if (has_failed_) throw std::exception();  // only the first failure is reported
     });

@@ -168,11 +168,12 @@ void TensorDelta::sum_if_long() {
 void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const std::shared_ptr<const LoadedPatch>& loaded,
                             const RowReader& read) {
   const BoundPatch& bound = *patches.front().bound;
+  const auto resident = device_ != nullptr ? std::make_shared<ResidentFactors>(*device_) : nullptr;
   for (const AppliedPatch& applied : patches) {
     hash_.add_float(applied.strength * (bound.patch.scaling ? bound.patch.scaling->value : 1));
     const bool uses_graph = device_ != nullptr || hooks::forces_graph();
     std::optional<std::vector<LowRankPiece>> pieces = loaded->low_rank(applied.placement(), applied.strength);
-    Step step = {applied, nullptr, nullptr, pieces.has_value()};
+    Step step = {applied, nullptr, nullptr, nullptr, pieces.has_value()};
     if (pieces) {
       for (const LowRankPiece& piece : *pieces) profile_.add(bound.adapter, piece);
     }
@@ -180,10 +181,13 @@ void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const std::sh
       step.term =
           pieces ? low_rank_term(std::move(*pieces)) : loaded->tuned_term(applied.placement(), applied.strength);
     if (!step.term && is_computed_whole(applied)) {
-      step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, device_}.evaluate(applied.placement(),
-                                                                                            applied.strength);
+      step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, resident.get()}.evaluate(applied.placement(),
+                                                                                                   applied.strength);
     }
-    if (!step.term) step.loaded = loaded;
+    if (!step.term) {
+      step.loaded = loaded;
+      step.resident = resident;
+    }
     steps_.push_back(std::move(step));
   }
   ++unsummed_patches_;
@@ -247,7 +251,7 @@ BandDelta TensorDelta::band(Range rows, size_t before) const {
         return result.parts_.size() < kShortChain ? current(wanted, result, bound.order)
                                                   : continued(known, wanted, bound.order);
       };
-      term = PlacedGraph{bound, *step.loaded, reads_weights(bound), read, device_}.evaluate(
+      term = PlacedGraph{bound, *step.loaded, reads_weights(bound), read, step.resident.get()}.evaluate(
           placement.clipped(needed[i]), step.applied.strength);
     }
     result.parts_.push_back({&bound, placement.rows.stored, std::move(term)});

@@ -71,7 +71,8 @@ class TensorDelta {
   struct Step {
     AppliedPatch applied;
     std::shared_ptr<const LoadedPatch> loaded;
-    std::shared_ptr<const Term> term;  // null: its graph is run for each band
+    std::shared_ptr<ResidentFactors> resident;  // those of `loaded`, if there is a device
+    std::shared_ptr<const Term> term;           // null: its graph is run for each band
     bool is_low_rank = false;
   };
 

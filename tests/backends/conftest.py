@@ -9,7 +9,7 @@ import time
 import pytest
 
 from lorabake import _core
-from support.devices import AMPLE, EmulatedCuda, RealCuda, built, require_test_hooks
+from support.devices import AMPLE, NO_FAULT, EmulatedCuda, RealCuda, built, require_test_hooks
 
 GPUS = [backend.name for backend in _core.backends() if backend.devices and backend.name != "rpc"]
 
@@ -20,12 +20,12 @@ def _hooks():
 
 
 @contextlib.contextmanager
-def _server(free_bytes, largest_buffer, precision):
+def _server(log, settings):
     program = built("tests/backends/lorabake-test-server")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [program, str(port), str(free_bytes), str(largest_buffer), precision]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    command = [program, *map(str, (port, *settings))]
+    with log.open("a") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process:
         try:
             while not _is_listening(port):
                 assert process.poll() is None
@@ -47,15 +47,19 @@ def _servers():
 
 
 @pytest.fixture
-def serve(_servers, monkeypatch):
-    """Gives the backend "rpc" a device with these limits."""
-    endpoints, stack = _servers
+def serve(_servers, monkeypatch, tmp_path_factory):
+    """Gives the backend "rpc" a device with these limits. Returns the file of what it prints from then on."""
+    servers, stack = _servers
 
-    def use(free_bytes=AMPLE, largest_buffer=AMPLE, precision="f32"):
-        limits = (free_bytes, largest_buffer, precision)
-        if limits not in endpoints:
-            endpoints[limits] = stack.enter_context(_server(*limits))
-        monkeypatch.setenv("LORABAKE_RPC_SERVER", endpoints[limits])
+    def use(free_bytes=AMPLE, largest_buffer=AMPLE, precision="f32", fault=NO_FAULT):
+        settings = (free_bytes, largest_buffer, precision, *fault)
+        if settings not in servers:
+            log = tmp_path_factory.mktemp("server") / "log"
+            servers[settings] = stack.enter_context(_server(log, settings)), log
+        endpoint, log = servers[settings]
+        monkeypatch.setenv("LORABAKE_RPC_SERVER", endpoint)
+        log.write_bytes(b"")
+        return log
 
     return use
 

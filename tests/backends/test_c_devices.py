@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from support.core import decode, merge_one, tensor, values_of
-from support.devices import built
-from support.files import kept, lora_pair, normal, write_gguf, write_safetensors
+from support.devices import Fault, built
+from support.files import kept, lora_pair, normal, read_tensors, write_gguf, write_safetensors
 
 SHAPE = (40, 512)
-INVALID_ARGUMENT, UNSUPPORTED = 1, 7
+INVALID_ARGUMENT, IO_ERROR, UNSUPPORTED = 1, 3, 7
 
 
 class Tensor(c.Structure):
@@ -61,6 +61,15 @@ class Merge:
     def apply_cuda(self, source, destination, stream=None):
         return self.library.lorabake_merge_apply_cuda(*self._arguments(source, destination), c.c_void_p(stream), None)
 
+    def write(self, path, backend):
+        options = RunOptions(c.sizeof(RunOptions), backend=backend.encode())
+        return self.library.lorabake_merge_write(self.handle, bytes(path), c.c_bool(False), c.byref(options))
+
+    @property
+    def error(self):
+        self.library.lorabake_last_error.restype = c.c_char_p
+        return self.library.lorabake_last_error().decode()
+
     def _arguments(self, source, destination):
         size = self.stored.nbytes
         described = Tensor(b"x.weight", self.stored.type.encode(), 2, SHAPE, source, size)
@@ -98,3 +107,32 @@ def test_the_backend_option(backend, tmp_path):
     error = np.linalg.norm(result - values_of(merge.stored) - merge.change) / np.linalg.norm(merge.change)
     assert error < 2**-10
     assert backend != "rpc" or error > 1e-4  # which shows that the device computed it
+
+
+def test_a_file_is_written_through_the_device(backend, tmp_path):
+    with Merge(tmp_path, "F32") as merge:
+        assert merge.write(tmp_path / "merged.gguf", backend) == 0
+    achieved = read_tensors(tmp_path / "merged.gguf")["x.weight"].values - values_of(merge.stored)
+    assert np.linalg.norm(achieved - merge.change) < 2**-10 * np.linalg.norm(merge.change)
+
+
+def test_a_device_that_gives_wrong_numbers_is_caught(serve, tmp_path):
+    serve(fault=Fault("MUL_MAT"))
+    with Merge(tmp_path, "F32") as merge:
+        result = np.zeros(SHAPE, np.float32)
+        assert merge.apply(result.ctypes.data, "rpc") == IO_ERROR
+        assert "rpc0 gives wrong numbers for LoRA" in merge.error
+        assert 'the run option `backend` to "cpu"' in merge.error
+        assert merge.write(tmp_path / "merged.gguf", "rpc") == IO_ERROR
+        assert not result.any()
+        assert not (tmp_path / "merged.gguf").exists()
+        assert merge.apply(result.ctypes.data, "cpu") == 0
+    np.testing.assert_allclose(result, values_of(merge.stored) + merge.change, rtol=0, atol=1e-7)
+
+
+def test_a_fused_kernel_that_gives_wrong_numbers_is_caught(emulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORABAKE_EMULATE_CUDA_FAULT", "rows")
+    with Merge(tmp_path, "Q4_K") as merge:
+        weights = emulated.upload(merge.stored.read())
+        assert merge.apply_cuda(weights.data_ptr(), weights.data_ptr()) == IO_ERROR
+        assert "the fused CUDA kernel gives wrong numbers for x.weight" in merge.error

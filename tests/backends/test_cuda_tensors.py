@@ -101,6 +101,31 @@ def test_each_switch_takes_the_stream_that_is_current_then(emulated, tmp_path):
     assert emulated.stream.calls > 0
 
 
+def test_the_stack_limit_is_raised_once_for_a_run_and_given_back(emulated, tmp_path):
+    model, (adapter, _) = Model(emulated), write_adapter(tmp_path / "adapter.safetensors")
+    emulated.stream.stack_limit = 1024
+    lorabake.apply_in_place(model.weights, adapter, dry_run=True)
+    assert (emulated.stream.stack_limit, emulated.stream.launches_that_raised_it) == (1024, 1)
+    with pytest.raises(LorabakeError, match="too large"):
+        lorabake.apply_in_place(model.weights, adapter, strength=1e15)
+    assert (emulated.stream.stack_limit, emulated.stream.launches_that_raised_it) == (1024, 2)
+
+
+def test_a_kernel_that_gives_wrong_numbers_leaves_the_weights_as_they_were(emulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORABAKE_EMULATE_CUDA_FAULT", "rows")
+    model, (adapter, change) = Model(emulated), write_adapter(tmp_path / "adapter.safetensors")
+    with pytest.raises(LorabakeError, match=r'fused CUDA kernel gives wrong numbers .*backend="cpu"'):
+        lorabake.apply_in_place(model.weights, adapter)
+    assert model.read() == model.base
+    with lorabake.Switcher(model.weights) as switcher:
+        with pytest.raises(LorabakeError, match="wrong numbers"):
+            switcher.set(adapter)
+        assert model.read() == model.base
+
+    lorabake.apply_in_place(model.weights, adapter, backend="cpu")
+    assert model.kept("a.weight", change) == pytest.approx(1, abs=0.05)
+
+
 def test_pytorch_parameters_behind_work_on_a_side_stream(cuda, tmp_path):
     if not isinstance(cuda, RealCuda):
         pytest.skip("it needs PyTorch's own tensors")

@@ -1,10 +1,12 @@
 """The graph on a device whose memory is not the host's, against float64 formulas and the CPU."""
 
+import re
+
 import numpy as np
 import pytest
 
 import lorabake
-from lorabake import LorabakeError, _core
+from lorabake import LorabakeError
 from lorabake._families.layout import Placement, Span, Target
 from support.algorithms import ALGORITHMS, make_case
 from support.command import SAMPLE, run, succeed
@@ -12,7 +14,6 @@ from support.core import (
     SMALL_FLOAT_TYPES,
     TUNED_BLOCK_TYPES,
     UNEVEN_BLOCK_TYPES,
-    bind,
     merge,
     merge_one,
     tensor,
@@ -126,39 +127,38 @@ def test_without_device_memory_the_cpu_takes_over_and_says_so(serve, tmp_path, c
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(("rank", "threads", "is_on_device"), [(159, 1, False), (160, 1, True), (160, 2, False)])
-def test_auto_weighs_the_rank_against_the_threads(serve, tmp_path, rank, threads, is_on_device):
-    serve()
-    report, error = merge_files(tmp_path, (192, 256), rank, threads=threads)
-    assert (report.backend != "cpu") == is_on_device
-    assert error < TOLERANCE
+def test_auto_stays_on_the_cpu_even_at_a_high_rank(backend, tmp_path):
+    report, error = merge_files(tmp_path, (520, 512), 512, threads=1)
+    assert (report.backend, error < 1e-5) == ("cpu", True)
 
 
-LORA = {"lora_up.weight": "up", "lora_down.weight": "down"}
-LOHA = {"hada_w1_a": "up", "hada_w1_b": "down", "hada_w2_a": "up", "hada_w2_b": "down"}
-GLORA = {"a1.weight": "up", "a2.weight": "down", "b1.weight": "up", "b2.weight": "down"}
-LOKR = {"lokr_w1": "one", "lokr_w2_a": "up", "lokr_w2_b": "down"}
+@pytest.mark.parametrize(("name", "factors"), [("lora", 1), ("loha", 2), ("glora", 3), ("dora-rows", 1)])
+def test_the_factors_that_all_bands_read_are_uploaded_once(serve, name, factors):
+    log, shape = serve(), (256, 4104)
+    case, weight = make_case(name, shape), normal(0, *shape)
+    (size,) = {np.asarray(each).size * 4 for each in case.named("x").values() if 4104 in np.shape(each)}
+
+    merged = merge_one(tensor("x.weight", weight), case.named("x"), backend="rpc", threads=3)
+
+    assert_f32_close(merged.values, case.merged(weight))
+    uploads = re.findall(r"upload (\d+)", log.read_text())
+    assert len(uploads) > 4 * factors  # which shows that there were many bands
+    assert uploads.count(str(size)) == factors
 
 
-@pytest.mark.parametrize(
-    ("parts", "rank", "is_on_device"),
-    [
-        (LOHA, 79, False),
-        (LOHA, 80, True),
-        (GLORA, 53, False),
-        (GLORA, 54, True),
-        (LOKR, 190, False),
-        (LORA | {"dora_scale": "rows"}, 159, False),
-        (LORA | {"dora_scale": "rows"}, 160, True),
-    ],
-)
-def test_auto_weighs_each_algorithm_by_its_products(serve, parts, rank, is_on_device):
-    """Beside one thread, a device pays off from 160 multiply-adds a weight. GLoRA's a1 has a row for each column."""
-    serve()
-    shapes = {"up": (192, rank), "down": (rank, 256), "one": (1, 1), "rows": (192, 1)}
-    adapter = {f"x.{key}": normal(1, *((256, rank) if key == "a1.weight" else shapes[parts[key]])) for key in parts}
-    model = bind([tensor("x.weight", normal(0, 192, 256))], [(adapter, 1)])
-    assert (_core.choose_backend("auto", model, 1).name != "cpu") == is_on_device
+def test_a_stack_of_experts_in_many_bands(backend):
+    weight, up, down = normal(0, 7, 21, 4099), normal(1, 7, 21, 3), normal(2, 7, 3, 4099)
+    adapter = {"x.lora_B.weight": up, "x.lora_A.weight": down}
+    merged = merge_one(tensor("x.weight", weight), adapter, backend=backend)
+    assert relative_error(merged.values, weight + up @ down, weight) < TOLERANCE
+
+
+def test_a_factor_that_does_not_fit_the_device_whole_is_sent_in_parts(serve):
+    serve(largest_buffer=400_000, precision="f16")
+    weight, up, down = normal(0, 64, 16, 128), normal(1, 64, 16, 16), normal(2, 64, 16, 128)
+    stored, adapter = tensor("x.weight", weight), {"x.lora_B.weight": up, "x.lora_A.weight": down}
+    merged = merge_one(stored, adapter, backend="rpc")
+    assert 1e-4 < relative_error(merged.values, weight + up @ down, weight) < TOLERANCE
 
 
 def test_arrays_in_memory(backend, tmp_path):

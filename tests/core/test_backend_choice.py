@@ -15,7 +15,7 @@ MISSING = [(backend.name, backend.flag) for backend in _core.backends() if not b
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
-def test_auto_keeps_a_low_rank_on_the_cpu(tmp_path, dry_run):
+def test_auto_merges_a_file_on_the_cpu(tmp_path, dry_run):
     assert lorabake.apply_lora(SAMPLE_MODEL, SAMPLE_ADAPTER, tmp_path / "merged.gguf", dry_run=dry_run).backend == "cpu"
 
 

@@ -2,11 +2,13 @@
 //
 // It exists while LORABAKE_EMULATE_CUDA holds the size of the largest allocation that is to succeed. A device address
 // is a host address with kDeviceBit set, so code that follows one crashes, as it would with a real device. A stream is
-// null or the address of a 64-bit count of its calls.
+// null or the address of a Stream. LORABAKE_EMULATE_CUDA_FAULT makes the kernel wrong: with "idle" it does nothing,
+// with "rows" it leaves out the later half of the rows, and with "pieces" the last piece.
 
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <string_view>
 
 #include "base/hooks.h"
 #include "device/cuda/kernel.h"
@@ -17,6 +19,16 @@ namespace {
 
 constexpr uintptr_t kDeviceBit = uintptr_t{1} << 54U;
 constexpr std::align_val_t kAllocationAlignment{256};
+constexpr int64_t kKernelStack = 8192;
+
+// What a test can see of the device.
+struct Stream {
+  int64_t calls;
+  int64_t stack_limit;
+  int64_t launches_that_raised_it;
+};
+
+Stream* stream_of(Queue queue) { return static_cast<Stream*>(queue.stream); }
 
 // Flips the bit: a host address that reaches the kernel crashes too.
 template <class Element>
@@ -28,6 +40,11 @@ bool is_on_device(const void* address) { return (reinterpret_cast<uintptr_t>(add
 
 const char* setting() { return std::getenv("LORABAKE_EMULATE_CUDA"); }
 
+bool has_fault(std::string_view name) {
+  const char* fault = std::getenv("LORABAKE_EMULATE_CUDA_FAULT");
+  return fault != nullptr && fault == name;
+}
+
 class Emulator final : public Runtime {
  public:
   std::optional<int> device_of(const void* address) const override {
@@ -35,7 +52,7 @@ class Emulator final : public Runtime {
   }
 
   void wait(Queue queue) const override {
-    if (queue.stream != nullptr) __atomic_add_fetch(static_cast<int64_t*>(queue.stream), 1, __ATOMIC_RELAXED);
+    if (queue.stream != nullptr) __atomic_add_fetch(&stream_of(queue)->calls, 1, __ATOMIC_RELAXED);
   }
 
   void copy(Queue queue, void* to, const void* from, int64_t size) const override {
@@ -61,6 +78,13 @@ class Emulator final : public Runtime {
     launch.pieces = flip_device_bit(given.pieces);
     launch.factors = flip_device_bit(given.factors);
     launch.errors = flip_device_bit(given.errors);
+    if (Stream* stream = stream_of(queue)) {
+      if (__atomic_exchange_n(&stream->stack_limit, kKernelStack, __ATOMIC_RELAXED) < kKernelStack)
+        ++stream->launches_that_raised_it;
+    }
+    if (has_fault("idle")) return true;
+    if (has_fault("rows")) launch.rows /= 2;
+    if (has_fault("pieces")) --launch.piece_count;
     LORABAKE_ISA::dispatch(launch, [&launch]<class Geometry>(Geometry) {
       for (int block = 0; block < Geometry::block_count(launch); ++block) {
         for (int thread = 0; thread < LORABAKE_ISA::kBlockThreads; ++thread)
@@ -68,6 +92,14 @@ class Emulator final : public Runtime {
       }
     });
     return true;
+  }
+
+  int64_t stack_limit(Queue queue) const override {
+    return queue.stream == nullptr ? 0 : stream_of(queue)->stack_limit;
+  }
+
+  void restore_stack_limit(Queue queue, int64_t limit) const noexcept override {
+    if (queue.stream != nullptr) stream_of(queue)->stack_limit = limit;
   }
 };
 

@@ -1,8 +1,10 @@
 """For tests/backends: its programs, and CUDA tensors that are PyTorch's own or lie in the emulated device."""
 
+import ctypes
 import os
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,18 @@ AMPLE = 1 << 32
 DEVICE_BIT = 1 << 54
 GUARD = 256  # bytes on either side of a tensor, which must never change
 GUARD_BYTE = 0xFF
+
+
+class Fault(NamedTuple):
+    """What tests/backends/server.cpp is to compute wrongly."""
+
+    operation: str
+    factor: object = 1.05
+    first: int = 0
+    least_columns: int = 0
+
+
+NO_FAULT = Fault("")
 
 
 def require_test_hooks():
@@ -55,14 +69,14 @@ class EmulatedCuda:
         return tensor.read()
 
 
-class EmulatedStream:
-    def __init__(self):
-        self._calls = np.zeros(1, np.int64)
-        self.cuda_stream = self._calls.ctypes.data
+class EmulatedStream(ctypes.Structure):
+    """`Stream` of tests/hooks/emulator.cpp."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("calls", "stack_limit", "launches_that_raised_it"))
 
     @property
-    def calls(self):
-        return int(self._calls[0])
+    def cuda_stream(self):
+        return ctypes.addressof(self)
 
 
 class EmulatedTensor:

@@ -40,7 +40,7 @@ Matrix absorb_core(const Matrix& core, const Matrix& down) {
 }  // namespace
 
 Graph::Node Factors::product(Graph& graph, Range rows) const {
-  return graph.product(graph.input(up.slice(rows)), graph.input(down));
+  return graph.product(graph.input(up.slice(rows)), graph.factor(down));
 }
 
 LowRankPiece Factors::fold(const Placement& placement, float scaling) const {

@@ -22,7 +22,7 @@ class Glora final : public LoadedPatch {
       : mixing_(std::move(mixing)), added_(std::move(added)), scaling_(scaling) {}
 
   Graph::Node delta(Graph& graph, Range rows, Graph::Node weights, float strength) const override {
-    Graph::Node mixed = graph.product(graph.product(weights, graph.input(mixing_.up)), graph.input(mixing_.down));
+    Graph::Node mixed = graph.product(graph.product(weights, graph.factor(mixing_.up)), graph.factor(mixing_.down));
     return graph.scaled(ggml_add(graph.context(), mixed, added_.product(graph, rows)), strength * scaling_);
   }
 
@@ -63,7 +63,6 @@ void recognise_glora(Module& module, std::vector<Patch>& patches) {
       .rows = tensors.added.rows(), .columns = tensors.added.columns(), .channels = tensors.mixing.rows()};
   patch.footprint.reads = Footprint::Reads::kRow;
   patch.rank = tensors.added.rank();
-  patch.multiply_adds = 3 * tensors.added.rank();
   const int64_t kernel = patch.expected.columns / patch.expected.channels;
   const double spread_values = static_cast<double>(patch.expected.columns) * *patch.rank * kernel;
   patch.expanded_values = tensors.added.checked_expansion() + 2 * spread_values;

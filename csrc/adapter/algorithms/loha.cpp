@@ -39,7 +39,6 @@ void recognise_loha(Module& module, std::vector<Patch>& patches) {
   patch.algorithm = "LoHa";
   patch.expected = {.rows = first.rows(), .columns = first.columns()};
   patch.rank = first.rank();
-  patch.multiply_adds = 2 * first.rank();
   patch.expanded_values = first.checked_expansion() + second.checked_expansion();
   patch.scaling = module.take_scaling(patch.rank);
   patch.load = [=, scaling = patch.scaling->value](FactorLoader& loader, const ModuleShape&) {

@@ -38,7 +38,7 @@ class ExpertLora final : public LoadedPatch {
     const int64_t rank = up_.columns;
     Graph::Node up = ggml_reshape_3d(context, graph.input(up_.slice(rows)), rank, expert_rows_, experts.size());
     Graph::Node down =
-        ggml_reshape_3d(context, graph.input(down_.slice(experts.scaled(rank))), down_.columns, rank, experts.size());
+        ggml_reshape_3d(context, graph.factor(down_, experts.scaled(rank)), down_.columns, rank, experts.size());
     return graph.scaled(ggml_reshape_2d(context, graph.product(up, down), down_.columns, rows.size()),
                         strength * scaling_);
   }
@@ -78,7 +78,6 @@ Patch lora_patch(Module& module, const FactorTensors& tensors) {
   patch.algorithm = tensors.down.shape().size() > 2 ? "LoCon" : "LoRA";
   patch.expected = {.rows = tensors.rows(), .columns = tensors.columns()};
   patch.rank = tensors.rank();
-  patch.multiply_adds = tensors.rank();
   patch.expanded_values = tensors.checked_expansion();
   patch.scaling = module.take_scaling(patch.rank);
   patch.load = [tensors, scaling = patch.scaling->value](FactorLoader& loader, const ModuleShape&) {
@@ -103,7 +102,6 @@ Patch expert_patch(Module& module, const Tensor& up, const Tensor& down) {
   patch.expected = {.rows = experts * up.shape()[1], .columns = down.shape()[2], .experts = experts};
   patch.footprint.row_group = up.shape()[1];
   patch.rank = rank;
-  patch.multiply_adds = rank;
   patch.scaling = module.take_scaling(rank);
   patch.load = [=, scaling = patch.scaling->value](FactorLoader& loader, const ModuleShape& shape) {
     Matrix left = loader.matrix(up, shape.rows);

@@ -57,7 +57,7 @@ class PeftOft final : public LoadedPatch {
     };
     Graph::Node by_block =
         swap_rows_and_blocks(ggml_reshape_3d(context, weights, size, weights->ne[0] / size, rows.size()));
-    Graph::Node changes = ggml_reshape_3d(context, graph.input(changes_), size, size, changes_.rows / size);
+    Graph::Node changes = ggml_reshape_3d(context, graph.factor(changes_), size, size, changes_.rows / size);
     Graph::Node rotated = swap_rows_and_blocks(graph.product_by_rows(by_block, changes));
     return graph.scaled(ggml_reshape_2d(context, rotated, weights->ne[0], rows.size()), strength);
   }

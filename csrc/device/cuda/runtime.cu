@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "device/cuda/kernel.h"
 #include "device/cuda/runtime.h"
+#include "device/own_thread.h"
 
 namespace lorabake::cuda {
 namespace {
@@ -13,9 +14,6 @@ template <class Geometry>
 __global__ void __launch_bounds__(LORABAKE_ISA::kBlockThreads) lorabake_merge(const Launch launch) {
   Geometry::run_thread(launch, static_cast<int>(blockIdx.x), static_cast<int>(threadIdx.x));
 }
-
-// Worker threads never ask where an address lies.
-thread_local bool is_callers_thread = false;
 
 // A failure also stays behind as the thread's last error, where the host's own checks would find it.
 bool failed(cudaError_t status) {
@@ -38,7 +36,7 @@ class DeviceGuard {
   explicit DeviceGuard(Queue queue) : stream(static_cast<cudaStream_t>(queue.stream)) {
     check(cudaGetDevice(&before_), "find a device");
     check(cudaSetDevice(queue.device), "select the weights' device");
-    is_moved_ = before_ != queue.device && (before_ != 0 || is_callers_thread);
+    is_moved_ = before_ != queue.device && (before_ != 0 || !is_own_thread());
   }
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
@@ -56,7 +54,6 @@ class DeviceGuard {
 class DeviceRuntime final : public Runtime {
  public:
   std::optional<int> device_of(const void* address) const override {
-    is_callers_thread = true;
     cudaPointerAttributes attributes = {};
     check(cudaPointerGetAttributes(&attributes, address), "find the weights");
     const bool is_on_device = attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
@@ -100,6 +97,22 @@ class DeviceRuntime final : public Runtime {
     check(status, "start the fused kernel");
     check(cudaStreamSynchronize(device.stream), "run the fused kernel");
     return true;
+  }
+
+  int64_t stack_limit(Queue queue) const override {
+    const DeviceGuard device(queue);
+    size_t limit = 0;
+    check(cudaDeviceGetLimit(&limit, cudaLimitStackSize), "read the stack limit");
+    return static_cast<int64_t>(limit);
+  }
+
+  void restore_stack_limit(Queue queue, int64_t limit) const noexcept override {
+    try {
+      const DeviceGuard device(queue);
+      if (stack_limit(queue) > limit) check(cudaDeviceSetLimit(cudaLimitStackSize, limit), "set the stack limit");
+    } catch (const std::exception&) {
+      // As in `release`.
+    }
   }
 
  private:

@@ -31,6 +31,9 @@ class Runtime {
   virtual void release(Queue queue, void* address) const noexcept = 0;
   // Runs the fused kernel. False, with nothing written, if there is no memory for the threads' stacks.
   virtual bool run(Queue queue, const Launch& launch) const = 0;
+  // The bytes of stack that the device keeps for each thread, which `run` may raise.
+  virtual int64_t stack_limit(Queue queue) const = 0;
+  virtual void restore_stack_limit(Queue queue, int64_t limit) const noexcept = 0;
 };
 
 // Whether this build has CUDA.

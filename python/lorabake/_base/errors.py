@@ -11,7 +11,7 @@ from lorabake._base.text import displayable
 ErrorCode = Literal[
     "invalid_argument",  # the call or the command line is wrong
     "not_found",  # an input does not exist
-    "io_error",  # the operating system refused a read or a write
+    "io_error",  # the operating system refused a read or a write, or a device failed
     "invalid_file",  # not the format that it should be, or malformed
     "truncated",  # shorter than its header says
     "invalid_config",  # a config, name map or layout says something impossible
