@@ -53,6 +53,7 @@ elseif(LORABAKE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 endif()
 
+include(cmake/notices.cmake)
 add_subdirectory(third_party/ggml)
 add_subdirectory(csrc)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BUNDLED = "third_party/ggml/bundled/"
+LONGEST_NAME = 120  # pip's temporary folder takes up to half of the 259 characters that Windows allows
 
 
 def check_names(names):
@@ -21,7 +22,8 @@ def check_names(names):
     checkout = set(subprocess.check_output(listing, cwd=ROOT, text=True).split("\0")[:-1])
     ours = {name for name in names if not name.startswith(BUNDLED)} - {"PKG-INFO"}
     assert ours == checkout, f"missing: {sorted(checkout - ours)}; stray: {sorted(ours - checkout)}"
-    assert {f"{BUNDLED}LICENSE", f"{BUNDLED}ggml/include/ggml.h"} <= names
+    assert {f"{BUNDLED}LICENSE", f"{BUNDLED}ggml/include/ggml.h", "third_party/NOTICES.md"} <= names
+    assert len(max(names, key=len)) <= LONGEST_NAME, max(names, key=len)
 
 
 def check_build_needs_no_download(source):

@@ -54,7 +54,7 @@ def prefix(build, tmp_path_factory):
 def test_only_our_files_are_installed(prefix):
     names = {path.name for path in prefix.rglob("*") if path.is_file()}
     assert {"lorabake.h", "lorabake_ggml.h", "lorabake.pc", "lorabakeConfig.cmake", "liblorabake.so"} <= names
-    assert all(re.match(r"(lib)?lorabake|LICENSE", name) for name in names), names
+    assert all(re.match(r"(lib)?lorabake|LICENSE|NOTICES", name) for name in names), names
 
 
 def with_cmake(prefix, folder):
