@@ -1,12 +1,9 @@
-# Windows on x86-64, with Debian's g++-mingw-w64-x86-64-posix. The other flavour of GCC 12 has no std::thread.
+# Windows on x86-64, with MinGW-w64. Debian's flavour of GCC 12 without the suffix "-posix" has no std::thread.
 
 set(CMAKE_SYSTEM_NAME Windows)
 set(CMAKE_SYSTEM_PROCESSOR AMD64)
-set(CMAKE_C_COMPILER x86_64-w64-mingw32-gcc-posix)
-set(CMAKE_CXX_COMPILER x86_64-w64-mingw32-g++-posix)
+find_program(CMAKE_C_COMPILER NAMES x86_64-w64-mingw32-gcc-posix x86_64-w64-mingw32-gcc REQUIRED)
+find_program(CMAKE_CXX_COMPILER NAMES x86_64-w64-mingw32-g++-posix x86_64-w64-mingw32-g++ REQUIRED)
 set(CMAKE_RC_COMPILER x86_64-w64-mingw32-windres)
 
-# As in a wheel. When it is cross-compiled, ggml would otherwise use nothing past SSE2.
-foreach(extension IN ITEMS SSE42 AVX AVX2 FMA F16C)
-  option(GGML_${extension} "" ON)
-endforeach()
+include("${CMAKE_CURRENT_LIST_DIR}/avx2.cmake")

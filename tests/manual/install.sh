@@ -3,17 +3,24 @@
 #
 #   tests/manual/install.sh FOLDER [STEP...]
 #
-# The steps are below, and all run by default. Each uses what earlier ones left. It needs Linux on x86-64, qemu-user,
-# binutils, and `pip install build uv auditwheel patchelf cmake ninja`. OLDEST and NEWEST name two Pythons.
+# The steps are below, and all run by default. Each uses what earlier ones left. It needs Linux on x86-64, micromamba,
+# qemu-user, binutils, ccache, and `pip install build uv auditwheel patchelf cmake ninja`. OLDEST and NEWEST name two
+# Pythons.
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/../..")
 mkdir -p "$1" && cd "$1" && shift
 oldest=${OLDEST:-python3.10} newest=${NEWEST:-python3}
 sample=(-m clone/examples/sample/model.gguf --lora clone/examples/sample/adapter)
 
-# With these, ccache knows a source file again in each installer's temporary folder.
+# Every route builds with one compiler and one set of options, so ccache knows a source file again in each installer's
+# temporary folder.
 mkdir -p tmp
 export TMPDIR=$PWD/tmp UV_CACHE_DIR=$PWD/tmp/uv CCACHE_BASEDIR=$PWD SKBUILD_BUILD_DIR=build
+export CMAKE_ARGS=-DGGML_NATIVE=OFF CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
+export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime # for precompiled headers
+"$checkout/cmake/toolchains/manylinux.sh" compiler > compiler.env
+while read -r variable; do export "${variable?}"; done < compiler.env
+unset PYTHONPATH
 
 fail() { echo "FAILED: $*" >&2 && exit 1; }
 
@@ -21,6 +28,7 @@ fail() { echo "FAILED: $*" >&2 && exit 1; }
 merge_sample() {
   "$@" "${sample[@]}" -o merged.gguf --force
   "$@" verify "${sample[@]}" --merged merged.gguf --quiet
+  sha256sum merged.gguf
 }
 
 step_clone() {
@@ -34,31 +42,38 @@ step_sdist() {
   python clone/tests/distribution/check_sdist.py dist/*.tar.gz
 }
 
-# From the sdist, with no access to any package, and with cibuildwheel's settings.
+# From the sdist, with no access to any package.
 step_wheel() {
   rm -rf builder dist/*.whl wheelhouse
   "$oldest" -m venv builder
   builder/bin/pip install --quiet scikit-build-core pybind11
-  PIP_NO_INDEX=1 CMAKE_ARGS="-DGGML_NATIVE=OFF" \
-    builder/bin/pip wheel --quiet --no-build-isolation --no-deps --no-cache-dir --wheel-dir dist dist/*.tar.gz
-  auditwheel repair --wheel-dir wheelhouse dist/*.whl
+  PIP_NO_INDEX=1 builder/bin/pip wheel --quiet --no-build-isolation --no-deps --no-cache-dir --wheel-dir dist dist/*.tar.gz
+  auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir wheelhouse dist/*.whl
 }
 
 step_contents() {
   rm -rf unpacked
   python -m zipfile --extract wheelhouse/*.whl unpacked
   local core=(unpacked/lorabake/_core.*.so)
-  diff <(cd clone/python && git ls-files) <(cd unpacked && find lorabake* -type f ! -name '_core.*.so' \
-    ! -path '*.dist-info/*' | LC_ALL=C sort)
-  ls unpacked/*.dist-info/licenses/{,ggml/,pybind11/}LICENSE
+  python clone/tests/distribution/check_wheel.py wheelhouse/*.whl
+  if readelf --dynamic "${core[0]}" | grep -E 'RPATH|RUNPATH'; then fail "the module names a folder of this machine"; fi
   [ "$(nm --dynamic --defined-only --just-symbols "${core[0]}")" = PyInit__core ] || fail "more than the module is exported"
   objdump --disassemble "${core[0]}" | grep --count zmm || fail "the wheel has no AVX-512 code"
 }
 
+# Arguments: a command, by its path.
+without_compiler() { env -u CC -u CXX PATH=/nonexistent "$@"; }
+
+step_pip() {
+  "$oldest" -m venv --clear with-pip
+  without_compiler with-pip/bin/pip install --quiet --only-binary :all: wheelhouse/*.whl
+  merge_sample without_compiler with-pip/bin/lorabake
+}
+
 step_uv() {
   uv venv --quiet --clear --python "$oldest" with-uv
-  uv pip install --quiet --python with-uv wheelhouse/*.whl
-  merge_sample with-uv/bin/lorabake
+  without_compiler "$(command -v uv)" pip install --quiet --no-build --python with-uv wheelhouse/*.whl
+  merge_sample without_compiler with-uv/bin/lorabake
 }
 
 # Ivy Bridge has AVX but not AVX2, and Haswell was the first with AVX2.
@@ -100,7 +115,7 @@ step_uv_git() {
   merge_sample uv-bin/lorabake
 }
 
-[ $# -gt 0 ] || set -- clone sdist wheel contents uv processors oldest git uv_git
+[ $# -gt 0 ] || set -- clone sdist wheel contents pip uv processors oldest git uv_git
 for step in "$@"; do
   printf '\n== %s (at %d s)\n' "$step" "$SECONDS"
   "step_$step"

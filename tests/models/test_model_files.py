@@ -280,4 +280,5 @@ def test_awkward_paths(tmp_path):
     base = llama_gguf(folder / "sha256-0123abcd")  # as Ollama names its files
     adapter = write_peft(folder / "styl é", lora_pair(HF_UP, INNER, WIDTH)[0], r=4)
     assert apply_lora(base, adapter, folder).output == folder / "sha256-0123abcd-styl é.gguf"
-    assert UP in read_tensors(apply_lora(base, adapter, folder / f"{'n' * 245}.GGUF").output)
+    output = apply_lora(base, adapter, folder / f"{'n' * 245}.GGUF").output
+    assert UP in read_tensors(output.rename(tmp_path / "short.gguf"))  # Wine 8 resolves no long path, as NumPy asks
