@@ -76,6 +76,9 @@ struct F16 : SmallFloat<uint16_t, 10, 0x7BFF> {
   LORABAKE_INLINE static U nearest_bits(F value) {
     return __builtin_bit_cast(U, _mm256_cvtepu16_epi32(_mm256_cvtps_ph(value, _MM_FROUND_NINT)));
   }
+#elif defined(__aarch64__) && !defined(LORABAKE_ONE_LANE)
+  LORABAKE_INLINE static F value_of(U bits) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(bits))); }
+  LORABAKE_INLINE static U nearest_bits(F value) { return vmovl_u16(vreinterpret_u16_f16(vcvt_f16_f32(value))); }
 #endif
 };
 
