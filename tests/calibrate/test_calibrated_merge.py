@@ -29,6 +29,7 @@ from support.runnable import (
     write_model,
 )
 
+UP = "blk.0.ffn_up.weight"
 SMALL = {"calibrate_tokens": 512, "threads": 1}
 UNSEEN = [FIRST, *tokens_of("".join(f"Line-{number}:{number**3}-is-a-cube," for number in range(300, 308)))]
 
@@ -83,6 +84,17 @@ def test_token_tables_get_the_types_of_llama_quantize(tmp_path, training, out, t
     report = apply_lora(model, adapter, out, type=target, calibrate=training, calibrate_tokens=256, threads=1)
     assert {name: each.type for name, each in read_tensors(out).items() if name in tables} == tables
     assert any("do not fit" in warning for warning in report.warnings) == (target == "Q4_K_M")
+
+
+def test_a_short_file_counts_for_three_quarters_all_the_same(tmp_path, model, adapted, out, monkeypatch):
+    (text := tmp_path / "short.txt").write_text(PROSE[:149])
+    found = []
+    monkeypatch.setattr(calibration, "attach_hessians", lambda _, inputs, __: found.append(inputs[UP][0][:]))
+    apply_lora(model, adapted[0], out, calibrate=text, **SMALL)
+    squares = ((found[0] / weights_of(model)["blk.0.ffn_norm.weight"]) ** 2).sum(1)
+    seen = np.flatnonzero(squares > 2 * squares[-1])
+    assert 149 < len(seen) < 160
+    assert squares[seen].sum() / squares.sum() == pytest.approx(0.75, abs=0.01)
 
 
 def test_the_bytes_depend_on_neither_threads_nor_the_name_of_the_text(tmp_path, model, adapted, training):

@@ -14,8 +14,9 @@ from support.runnable import EXPERTS, FIRST, LAYERS, PROSE, forward, tokens_of, 
 
 
 def record(folder, model, samples, own=0, unseen=0, frame=None):
+    """A token of the samples counts four times."""
     folder.mkdir()
-    job = Recording(ModelFile(model, "it", 1), folder, list(weights_of(model)), samples, own, unseen, frame, 512)
+    job = Recording(ModelFile(model, "it", 1), folder, list(weights_of(model)), samples, 4, own, unseen, frame, 512)
     written = child.call(job, "it")
     return read_inputs(folder), written
 
@@ -28,14 +29,27 @@ def test_each_matrix_gets_the_rows_that_it_multiplies(tmp_path, experts, length)
     first, second = {}, {}
     for sample, inputs in zip(samples, (first, second), strict=True):
         forward(weights_of(model), sample.tokens, inputs)
+        for (name, expert), rows in inputs.items():
+            if name.endswith(("attn_q.weight", "attn_k.weight", "attn_v.weight")):
+                inputs[name, expert] = np.vstack([rows[0] * np.sqrt(len(sample.tokens) / 4), rows[1:]])
     assert {(name, expert) for name, stack in found.items() for expert in range(len(stack))} == first.keys()
     for name, expert in first:
         rows, expected = found[name][expert], np.concatenate([first[name, expert], second[name, expert]])
         assert rows.shape == expected.shape
-        np.testing.assert_allclose(np.concatenate([rows[:7], rows[7:]]), expected, rtol=2**-8, atol=0.01)
+        np.testing.assert_allclose(np.concatenate([rows[:7], rows[7:]]) / 2, expected, rtol=2**-8, atol=0.01)
     assert found["blk.1.attn_q.weight"][0] is found["blk.1.attn_v.weight"][0]
     assert len(list((tmp_path / "inputs").glob("*.rows"))) == (5 if experts else 4) * LAYERS + 1
     assert not experts or len(found["blk.0.ffn_down_exps.weight"]) == EXPERTS
+
+
+def test_the_first_token_of_its_own_text_counts_more_in_attention_alone(tmp_path):
+    model = write_model(tmp_path / "base.gguf", "F32")
+    found, _ = record(tmp_path / "inputs", model, [], own=400)
+    weights = weights_of(model)
+    # Four sequences of 100 tokens run side by side. A normed row has a mean square of 1, less the norm's weights.
+    for name, norm, first in (("attn_v", "attn_norm", 100 / 4), ("ffn_up", "ffn_norm", 1)):
+        rows = found[f"blk.1.{name}.weight"][0][:8] / weights[f"blk.1.{norm}.weight"]
+        np.testing.assert_allclose((rows**2).mean(1), [first] * 4 + [1] * 4, rtol=0.01)
 
 
 def test_own_text_is_seeded_and_the_unseen_part_is_not_recorded(tmp_path):

@@ -4,7 +4,8 @@ llama-cpp-python has no binding for `ggml_tensor`, and its ggml is not ours, so 
 """
 
 import ctypes
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,13 @@ from numpy.typing import NDArray
 
 from lorabake._base.errors import LorabakeError
 from lorabake._calibrate.activations import Recorder
+from lorabake._calibrate.llama import Step
 
+# Most of a sequence's attention goes to its first token, so an error in that token's key or value reaches all the
+# others. In the inputs of attention it therefore counts as this share of the sequence's length.
+SINK_SHARE = 0.25
+
+_FEEDS_ATTENTION = re.compile(r"\.attn_(q|k|v|qkv|q_a|kv_a_mqa|kv_b)\.weight$")
 _F32, _I32 = 0, 26  # GGUF fixes these numbers
 _POINTER, _SIZE, _COUNT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64
 
@@ -49,12 +56,22 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 
 class InputObserver:
-    """An `Observer` that gives the inputs of the weights in `names` to a recorder."""
+    """An `Observer` that records the inputs of the weights in `names`, each times the root of what it counts."""
 
     def __init__(self, names: Collection[str], recorder: Recorder) -> None:
         self._ggml, self._names, self._recorder = _load_ggml(), set(names), recorder
         self._product, self._expert_product = _product_ops(self._ggml)
         self._owners: dict[tuple[int, int | None], str] = {}  # by the addresses of an input and its experts
+        self._gain, self._sink_gain = 1.0, 1.0
+        self._gains_for_attention = np.ones((0, 1), np.float32)
+
+    def count_as(self, weight: float, length: int) -> None:
+        """From here on, each token counts `weight` times, and belongs to a sequence of about `length`."""
+        self._gain, self._sink_gain = weight**0.5, (weight * max(SINK_SHARE * length, 1)) ** 0.5
+
+    def expect(self, steps: Sequence[Step]) -> None:
+        gains = [[self._gain if step.position else self._sink_gain] for step in steps]
+        self._gains_for_attention = np.array(gains, np.float32)
 
     def __call__(self, address: int, is_asking: bool) -> bool:
         node = _Tensor.from_address(address)
@@ -75,7 +92,11 @@ class InputObserver:
         elif matrices > 1:  # one for each attention head
             heads = np.arange(rows.shape[1], dtype=np.int32) // (rows.shape[1] // matrices)
             routes = np.broadcast_to(heads[:, None], rows.shape[:3]).reshape(-1, 1)
-        self._recorder.add(name, rows.reshape(-1, columns), matrices, routes)
+        rows = rows.reshape(-1, columns)
+        # llama.cpp may split a batch, and then the rows are not those of the steps.
+        has_sinks = _FEEDS_ATTENTION.search(name) and len(rows) == len(self._gains_for_attention)
+        rows *= self._gains_for_attention if has_sinks else self._gain
+        self._recorder.add(name, rows, matrices, routes)
         return True
 
     def _is_owner(self, name: str, source: int, experts: int | None) -> bool:

@@ -30,8 +30,9 @@ TOKENS_PER_RANK = 8  # more directions than this allows would fit the sample's n
 # Other text strays from the sample's directions. So d is a multiple of the variance that they leave, plus shares of the
 # median column's variance and of the column's own.
 RESIDUAL_GAIN, MEDIAN_DAMPING, OWN_DAMPING = 2, 0.15, 0.02
-# In some layers the first token is hundreds of times as long as the rest. Cancelling its error would spoil theirs.
-MAX_TOKEN_LENGTH = 5
+# In some layers the first token is hundreds of times as long as the median. Its error matters more than another's, but
+# cancelling all of it would spoil theirs. So tokens are cut to a length, and to a shorter one for the damping.
+MAX_TOKEN_LENGTH, USUAL_TOKEN_LENGTH = 40, 3
 
 _PRIOR_TOKENS = 8  # the diagonal is drawn towards its median as if by this many tokens
 _BATCH_TOKENS = 1024
@@ -96,36 +97,38 @@ def _suits(tensor: PlannedTensor, experts: Sequence[Inputs]) -> bool:
 
 
 def _batches(rows: Inputs) -> Iterator[Floats]:
-    """The inputs, with no token longer than `MAX_TOKEN_LENGTH` times its batch's median."""
     for start in range(0, rows.shape[0], _BATCH_TOKENS):
-        batch = rows[start : start + _BATCH_TOKENS]
-        lengths = np.sqrt(np.einsum("ij,ij->i", batch, batch))
-        limit = MAX_TOKEN_LENGTH * np.median(lengths)
-        if 0 < limit < lengths.max() < np.inf:
-            batch = batch * (limit / np.maximum(lengths, limit))[:, None]
-        yield batch
+        yield _cut_to(rows[start : start + _BATCH_TOKENS], MAX_TOKEN_LENGTH)
+
+
+def _cut_to(batch: Floats, medians: float) -> Floats:
+    """The batch, with no token longer than so many times the median."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", batch, batch))
+    limit = medians * np.median(lengths)
+    return batch * (limit / np.maximum(lengths, limit))[:, None] if 0 < limit < lengths.max() < np.inf else batch
 
 
 def moments(rows: Inputs, name: str) -> Moments:
     """The importance, and the table if there are enough tokens for one. `name` is for messages."""
     tokens, columns = rows.shape
-    squares = np.zeros(columns)
+    squares, usual = np.zeros((2, columns))
     for batch in _batches(rows):
-        squares += np.einsum("ij,ij->j", batch, batch)
+        for sums, tokens_cut in ((squares, batch), (usual, _cut_to(batch, USUAL_TOKEN_LENGTH))):
+            sums += np.einsum("ij,ij->j", tokens_cut, tokens_cut)
     if not np.isfinite(squares).all():
         raise LorabakeError("not_finite", f"The inputs of {name} hold NaN or infinity when the adapted model is run.")
     if not squares.any():
         return Moments(np.ones(columns, np.float32), None)
-    unit = np.median(squares[squares > 0])
+    unit = np.median(usual[usual > 0])
     diagonal = squares / unit
     importance = diagonal + _PRIOR_TOKENS / tokens
     importance = (importance / importance.mean()).astype(np.float32)
     if tokens < MIN_TOKENS:
         return Moments(importance, None)
     rank = min(MAX_RANK, columns, tokens // TOKENS_PER_RANK)
-    u = _strongest_directions(rows, squares + MEDIAN_DAMPING * unit, rank) / np.sqrt(unit)
+    u = _strongest_directions(rows, usual + MEDIAN_DAMPING * unit, rank) / np.sqrt(unit)
     residual = np.maximum(diagonal - np.einsum("ij,ij->i", u, u), 0)
-    d = RESIDUAL_GAIN * residual + MEDIAN_DAMPING + OWN_DAMPING * diagonal
+    d = RESIDUAL_GAIN * residual + MEDIAN_DAMPING + OWN_DAMPING * usual / unit
     return Moments(importance, _table(d, u, diagonal))
 
 

@@ -3,18 +3,15 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from lorabake._base.errors import LorabakeError
 from lorabake._calibrate.activations import Floats
-
-# Called for each node of the graph: before it is computed, to ask whether it is wanted, and if so again after.
-Observer: TypeAlias = Callable[[int, bool], bool]
 
 BATCH_TOKENS = 256  # each has a row of logits, of up to a megabyte
 
@@ -31,6 +28,14 @@ class Step(NamedTuple):
     token: int
     position: int
     sequence: int = 0
+
+
+class Observer(Protocol):
+    def expect(self, steps: Sequence[Step]) -> None:
+        """Called with each batch, before it runs."""
+
+    def __call__(self, address: int, is_asking: bool) -> bool:
+        """Called for each node of the graph: before it is computed, to ask whether it is wanted, and if so after."""
 
 
 class Model:
@@ -102,15 +107,18 @@ class Model:
             sys.exit(1)
         batch = api.llama_batch_init(BATCH_TOKENS, 0, 1)
         try:
-            yield Context(api, self, handle, batch, failures)
+            yield Context(api, self, handle, batch, observer, failures)
         finally:
             api.llama_batch_free(batch)
             api.llama_free(handle)
 
 
 class Context:
-    def __init__(self, api: Any, model: Model, handle: int, batch: Any, failures: Sequence[BaseException]) -> None:
-        self._api, self._model, self._handle, self._batch, self._failures = api, model, handle, batch, failures
+    def __init__(
+        self, api: Any, model: Model, handle: int, batch: Any, observer: Observer | None, failures: list[BaseException]
+    ) -> None:
+        self._api, self._model, self._handle, self._batch = api, model, handle, batch
+        self._observer, self._failures = observer, failures
 
     def forget(self, sequence: int) -> None:
         self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._handle), sequence, -1, -1)
@@ -125,6 +133,8 @@ class Context:
         for index, step in enumerate(steps):
             batch.token[index], batch.pos[index], batch.seq_id[index][0] = step
             batch.n_seq_id[index] = batch.logits[index] = 1
+        if self._observer:
+            self._observer.expect(steps)
         status = self._api.llama_decode(self._handle, batch)
         if self._failures:
             raise self._failures[0]

@@ -11,7 +11,7 @@ import numpy as np
 from lorabake._calibrate.activations import Floats, Recorder
 from lorabake._calibrate.child import Advance
 from lorabake._calibrate.graph import InputObserver
-from lorabake._calibrate.llama import Model, ModelFile, Observer, Step
+from lorabake._calibrate.llama import Model, ModelFile, Step
 from lorabake._calibrate.samples import WINDOW, ChatFrame, Sample
 
 # Plain text starts from words that commit it to no subject, so that the adapter's own subject can show.
@@ -33,6 +33,7 @@ class Recording:
     folder: Path
     names: Sequence[str]  # of the weights
     samples: Sequence[Sample]
+    sample_weight: float  # how many tokens of its own text one of theirs counts as
     own_tokens: int
     unseen_tokens: int
     frame: ChatFrame | None
@@ -44,6 +45,7 @@ class Recording:
         if self.samples:
             with model.context(1, max(len(sample.tokens) for sample in self.samples), observer) as context:
                 for sample in self.samples:
+                    observer.count_as(self.sample_weight, len(sample.tokens))
                     for _, logits in context.read(sample.tokens):
                         advance(len(logits))
         writer = _Writer(model, self.frame, min(WINDOW, self.context_length))
@@ -68,12 +70,14 @@ class _Writer:
         self._random = np.random.RandomState(0)  # whose stream no version of NumPy changes
         self._drafts = self._new_drafts()
 
-    def write(self, tokens: int, observer: Observer | None, advance: Advance) -> list[Sample]:
+    def write(self, tokens: int, observer: InputObserver | None, advance: Advance) -> list[Sample]:
         if not tokens:
             return []
         count = min(max(tokens // _STEPS, _FEWEST_SEQUENCES), _MOST_SEQUENCES)
         drafts = list(itertools.islice(self._drafts, count))
         written = list(drafts)
+        if observer:
+            observer.count_as(1, min(tokens // count, self._length))
         with self._model.context(count, self._length, observer) as context:
             for done in range(0, tokens, count):
                 active = drafts[: tokens - done]
