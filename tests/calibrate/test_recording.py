@@ -42,6 +42,22 @@ def test_each_matrix_gets_the_rows_that_it_multiplies(tmp_path, experts, length)
     assert not experts or len(found["blk.0.ffn_down_exps.weight"]) == EXPERTS
 
 
+@pytest.mark.parametrize("name", ["ffn_up_exps", "ffn_down_exps", "attn_output"])
+def test_a_prompt_counts_a_quarter_of_an_answer(tmp_path, name):
+    model, tokens = write_model(tmp_path / "base.gguf", "F32", experts=True), [FIRST, *tokens_of(PROSE[:30])]
+    (prose, _), (dialogue, _) = (
+        record(tmp_path / folder, model, [Sample(tokens, answers)])
+        for folder, answers in (("prose", None), ("dialogue", [range(21, 31)]))
+    )
+    name = f"blk.0.{name}.weight"
+    gains = [
+        np.linalg.norm(ours[:], axis=1) / np.linalg.norm(whole[:], axis=1)
+        for ours, whole in zip(dialogue[name], prose[name], strict=True)
+    ]
+    for_each_token = sum(map(len, gains)) // 31
+    assert sorted(np.concatenate(gains).round(3)) == [0.5] * 21 * for_each_token + [1] * 10 * for_each_token
+
+
 def test_the_first_token_of_its_own_text_counts_more_in_attention_alone(tmp_path):
     model = write_model(tmp_path / "base.gguf", "F32")
     found, _ = record(tmp_path / "inputs", model, [], own=400)

@@ -44,7 +44,7 @@ from lorabake._output.destination import Destination
 DEFAULT_TOKENS = 8192
 
 _SHARE_OF_FILE = 0.75  # at most; the model's own text is the rest, so that a narrow file spoils no other subject
-_MOST_FILE_WEIGHT = 10  # a short file's tokens count up to so many times, to make up its share
+_MOST_FILE_WEIGHT = 25  # a short file's tokens count up to so many times, to make up its share
 _PIECE_CHARACTERS = 2048  # a long text is sampled in such pieces
 _RECORDING_TYPE = "Q8_0"
 _SHARES_AN_INPUT = re.compile(r"\.(attn_[kv]|ffn_gate\w*)\.weight$")  # with attn_q, or with ffn_up
@@ -145,7 +145,8 @@ class Calibration:
         text, options = self._text, self._plan.options
         seen = count_tokens(text.seen)
         own = max(self._tokens - seen, int(self._tokens * (1 - _SHARE_OF_FILE)))
-        weight = min(own * _SHARE_OF_FILE / (1 - _SHARE_OF_FILE) / max(seen, 1), _MOST_FILE_WEIGHT)
+        due = own * _SHARE_OF_FILE / (1 - _SHARE_OF_FILE)
+        weight = min(due / max(sum(sum(sample.weights) for sample in text.seen), 1), _MOST_FILE_WEIGHT)
         unseen = 0 if text.unseen else self._unseen_tokens
         advance = token_progress(options, "running", seen + own + unseen)
         names = [tensor.name for tensor in self._tensors]

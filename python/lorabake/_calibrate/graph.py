@@ -16,7 +16,7 @@ from lorabake._calibrate.activations import Recorder
 from lorabake._calibrate.llama import Step
 
 # Most of a sequence's attention goes to its first token, so an error in that token's key or value reaches all the
-# others. In the inputs of attention it therefore counts as this share of the sequence's length.
+# others. In the inputs of attention it therefore counts as this share of the whole sequence.
 SINK_SHARE = 0.25
 
 _FEEDS_ATTENTION = re.compile(r"\.attn_(q|k|v|qkv|q_a|kv_a_mqa|kv_b)\.weight$")
@@ -62,16 +62,17 @@ class InputObserver:
         self._ggml, self._names, self._recorder = _load_ggml(), set(names), recorder
         self._product, self._expert_product = _product_ops(self._ggml)
         self._owners: dict[tuple[int, int | None], str] = {}  # by the addresses of an input and its experts
-        self._gain, self._sink_gain = 1.0, 1.0
-        self._gains_for_attention = np.ones((0, 1), np.float32)
+        self._weights = self._gains = self._gains_for_attention = np.ones(1, np.float32)
 
-    def count_as(self, weight: float, length: int) -> None:
-        """From here on, each token counts `weight` times, and belongs to a sequence of about `length`."""
-        self._gain, self._sink_gain = weight**0.5, (weight * max(SINK_SHARE * length, 1)) ** 0.5
+    def count_as(self, weights: Sequence[float]) -> None:
+        """Sets how many times the token at each position counts, in the sequences that come next."""
+        self._weights = np.array(weights, np.float32)
 
     def expect(self, steps: Sequence[Step]) -> None:
-        gains = [[self._gain if step.position else self._sink_gain] for step in steps]
-        self._gains_for_attention = np.array(gains, np.float32)
+        positions = np.array([[step.position] for step in steps])
+        own = self._weights[positions]
+        with_sinks = np.where(positions, own, np.maximum(own, SINK_SHARE * self._weights.sum()))
+        self._gains, self._gains_for_attention = np.sqrt(own), np.sqrt(with_sinks)
 
     def __call__(self, address: int, is_asking: bool) -> bool:
         node = _Tensor.from_address(address)
@@ -92,11 +93,11 @@ class InputObserver:
         elif matrices > 1:  # one for each attention head
             heads = np.arange(rows.shape[1], dtype=np.int32) // (rows.shape[1] // matrices)
             routes = np.broadcast_to(heads[:, None], rows.shape[:3]).reshape(-1, 1)
-        rows = rows.reshape(-1, columns)
-        # llama.cpp may split a batch, and then the rows are not those of the steps.
-        has_sinks = _FEEDS_ATTENTION.search(name) and len(rows) == len(self._gains_for_attention)
-        rows *= self._gains_for_attention if has_sinks else self._gain
-        self._recorder.add(name, rows, matrices, routes)
+        gains = self._gains_for_attention if _FEEDS_ATTENTION.search(name) else self._gains
+        tokens = rows.shape[1] if experts else rows.size // columns
+        # Rows that go by heads, or are a part of the batch, cannot be matched with its tokens.
+        weighted = rows.reshape(tokens, -1) * (gains if tokens == len(gains) else self._gains.mean())
+        self._recorder.add(name, weighted.reshape(-1, columns), matrices, routes)
         return True
 
     def _is_owner(self, name: str, source: int, experts: int | None) -> bool:

@@ -1,6 +1,7 @@
 """Runs the adapted model and records its layers' inputs, on given samples and on text that it writes itself."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ class Recording:
     folder: Path
     names: Sequence[str]  # of the weights
     samples: Sequence[Sample]
-    sample_weight: float  # how many tokens of its own text one of theirs counts as
+    sample_weight: float  # what their tokens count, beside those of its own text
     own_tokens: int
     unseen_tokens: int
     frame: ChatFrame | None
@@ -45,7 +46,7 @@ class Recording:
         if self.samples:
             with model.context(1, max(len(sample.tokens) for sample in self.samples), observer) as context:
                 for sample in self.samples:
-                    observer.count_as(self.sample_weight, len(sample.tokens))
+                    observer.count_as([self.sample_weight * weight for weight in sample.weights])
                     for _, logits in context.read(sample.tokens):
                         advance(len(logits))
         writer = _Writer(model, self.frame, min(WINDOW, self.context_length))
@@ -77,7 +78,7 @@ class _Writer:
         drafts = list(itertools.islice(self._drafts, count))
         written = list(drafts)
         if observer:
-            observer.count_as(1, min(tokens // count, self._length))
+            observer.count_as([1] * min(math.ceil(tokens / count), self._length))
         with self._model.context(count, self._length, observer) as context:
             for done in range(0, tokens, count):
                 active = drafts[: tokens - done]

@@ -16,6 +16,7 @@ FEWEST_TOKENS = 16
 
 _MARK = "\ue000"  # a character for private use, which stands in for a turn's content
 _MOST_CHARACTERS_PER_TOKEN = 16
+_PROMPT_WEIGHT = 0.25  # prompts repeat, and it is the answers that were taught
 
 
 class Sample(NamedTuple):
@@ -28,6 +29,12 @@ class Sample(NamedTuple):
         if self.answers is None:
             return list(range(len(self.tokens)))
         return [position - 1 for answer in self.answers for position in answer]
+
+    @property
+    def weights(self) -> list[float]:
+        """What the token at each position counts in a calibration."""
+        scored = set(self.scored)
+        return [1 if position in scored else _PROMPT_WEIGHT for position in range(len(self.tokens))]
 
 
 class TextFormat(NamedTuple):
