@@ -75,7 +75,7 @@ class SubBlockFitter {
   // keeps the error accurate in f32.
   LORABAKE_INLINE Fit fit(F step, F offset) const {
     const F inverse_step = divide_or_zero(splat(1), step);
-    float total = 0;
+    F total = {};
     F quants = {};
     F residuals = {};
     F quant_squares = {};
@@ -85,7 +85,7 @@ class SubBlockFitter {
       const F target = kHasMinimum ? targets_[i] + offset : targets_[i];
       const F quant = nearest_quant<Quants>(target * inverse_step);
       const F residual = target - step * quant;
-      const float w = importance_.weight(i);
+      const auto w = importance_.weight(i);
       total += w;
       quants += w * quant;
       residuals += w * residual;
@@ -182,6 +182,31 @@ LORABAKE_RULE void choose_scales(Block<QuantFormat>& block, const F (&targets)[Q
   }
 }
 
+// Counts the error of a large weight more than that of a small one, as ggml does for the types with sub-scales. Models
+// suffer more from the clipped outliers of an even fit than they gain from its smaller error. Lanes that are not
+// `is_fresh` are weighted evenly.
+template <class QuantFormat>
+class MagnitudeImportance {
+ public:
+  LORABAKE_INLINE MagnitudeImportance(const F (&targets)[QuantFormat::kWeights], I is_fresh) {
+    constexpr int kCount = QuantFormat::kSubBlockWeights;
+    for (int first = 0; first < QuantFormat::kWeights; first += kCount) {
+      F squares = {};
+      for (int i = first; i < first + kCount; ++i) squares += targets[i] * targets[i];
+      const F inverse_size = divide_or_zero(splat(1), sqrt(squares * (1.0F / kCount)));
+      for (int i = first; i < first + kCount; ++i) {
+        const F size = abs(targets[i]) * inverse_size;
+        weights_[i] = is_fresh ? (Block<QuantFormat>::kHasMinimum ? 1.0F + size : size * size) : splat(1);
+      }
+    }
+  }
+
+  LORABAKE_INLINE F weight(int column) const { return weights_[column]; }
+
+ private:
+  F weights_[QuantFormat::kWeights];
+};
+
 // Replaces the block by the quantization of its values plus `delta`.
 template <class QuantFormat, class Importance>
 LORABAKE_RULE void requantize(Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights],
@@ -189,7 +214,11 @@ LORABAKE_RULE void requantize(Block<QuantFormat>& block, const F (&delta)[QuantF
   F targets[QuantFormat::kWeights];
   block.values(targets);
   for (int i = 0; i < QuantFormat::kWeights; ++i) targets[i] += delta[i];
-  choose_scales(block, targets, importance);
+  if constexpr (Importance::kIsUniform && QuantFormat::kWeights == 256) {
+    choose_scales(block, targets, MagnitudeImportance<QuantFormat>(targets, block.scale == 0.0F));
+  } else {
+    choose_scales(block, targets, importance);
+  }
   for (int sub_block = 0, i = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
     const F inverse_step = divide_or_zero(splat(1), block.step(sub_block));
     const F offset = block.offset(sub_block);
