@@ -48,6 +48,12 @@ bool lacks_series_terms(const ModuleKeys& module) {
   return module.has("oft_R.weight") && !module.has("oft_series_terms");
 }
 
+// DiffSynth-Studio trains MiniMax H3's fused layer in either of two row orders, under these keys.
+bool has_unknown_row_order(const Tensor& tensor) {
+  return tensor.name().ends_with(".attn.qkv_proj.lora_B.default.weight") &&
+         tensor.name().find("blocks.") != std::string::npos;
+}
+
 // Throws if a config beside the file may hold its scale.
 void check_folder(const AdapterData& adapter, const std::vector<ModuleKeys>& modules,
                   const std::filesystem::path& path) {
@@ -142,6 +148,11 @@ std::map<std::string, double> confirmed_scales(const AdapterData& adapter, const
 std::vector<Warning> check_stands_alone(AdapterData& adapter, const Value& metadata, const std::string& path) {
   check_adapter_header(adapter.name, adapter.tensors.size(), metadata);
   check_adapter_keys(adapter.name, adapter.tensors);
+  if (std::ranges::any_of(adapter.tensors, has_unknown_row_order)) {
+    throw Error(code::kUnsupported, adapter.name, " has DiffSynth-Studio's keys for MiniMax H3, which do not say in",
+                " which order the rows of qkv_proj are.")
+        .with(remedy::kUseCommand);
+  }
   const std::vector<ModuleKeys> modules = keys_by_module(adapter.tensors);
   if (!path.empty()) check_folder(adapter, modules, os::path_named(path));
   for (const ModuleKeys& module : modules) {

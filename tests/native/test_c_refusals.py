@@ -222,6 +222,13 @@ def test_comfyui_s_quantized_layers_are_left_to_the_command(library, adapter, tm
     assert merged.adapters[0].verdict == "present"
 
 
+def test_diffsynth_s_rows_of_unknown_order_are_left_to_the_command(library, tmp_path):
+    module, suffixes = "blocks.0.attn.qkv_proj", ("lora_A.default.weight", "lora_B.default.weight")
+    model = write_safetensors(tmp_path / "model.safetensors", {f"{module}.weight": WEIGHT})
+    adapter = write_safetensors(tmp_path / "style.safetensors", lora_pair(module, *SHAPE, suffixes=suffixes)[0])
+    assert "in which order the rows of qkv_proj are. Merge it with" in library.refusal("unsupported", model, adapter)
+
+
 def test_llama_cpp_s_scale_beside_any_weight(library, adapter, tmp_path):
     model = write_gguf(tmp_path / "model.gguf", {"layer.weight": WEIGHT, "layer.scale": ONE})
     assert "stored scaled, by layer.scale" in library.refusal("unsupported", model, adapter)
