@@ -1,5 +1,6 @@
 #include "merge/encoder.h"
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -13,6 +14,42 @@ namespace {
 constexpr double kMinKeptByNearest = 0.9;
 constexpr int64_t kProbeRuns = 48;
 constexpr int64_t kSuperBlock = 256;
+
+// Whether blocks of different rows point in like directions, with all columns brought to one size: the mean of their
+// squared cosines is clearly over the 1 / length of unrelated ones. It reads rows that lie close together.
+bool are_rows_alike(const Weights& weights) {
+  constexpr int64_t kRows = 32;
+  constexpr int64_t kLength = 32;
+  constexpr double kLeastExcess = 1.15;  // unrelated rows give 0.95 to 1, and chance moves that by 0.02
+  const int64_t row_length = weights.row_length();
+  if (row_length < kSuperBlock || weights.tensor.elements() < kRows * row_length) return false;
+  const int64_t stride = std::min(weights.tensor.elements() / row_length / kRows, int64_t{8}) * row_length;
+  Matrix sample(kRows, kSuperBlock);
+  for (int64_t row = 0; row < kRows; ++row)
+    read_values(weights.tensor, {row * stride, row * stride + kSuperBlock}, sample.row(row));
+  for (int64_t column = 0; column < kSuperBlock; ++column) {
+    float squares = 0;
+    for (int64_t row = 0; row < kRows; ++row) squares += sample.row(row)[column] * sample.row(row)[column];
+    for (int64_t row = 0; row < kRows && squares > 0; ++row) sample.row(row)[column] /= std::sqrt(squares);
+  }
+  double sum = 0;
+  double pairs = 0;
+  for (int64_t column = 0; column < kSuperBlock; column += kLength) {
+    const auto dot = [&](int64_t i, int64_t j) -> double {
+      return kernels().dot(sample.row(i) + column, sample.row(j) + column, kLength);
+    };
+    std::array<double, kRows> squares{};
+    for (int64_t i = 0; i < kRows; ++i) {
+      squares[i] = dot(i, i);
+      for (int64_t j = 0; j < i; ++j) {
+        if (squares[i] * squares[j] == 0) continue;
+        sum += std::pow(dot(i, j), 2) / (squares[i] * squares[j]);
+        ++pairs;
+      }
+    }
+  }
+  return kLength * sum > kLeastExcess * pairs;
+}
 
 void check_importance(const Task& task, const ModelTensor& stored, int64_t row_length) {
   const int64_t count = std::ssize(task.importance);
@@ -122,7 +159,9 @@ Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) cons
   if (asked != Rounding::kAuto) return asked;
   // A replacement's values, and those of a finer type, lie anywhere between the new quants: nearest has no bias then.
   if (stored_.is_replaced() || narrows) return Rounding::kNearest;
-  if (type_.is_blocked()) return requantizes_ ? Rounding::kStochastic : Rounding::kAuto;
+  if (type_.is_blocked() && requantizes_) return Rounding::kStochastic;
+  if (type_.is_blocked())
+    return task_.importance.empty() && are_rows_alike(delta.weights()) ? Rounding::kAutoForAlikeRows : Rounding::kAuto;
   if (type_.block_bytes == sizeof(float)) return Rounding::kNearest;
   return kept_by_nearest(delta.sample(kProbeRuns)) < kMinKeptByNearest ? Rounding::kStochastic : Rounding::kNearest;
 }

@@ -273,7 +273,7 @@ std::unique_ptr<Job> fused_job(const Task& task, const RunContext& context, Stac
   launch.rows = static_cast<int32_t>(stored.rows());
   launch.width = static_cast<int32_t>(stored.width);
   launch.seed = encoder.seed();
-  launch.is_stochastic = encoder.rounding() == Rounding::kStochastic;
+  launch.rounding = encoder.rounding();
   args.upload(queue, device_args.get(), launch);
   stacks.watch(queue);
   if (!runtime().run(queue, launch)) return nullptr;

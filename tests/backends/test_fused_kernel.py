@@ -63,6 +63,13 @@ def test_the_kernel_rounds_as_the_cpu_does(cuda, type_name, rank, size, rounding
     assert merge_on_device(cuda, stored, adapters, source="device", rounding=rounding)[0] == data
 
 
+def test_the_kernel_rounds_rows_that_are_alike_as_the_cpu_does(cuda):
+    pair, change = lora_pair("x", 70, 352, 16, deviation=0.01)
+    stored = tensor("x.weight", normal(0, 70, 352) + normal(1, 352), "Q4_0")
+    data, _ = merge_on_device(cuda, stored, [(pair, 1)])
+    assert_rounded_alike(data, merge([stored], [(pair, 1)])["x.weight"], stored, change)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (9, 7), (33, 299), (8, 256), (65, 264)], ids=str)
 @pytest.mark.parametrize("type_name", FLOAT_TYPES)
 def test_floats_of_any_shape_are_the_cast_of_the_sum(cuda, type_name, shape):

@@ -11,11 +11,13 @@ TYPES = [*TUNED_BLOCK_TYPES, *UNEVEN_BLOCK_TYPES]
 
 
 def quantized(type_name, repeats=1):
-    """Sixteen rows, repeated to spare ggml's slow quantizers, and their typical quantization step."""
+    """Sixteen rows, and their typical quantization step. To spare ggml's slow quantizers they are repeated, each time
+    shifted by 256 weights more, so that the rows are not alike."""
     weights = normal(0, 16, 1024)
     stored = tensor("x.weight", weights, type_name)
     step = np.sqrt(12) * np.std(values_of(stored) - weights)
-    source = _core.Source.memory(stored.read() * repeats)
+    pieces = np.frombuffer(stored.read(), np.uint8).reshape(64, -1)
+    source = _core.Source.memory(b"".join(np.roll(pieces, shift, axis=0).tobytes() for shift in range(repeats)))
     return _core.Tensor("x.weight", type_name, (16 * repeats, 1024), source), step
 
 
@@ -67,12 +69,33 @@ def test_a_small_change_gets_less_noise_than_from_stochastic_rounding(type_name)
     assert noise(moved(stored, change), change) < 0.85 * noise(stochastic, change)
 
 
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K"])
+def test_rows_that_are_alike_do_not_bend_the_change(type_name):
+    weights = normal(0, 2048, 256) + 25 * normal(1, 2048, 3) @ normal(2, 3, 256)
+    stored, up, down = tensor("x.weight", weights, type_name), normal(3, 2048), normal(4, 256)
+    change = np.outer(up, down)
+    change *= 0.01 * weights.std() / change.std()
+    along_up = up @ moved(stored, change)
+    assert np.linalg.norm(along_up - up @ change) < 0.25 * np.linalg.norm(up @ change)
+
+
 @pytest.mark.parametrize("type_name", TYPES)
 def test_a_large_change_gets_about_the_error_of_ggmls_quantizer_or_less(type_name):
     stored, step = quantized(type_name)
     change = normal(1, *stored.shape, deviation=3 * step)
     nearest = moved(stored, change, rounding="nearest")
     assert noise(moved(stored, change), change) < 1.03 * noise(nearest, change)
+
+
+@pytest.mark.parametrize("type_name", ["Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+def test_a_fresh_k_quant_serves_the_large_weights_as_well_as_ggml_does(type_name):
+    weights, change = normal(0, 64, 1024), normal(1, 64, 1024, deviation=1e-3)
+    stored, targets = tensor("x.weight", weights, "F32"), weights + change
+    ours, theirs = (
+        merge_one(stored, {"x.diff": change}, type_name=type_name, rounding=rounding).values - targets
+        for rounding in ("auto", "nearest")
+    )
+    assert np.sum((ours * targets) ** 2) < 1.03 * np.sum((theirs * targets) ** 2)
 
 
 @pytest.mark.parametrize("type_name", TYPES)

@@ -116,7 +116,7 @@ class FloatKernel {
   LORABAKE_INLINE static Word add(const Launch& launch, Word old, float change, int64_t index) {
     if (change == 0) return old;
     const F weight = Format::value_of(old);
-    const F sum = launch.is_stochastic
+    const F sum = launch.rounding == Rounding::kStochastic
                       ? Format::add_stochastically(weight, change, Rng(launch.seed, static_cast<U>(index)).first())
                       : weight + change;
     if (!any(abs(sum) <= Format::kMaxRounded)) flag_error(launch, is_finite(weight));
@@ -185,10 +185,11 @@ class BlockKernel {
     block.unpack(old.values);
     const I was_finite = block.is_finite();
     const Rng rng(launch.seed, static_cast<U>(index));
-    if (launch.is_stochastic) {
+    if (launch.rounding == Rounding::kStochastic) {
       round_stochastically(block, delta, rng);
     } else {
-      round_by_delta_size(block, old.values, delta, rng, UniformImportance{});
+      round_by_delta_size(block, old.values, delta, rng, UniformImportance{},
+                          launch.rounding == Rounding::kAutoForAlikeRows);
     }
     if (!any(was_finite & block.is_finite())) flag_error(launch, was_finite);
     Words words;

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "quant/kernels/kernels.h"
+
 // The types that the kernel has, each by the name of its format in quant/rounding, which is the type's own.
 #define LORABAKE_FUSED_TYPES(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q5_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K)
 
@@ -47,7 +49,7 @@ struct Launch {
   const float* factors;
   ErrorFlags* errors;
   uint64_t seed;
-  bool is_stochastic;  // otherwise nearest for floats and automatic for blocks, as in EncodeArgs
+  Rounding rounding;  // as in EncodeArgs
 };
 
 }  // namespace lorabake::cuda

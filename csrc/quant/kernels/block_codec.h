@@ -96,7 +96,8 @@ bool encode_block_lanes(const EncodeArgs& args, int64_t row, int64_t column) {
   if (args.rounding == Rounding::kStochastic) {
     round_stochastically(block, delta, rng);
   } else {
-    round_auto(block, words, delta, rng, args.importance == nullptr ? nullptr : args.importance + column);
+    round_auto(block, words, delta, rng, args.importance == nullptr ? nullptr : args.importance + column,
+               args.rounding == Rounding::kAutoForAlikeRows);
   }
   store_blocks(block, is_changed, data, args.row_bytes, lanes);
   return !any(is_changed & ~(can_fit & block.is_finite()));

@@ -14,7 +14,8 @@ inline constexpr int64_t kPanelColumns = 32;
 // Codecs may read, but never write, this far past the last block.
 inline constexpr int64_t kBlockPadding = 64;
 
-enum class Rounding : uint8_t { kAuto, kNearest, kStochastic };
+// kAutoForAlikeRows is no user's choice: the encoder takes it for kAuto, as quant/rounding/scale_update.h explains.
+enum class Rounding : uint8_t { kAuto, kNearest, kStochastic, kAutoForAlikeRows };
 
 // Rows of stored weights, and the change to round into them.
 struct EncodeArgs {
@@ -28,7 +29,7 @@ struct EncodeArgs {
   int64_t first_index;
   int64_t row_stride;       // in weights, from one row's first index to the next
   const float* importance;  // [columns], 1 for the tensor's average column; or null
-  // Blocks take kAuto or kStochastic (ggml does their nearest); floats take kNearest or kStochastic.
+  // Blocks take all but kNearest, which ggml does; floats take kNearest or kStochastic.
   Rounding rounding;
 };
 

@@ -20,9 +20,9 @@ inline constexpr float kMaxBlockDelta = 1e9F;
 template <class QuantFormat, class Importance>
 LORABAKE_RULE void round_by_delta_size(Block<QuantFormat>& block, const U* words,
                                        const F (&delta)[QuantFormat::kWeights], const Rng& rng,
-                                       const Importance& importance) {
+                                       const Importance& importance, bool are_rows_alike) {
   init_zero_sub_scales(block);
-  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, importance);
+  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, importance, are_rows_alike);
   const I is_large = ~(rounder.mean_steps() < kLargeDeltaSteps);
   const I is_saturated = any(~is_large) ? rounder.apply(block, rng) & ~is_large : I{};
   if (any(is_saturated)) {
@@ -42,11 +42,11 @@ LORABAKE_RULE void round_by_delta_size(Block<QuantFormat>& block, const U* words
 // The same, with the relative importance of the block's columns, or null.
 template <class QuantFormat>
 LORABAKE_RULE void round_auto(Block<QuantFormat>& block, const U* words, const F (&delta)[QuantFormat::kWeights],
-                              const Rng& rng, const float* importance) {
+                              const Rng& rng, const float* importance, bool are_rows_alike) {
   if (importance == nullptr) {
-    round_by_delta_size(block, words, delta, rng, UniformImportance{});
+    round_by_delta_size(block, words, delta, rng, UniformImportance{}, are_rows_alike);
   } else {
-    round_by_delta_size(block, words, delta, rng, ColumnImportance<QuantFormat::kWeights>(importance));
+    round_by_delta_size(block, words, delta, rng, ColumnImportance<QuantFormat::kWeights>(importance), are_rows_alike);
   }
 }
 

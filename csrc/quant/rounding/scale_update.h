@@ -4,6 +4,9 @@
 // the whole sub-block, along v = quant − pivot. With x the change and w the columns' weights, a relative growth g
 // applies the share g·<v, wx> / <x, wx> of the change, and adds the noise g²·<v, wv>. The rest is left to the flips,
 // whose noise is proportional to their share. Everything here is in units of the sub-block's step.
+//
+// That noise averages out only if the rows' v are unrelated. Where they are alike it adds up to a bias, and the scale
+// takes no more than the change's own projection on v.
 #pragma once
 
 #include "quant/rounding/importance.h"
@@ -30,10 +33,12 @@ struct SubBlockSums {
 
 // The relative growth of the step that gives the least noise in all.
 template <class Quants>
-LORABAKE_INLINE F best_growth(const SubBlockSums& sums) {
+LORABAKE_INLINE F best_growth(const SubBlockSums& sums, bool are_rows_alike) {
   const F flip_noise =
       kQuantSpacing<Quants> * sums.weighted_abs_sum * sums.squares / max(sums.clamped_dot, 1e-3F * sums.squares);
-  const F best = 0.5F * flip_noise * sums.weighted_quant_dot / (sums.weighted_norm * sums.weighted_squares);
+  const F best = are_rows_alike
+                     ? sums.weighted_quant_dot / sums.weighted_norm
+                     : 0.5F * flip_noise * sums.weighted_quant_dot / (sums.weighted_norm * sums.weighted_squares);
   return abs(best) > 0.0F ? best : F{};  // NaN where nothing changes
 }
 
@@ -54,8 +59,8 @@ LORABAKE_INLINE F pivot_of(const Block<QuantFormat>& block) {
 
 // Grows the block's f16 scale, which is as good as continuous. Returns the relative growth.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_scale(Block<QuantFormat>& block, const SubBlockSums& sums, const Rng& rng) {
-  const F growth = clamp_growth(best_growth<typename QuantFormat::Quants>(sums), sums);
+LORABAKE_INLINE F grow_scale(Block<QuantFormat>& block, const SubBlockSums& sums, F best, const Rng& rng) {
+  const F growth = clamp_growth(best, sums);
   block.minimum += block.minimum * growth;
   block.scale += block.scale * growth;
   round_scales_stochastically(block, rng);
@@ -67,11 +72,10 @@ LORABAKE_INLINE F grow_scale(Block<QuantFormat>& block, const SubBlockSums& sums
 // Like a quant's, its noise is then proportional to its share; it is the cheaper of the two if the best growth is over
 // half a unit.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_sub_scale(Block<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F random) {
+LORABAKE_INLINE F grow_sub_scale(Block<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best, F random) {
   using ScaleQuants = typename QuantFormat::ScaleQuants;
   F& sub_scale = block.sub_scale[sub_block];
   F& sub_minimum = block.sub_minimum[sub_block];
-  const F best = best_growth<typename QuantFormat::Quants>(sums);
   const F move = with_sign_of(best * sub_scale, splat(1));
   const auto has_room = [move](F quant) { return move > 0.0F ? quant < ScaleQuants::kMax : quant > ScaleQuants::kMin; };
 
@@ -84,14 +88,15 @@ LORABAKE_INLINE F grow_sub_scale(Block<QuantFormat>& block, int sub_block, const
   return growth;
 }
 
-// Updates whichever scale the format has for the sub-block. Returns the expected relative growth of its step: none for
-// MXFP4 and NVFP4, whose scales are too coarse to be of use.
+// Updates whichever scale the format has for the sub-block, by about `best`. Returns the expected relative growth of
+// its step: none for MXFP4 and NVFP4, whose scales are too coarse to be of use.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_step(Block<QuantFormat>& block, int sub_block, const SubBlockSums& sums, const Rng& rng) {
+LORABAKE_INLINE F grow_step(Block<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best,
+                            const Rng& rng) {
   if constexpr (Block<QuantFormat>::kHasSubScales)
-    return grow_sub_scale(block, sub_block, sums, rng[kScaleRngOffset + sub_block]);
+    return grow_sub_scale(block, sub_block, sums, best, rng[kScaleRngOffset + sub_block]);
   if constexpr (!Block<QuantFormat>::kHasSubScales && QuantFormat::kScaleFormat == ScaleFormat::kF16)
-    return grow_scale(block, sums, rng);
+    return grow_scale(block, sums, best, rng);
   return F{};
 }
 

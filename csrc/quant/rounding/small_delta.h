@@ -30,8 +30,8 @@ template <class QuantFormat, class Importance>
 class SmallDeltaRounder {
  public:
   LORABAKE_INLINE SmallDeltaRounder(const Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights],
-                                    const Importance& importance)
-      : delta_(delta), importance_(importance) {
+                                    const Importance& importance, bool are_rows_alike)
+      : delta_(delta), importance_(importance), are_rows_alike_(are_rows_alike) {
     for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) measure_sub_block(block, sub_block);
   }
 
@@ -104,7 +104,7 @@ class SmallDeltaRounder {
     for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
       const SubBlockSums& sums = sums_[sub_block];
       const F step = block.step(sub_block);
-      const F growth = grow_step(block, sub_block, sums, rng);
+      const F growth = grow_step(block, sub_block, sums, best_growth<Quants>(sums, are_rows_alike_), rng);
       const F remainder = max(1.0F - growth * sums.quant_dot / sums.squares, F{});
       if constexpr (!Importance::kIsUniform) {
         // The scale serves the important columns first, and they must not get their change a second time.
@@ -127,15 +127,18 @@ class SmallDeltaRounder {
   }
 
   // How far to go from stochastic flips (0) towards deterministic ones (1). A light adapter acts through a few columns,
-  // and any bias among them shows. A larger change brings so many flips that their noise matters more.
+  // and any bias among them shows. A larger change brings so many flips that their noise matters more. Where
+  // the rows are alike, inputs run in few directions and noise is cheap, so only the steps count.
   LORABAKE_INLINE F sharpness() const {
-    const F relative_size = sqrt(divide_or_zero(weighted_delta_squares_, weighted_base_squares_));
+    const F relative_size =
+        are_rows_alike_ ? F{} : sqrt(divide_or_zero(weighted_delta_squares_, weighted_base_squares_));
     return clamp(max(relative_size * (1 / kSharpenFromRelativeSize), mean_steps() * (1 / kSharpenFromSteps)) - 1.0F, 0,
                  1);
   }
 
   const F (&delta_)[QuantFormat::kWeights];
   const Importance& importance_;
+  bool are_rows_alike_;
   SubBlockSums sums_[QuantFormat::kSubBlocks];
   F moves_[QuantFormat::kWeights];  // each quant's expected move, in steps
   F overflow_ = {};                 // the furthest that a target lies beyond the end quants, in steps
