@@ -52,6 +52,8 @@ def test_a_model_that_conversion_rescales_is_sent_to_its_folder(tmp_path):
     assert_refused(
         base, adapter, "wrong_model", r"does not record\. Merge into the model's safetensors folder and conv"
     )
+    name_map = {"version": 1, "substring": {"blk.0.attn_q": f"{ATTENTION}.q_proj"}}
+    assert_refused(base, adapter, "unsupported", "does not record", name_map=name_map)
 
     folder = checkpoint(tmp_path, {f"{ATTENTION}.q_proj.weight": (32, 24)}, model_type="falcon_h1")
     assert_changes(folder, merge(folder, adapter), {f"{ATTENTION}.q_proj.weight": change})

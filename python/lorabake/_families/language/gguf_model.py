@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from lorabake._base.errors import LorabakeError
 from lorabake._base.names import GGUF_EMBEDDING, GGUF_HEAD, TOKEN_TABLES
 from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._families import direct
@@ -45,6 +46,8 @@ def build_layout(view: ModelView, name: str, hints: Hints) -> Layout:
     """The layout of one GGUF of the architecture `name`. An unknown one answers only to its own tensors' names."""
     if name == MMPROJ_ARCHITECTURE:
         return _mmproj_layout(view, hints)
+    if name in RESCALED and hints.names_are_mapped:
+        raise LorabakeError("unsupported", _rescaled(name))
     architecture = _architecture(view, name)
     parameters = _stored_parameters(view, hints, architecture)
     if architecture and architecture.may_store_only_head and parameters.keys() & TOKEN_TABLES == {GGUF_HEAD}:
