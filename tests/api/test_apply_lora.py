@@ -199,7 +199,7 @@ def test_main_job_imports_neither_numpy_nor_gguf(tmp_path, base, adapter):
 @pytest.mark.parametrize("victim", ["base.gguf", "style/adapter_model.safetensors"])
 def test_truncated_input(tmp_path, base, adapter, victim):
     (tmp_path / victim).write_bytes((tmp_path / victim).read_bytes()[:-100])
-    assert victim in refusal(tmp_path, "truncated", base, adapter)
+    assert str(tmp_path / victim) in refusal(tmp_path, "truncated", base, adapter)
 
 
 def test_wrong_shape_names_both_shapes_and_can_be_skipped(tmp_path, base):

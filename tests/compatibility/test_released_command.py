@@ -245,7 +245,8 @@ FLUX_PAIR, _ = lora_pair("transformer.single_transformer_blocks.0.attn.to_q", 30
 REFUSALS = {
     "invalid_argument": lambda: (*SAMPLE, "--type", "q9_9"),
     "not_found": lambda: ("-m", "./absent.gguf", "--lora", SAMPLE_ADAPTER),
-    "io_error": lambda: (*SAMPLE, "-o", "x" * 300 + ".gguf"),
+    # A name that the system forbids. Windows reports one that is too long as not found.
+    "io_error": lambda: (*SAMPLE, "-o", "x?.gguf" if sys.platform == "win32" else "x" * 300 + ".gguf"),
     "invalid_file": lambda: ("-m", written("text.gguf", b"This is no model. " * 9), "--lora", SAMPLE_ADAPTER),
     "truncated": lambda: ("-m", written("cut.gguf", SAMPLE_MODEL.read_bytes()[:-999]), "--lora", SAMPLE_ADAPTER),
     "invalid_config": lambda: ("-m", SAMPLE_MODEL, "--lora", broken_config()),
