@@ -1,4 +1,3 @@
-#include "adapter/lora_model.h"
 #include "bindings/bindings.h"
 #include "device/cuda/memory.h"
 #include "merge/backend.h"
@@ -21,12 +20,12 @@ void bind_backends(py::module_& module) {
   py::class_<Backend>(module, "Backend").def_property_readonly("name", &Backend::name);
   module.def(
       "choose_backend",
-      [](const py::str& asked, const LoraModel& /*model*/, int /*threads*/) {
+      [](const py::str& asked) {
         const std::string name = label_from(asked);
         const py::gil_scoped_release unlocked;
         return choose_backend(name);
       },
-      "asked"_a, "model"_a, "threads"_a);
+      "asked"_a);
 }
 
 void bind_cuda(py::module_& module) {

@@ -419,7 +419,7 @@ class Backend:
 
     name: str  # the device, or "cpu"
 
-def choose_backend(asked: str, model: LoraModel, threads: int) -> Backend:
+def choose_backend(asked: str) -> Backend:
     """`asked` is "auto", "cpu", a backend or a device; only "cpu" rules out the fused CUDA kernel. Raises if what is
     asked for is not there."""
 

@@ -29,7 +29,7 @@ def merge_on_device(
         stored = _core.Tensor(stored.name, stored.type, stored.shape, memory_of(pristine).source("device"))
     task = _core.Task("model", stored.name, sink=memory_of(destination).sink())
     model = bind([stored], adapters, targets)
-    result = model.run([task], backend=_core.choose_backend(backend, model, 2), threads=2, **options)
+    result = model.run([task], backend=_core.choose_backend(backend), threads=2, **options)
     assert source != "device" or cuda.download(pristine) == data
     return cuda.download(destination), result
 

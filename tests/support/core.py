@@ -66,7 +66,7 @@ def merge(stored, adapters, targets=None, *, type_name=None, in_place=False, bac
         buffers = [bytearray(byte_count(type_name or each.type, shapes[each.name])) for each in stored]
     pairs = list(zip(stored, buffers, strict=True))
     tasks = [_core.Task("model", each.name, sink=_core.Sink.memory(out), type=type_name) for each, out in pairs]
-    chosen = _core.choose_backend(backend, model, options.get("threads", 0))
+    chosen = _core.choose_backend(backend)
     return {
         each.name: Merged(bytes(out), decode(bytes(out), type_name or each.type, shapes[each.name]), result)
         for (each, out), result in zip(pairs, model.run(tasks, backend=chosen, **options).tensors, strict=True)

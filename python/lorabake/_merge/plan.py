@@ -36,7 +36,7 @@ class Plan:
         self, models: Sequence[ModelPlan], bound: Bound, options: Options, matrix: imatrix.ImportanceMatrix | None
     ) -> None:
         self.models, self.bound, self.options = models, bound, options
-        self.backend = _core.choose_backend(options.backend.lower(), bound.model, options.thread_count)
+        self.backend = _core.choose_backend(options.backend.lower())
         self._scaled: list[scales.ScaledWeight] = []
         for model in models:
             tensor_types.check_format(model, options.types, has_denoiser=bound.layout.has_denoiser)
