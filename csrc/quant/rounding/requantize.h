@@ -22,7 +22,7 @@ class SubBlockFitter {
       : targets_(targets), importance_(importance), first_(sub_block * QuantFormat::kSubBlockWeights) {}
 
   // The best fit, for targets from `least` to `greatest`. The trials put the extreme target at a range of places around
-  // the end quant.
+  // the end quant; with a minimum, each of the two extremes at three.
   LORABAKE_INLINE Fit search(F least, F greatest) const {
     if constexpr (kHasMinimum && Block<QuantFormat>::kHasSubScales) least = min(least, F{});
     const F extreme = greatest > -least ? greatest : least;
@@ -30,8 +30,10 @@ class SubBlockFitter {
     for (int trial = 0; trial < kTrials; ++trial) {
       const float overshoot = (trial - 0.5F * (kTrials - 1)) * kSpacing;
       if constexpr (kHasMinimum) {
-        const F step = (greatest - least) / (Quants::kMax + overshoot);
-        keep_better(best, fit(step, -least - 0.5F * overshoot * step));
+        const int lower_place = trial / 3 - 1;
+        const int upper_place = trial % 3 - 1;
+        const F step = (greatest - least) / (Quants::kMax + (lower_place + upper_place) * kSpacing);
+        keep_better(best, fit(step, -least - lower_place * kSpacing * step));
       } else if constexpr (Quants::kIsUniform) {
         keep_better(best, fit(extreme / (Quants::kMin - overshoot), F{}));
       } else {
@@ -196,7 +198,7 @@ class MagnitudeImportance {
       const F inverse_size = divide_or_zero(splat(1), sqrt(squares * (1.0F / kCount)));
       for (int i = first; i < first + kCount; ++i) {
         const F size = abs(targets[i]) * inverse_size;
-        weights_[i] = is_fresh ? (Block<QuantFormat>::kHasMinimum ? 1.0F + size : size * size) : splat(1);
+        weights_[i] = is_fresh ? (Block<QuantFormat>::kHasMinimum ? 1.0F + size : 0.25F + size * size) : splat(1);
       }
     }
   }
