@@ -192,18 +192,24 @@ void StagedOutput::commit() {
   walk(root_, [](const Path& path, const os::Status& status) {
     if (status.is_folder) flush_folder(path);
   });
-  std::vector<Existing> earlier;
   try {
-    earlier = check_place(output_);
+    move_into_place();
+  } catch (const RefusedMove& refusal) {
+    throw keep_finished(code::kIoError, text(refusal.what(), "; a program may have it open"), "close that program");
   } catch (const Error& error) {
     if (error.code() != code::kOutputExists) throw;
-    Error late(error.code(), "the output appeared or changed during this run, and was left as it is: ", error.what());
-    for (const Remedy& each : error.remedies()) late = late.with(each.code, each.value);
-    throw Error(late);
+    const std::string problem = "the output appeared or changed during this run, and was left as it is: ";
+    throw keep_finished(code::kOutputExists, problem + error.what(), "make room");
   }
+  // The output is in place, and a failure must mean that it is not.
+  ignoring_errors([&] { flush_folder(staging_.parent_path()); });
+}
+
+void StagedOutput::move_into_place() {
   if (!lock_.is_held()) {
     throw Error(code::kIoError, name_of(staging_), " was removed while ", name_of(output_.path), " was being built");
   }
+  const std::vector<Existing> earlier = check_place(output_);
   std::set<std::string> entries;
   for (const std::string& name : output_.names) {
     entries.insert(name_of(*child(root_, name).lexically_relative(staging_ / kNew).begin()));
@@ -213,16 +219,13 @@ void StagedOutput::commit() {
     std::string entry = file.name.substr(0, file.name.find('/'));
     if (!entries.contains(entry)) obsolete.insert(std::move(entry));
   }
-  try {
-    swap_into_place(staging_, entries, obsolete, output_.overwrite);
-  } catch (const RefusedMove& refusal) {
-    make_folder(staging_ / kFinished);
-    throw Error(code::kIoError, refusal.what(), "; a program may have it open. The finished output is kept in ",
-                name_of(staging_ / kNew), ": close that program, and move the files from there into ",
-                name_of(or_current(staging_.parent_path())));
-  }
-  // The output is in place, and a failure must mean that it is not.
-  ignoring_errors([&] { flush_folder(staging_.parent_path()); });
+  swap_into_place(staging_, entries, obsolete, output_.overwrite);
+}
+
+Error StagedOutput::keep_finished(std::string_view error_code, const std::string& problem, const char* first_step) {
+  make_folder(staging_ / kFinished);
+  return Error(error_code, problem, ". The finished output is kept in ", name_of(staging_ / kNew), ": ", first_step,
+               ", and move the files from there into ", name_of(or_current(staging_.parent_path())));
 }
 
 void StagedOutput::clean_up() noexcept {

@@ -7,7 +7,7 @@
 //                         /new/      the output
 //                         /old/      what the output replaces, and
 //                         /journal   how to put that back: see swap.h
-//                         /finished  marks a whole output whose rename was refused, and which is never cleared
+//                         /finished  marks a whole output that could not be moved into place; it is never cleared
 #pragma once
 
 #include "output/destination.h"
@@ -31,11 +31,14 @@ class StagedOutput {
   // Where the caller writes `Output::names`, and flushes and closes each.
   const Path& root() const { return root_; }
   // Checks the place again, and moves the files there. If it throws, the earlier output stands. If a rename is
-  // refused, the files stay in `root`, and the error says so.
+  // refused, or the place has been taken, the files stay in `root`, and the error says so.
   void commit();
 
  private:
   void claim();
+  void move_into_place();
+  // Marks the output as finished, and returns the error that says where it is.
+  Error keep_finished(std::string_view error_code, const std::string& problem, const char* first_step);
   void clean_up() noexcept;
 
   Output output_;

@@ -355,10 +355,15 @@ def test_second_run_for_one_output_is_refused_and_the_first_completes(tmp_path, 
     assert set(codes) == {"output_exists"}
 
 
-def test_file_that_appears_during_the_merge_is_not_replaced(tmp_path, job):
-    with pytest.raises(LorabakeError, match="appeared"):
+def test_file_that_appears_during_the_merge_is_not_replaced_and_the_merge_is_kept(tmp_path, job):
+    with pytest.raises(LorabakeError, match=r"appeared.*finished output is kept in") as caught:
         run(tmp_path, job, progress=lambda _: (tmp_path / job[2]).write_text("mine"))
-    assert (tmp_path / job[2]).read_text() == "mine"
+    assert (caught.value.code, (tmp_path / job[2]).read_text()) == ("output_exists", "mine")
+    (kept,) = tmp_path.glob(".lorabake-*.partial/new")
+    assert str(kept) in str(caught.value)
+    (tmp_path / "again").mkdir()
+    run(tmp_path / "again", job)
+    assert contents(kept) == contents(tmp_path / "again")
 
 
 def test_file_put_into_an_earlier_output_during_the_merge_is_kept(tmp_path, adapter):
