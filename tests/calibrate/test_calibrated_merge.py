@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 from collections import namedtuple
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
@@ -63,12 +64,29 @@ def test_it_is_closer_to_the_live_adapter_than_the_plain_merge(tmp_path, scratch
     report = apply_lora(model, adapter, out, calibrate=training, calibrate_tokens=2048, **options)
     assert loss(model, changes, out) < 0.8 * loss(model, changes, plain.output)
     assert (report.effect.text, plain.effect) == (str(training), None)
-    assert report.effect.kl_merged == pytest.approx(loss(model, changes, out), rel=0.5)
     ours, theirs = read_tensors(out), read_tensors(plain.output)
     assert {name: each.type for name, each in ours.items()} == {name: each.type for name, each in theirs.items()}
     rounded = {tensor.name for tensor in report.tensors if tensor.type_out == "Q4_0"}
     assert {name for name in ours if ours[name].data != theirs[name].data} == rounded
     assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize(("base", "target", "experts"), [("Q4_0", None, False), ("F16", "q4_0", True)])
+def test_the_closing_figure_is_the_formulas_on_text_that_was_not_recorded(
+    tmp_path, training, out, monkeypatch, base, target, experts
+):
+    model = write_model(tmp_path / "base.gguf", base, experts=experts)
+    adapter, changes = write_adapter(tmp_path / "style", 0.04, experts=experts)
+    monkeypatch.setattr(calibration, "Recording", recording := Mock(wraps=calibration.Recording))
+    monkeypatch.setattr(calibration, "measure_effect", measure := Mock(wraps=calibration.measure_effect))
+    report = apply_lora(model, adapter, out, type=target, calibrate=training, calibrate_tokens=2048, threads=1)
+    recorded, scored = recording.call_args.args[3], measure.call_args.args[3]
+    assert not any(sample in recorded for sample in scored)
+    live, merged = (
+        np.concatenate([forward(weights, sample.tokens) for sample in scored])
+        for weights in (weights_of(model, changes), weights_of(out))
+    )
+    assert report.effect.kl_merged == pytest.approx(divergence(live, merged), rel=0.05)
 
 
 @pytest.mark.parametrize(
