@@ -4,16 +4,16 @@
 #
 #   tests/manual/cuda.sh FOLDER
 #
-# It needs `pip install scikit-build-core pybind11 cmake ninja`, and takes cuBLAS from PyPI. FOLDER must lie outside the
-# checkout, since CMake keeps no library path that is inside. To save time, the device code is unoptimised PTX for one
-# architecture. CMAKE_ARGS goes to CMake, and a second run builds only what changed.
+# It needs `pip install scikit-build-core pybind11 cmake ninja`, and takes cuBLAS and NVML's header from PyPI. FOLDER
+# must lie outside the checkout, since CMake keeps no library path that is inside. To save time, the device code is
+# unoptimised PTX for one architecture. CMAKE_ARGS goes to CMake, and a second run builds only what changed.
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/../..")
 mkdir -p "$1" && cd "$1"
 cublas=$PWD/cublas/nvidia/cu13
 unset PYTHONPATH LD_LIBRARY_PATH
 
-[ -d cublas ] || pip install --quiet --no-deps --target cublas nvidia-cublas==13.1.1.3
+[ -d cublas ] || pip install --quiet --no-deps --target cublas nvidia-cublas==13.1.1.3 nvidia-nvml-dev==13.0.87
 
 rm -rf wheel
 CMAKE_ARGS="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=75-virtual -DGGML_CUDA_FA_QUANTS=f16-f16 ${CMAKE_ARGS:-}" \
