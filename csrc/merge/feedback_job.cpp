@@ -197,7 +197,7 @@ class FeedbackJob final : public Job {
     const int64_t blocks = width_ / type_.block_weights;
     const int64_t sub_blocks = width_ / codec_.sub_block_weights;
     const int64_t scratch = (kMaxSubBlocks + 2) * rank * kPanelRows;
-    const int64_t size = panels * kPanelRows * (3 * width_ + 2 * blocks + 2 * sub_blocks + rank) + scratch;
+    const int64_t size = panels * kPanelRows * (3 * width_ + 2 * blocks + 2 * sub_blocks + 2 * rank) + scratch;
     buffer.assign(size + kLineBytes / sizeof(float), 0);
     void* start = buffer.data();
     size_t space = buffer.size() * sizeof(float);
@@ -213,6 +213,7 @@ class FeedbackJob final : public Job {
             .sub_scales = take(sub_blocks),
             .sub_minimums = take(sub_blocks),
             .state = take(rank),
+            .change_state = take(rank),
             .scratch = next,
             .seed = encoder_.seed(),
             .first_row = rows.begin,

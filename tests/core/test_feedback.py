@@ -75,6 +75,13 @@ def test_a_change_of_a_thousandth_of_a_step_is_kept_in_strong_and_weak_columns(t
         assert kept(weights[:, part], merged[:, part], change[:, part]) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "IQ4_NL"])
+def test_a_light_change_is_whole_in_the_layers_output(type_name):
+    stored, (adapter, change) = base(type_name, 256), adapter_of(0.005, 256)
+    moved, seen = calibrated(stored, [adapter]).values - values_of(stored), change @ calibration()[0]
+    assert np.vdot(moved, seen) / np.vdot(change, seen) == pytest.approx(1, abs=0.02)
+
+
 def test_each_of_two_adapters_is_kept():
     stored, (first, light), (second, heavy) = base("Q4_0", 512), adapter_of(0.01, 512), adapter_of(0.03, 512, seed=5)
     merged = calibrated(stored, [first, second])

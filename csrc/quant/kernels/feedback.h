@@ -39,8 +39,9 @@ struct FeedbackBand {
   float* minimums;
   float* sub_scales;  // these two for each sub-block
   float* sub_minimums;
-  float* state;    // errors · U, with `rank` entries
-  float* scratch;  // [kMaxSubBlocks + 2][rank][kPanelRows]
+  float* state;         // errors · U, with `rank` entries
+  float* change_state;  // changes · U
+  float* scratch;       // [kMaxSubBlocks + 2][rank][kPanelRows]
   uint64_t seed;
   int64_t first_row;  // in the whole tensor
   float slack;        // how far from 1 a column's `kept` may be

@@ -11,12 +11,6 @@
 
 namespace lorabake::LORABAKE_ISA {
 
-LORABAKE_INLINE float sum_of_lanes(F values) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-  return sum;
-}
-
 // One column of a band, in units of each row's step.
 struct Column {
   F targets[kMaxBandRows / kLanes];

@@ -191,13 +191,72 @@ class BlockRefit {
   int64_t row_ = 0;  // the first of the rows in the lanes
 };
 
-inline void refit_scales(const HessianFactors& hessian, const FeedbackBand& band, BlockShape shape, ScaleRules rules) {
-  constexpr int kSweeps = 2;
-  for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    for (int64_t column = 0; column < band.columns; column += shape.weights) {
-      for (int64_t panel = 0; panel < band.panels; ++panel)
-        BlockRefit(hessian, band, shape, rules, panel * kPanelRows, column).run();
+inline void sweep_scales(const HessianFactors& hessian, const FeedbackBand& band, BlockShape shape, ScaleRules rules) {
+  for (int64_t column = 0; column < band.columns; column += shape.weights) {
+    for (int64_t panel = 0; panel < band.panels; ++panel)
+      BlockRefit(hessian, band, shape, rules, panel * kPanelRows, column).run();
+  }
+}
+
+// The band's change D as the inputs see it. It can be added to the targets.
+class SeenChange {
+ public:
+  SeenChange(const HessianFactors& hessian, const FeedbackBand& band, BlockShape shape)
+      : hessian_(hessian), band_(band), state_size_(band.panels * kPanelRows * hessian.rank) {
+    for (int64_t row = 0; row < band.panels * kPanelRows; row += kPanelRows) {
+      for (int64_t column = 0; column < band.columns; column += shape.sub_block_weights) {
+        add_product(hessian.stored_u + column * hessian.rank, band.changes + place(row, column, band.columns),
+                    shape.sub_block_weights, band.change_state + row * hessian.rank, kPanelRows, hessian.rank,
+                    kPanelRows);
+      }
     }
+    square_ = product_with(band.changes, band.change_state);
+  }
+
+  // 1 − `kept`, in H's norm.
+  float shortfall() const { return square_ > 0 ? product_with(band_.errors, band_.state) / square_ - added_ : 0; }
+
+  // Makes the targets the first ones plus share · D.
+  void add_to_targets(float share) {
+    add_scaled(band_.errors, band_.changes, share - added_, band_.panels * kPanelRows * band_.columns);
+    add_scaled(band_.state, band_.change_state, share - added_, state_size_);
+    added_ = share;
+  }
+
+ private:
+  // tr(X·H·Dᵀ), given X and X·U.
+  float product_with(const float* values, const float* state) const {
+    F sum = {};
+    for (int64_t row = 0; row < band_.panels * kPanelRows; row += kLanes) {
+      for (int64_t column = 0; column < band_.columns; ++column) {
+        const int64_t at = place(row, column, band_.columns);
+        sum += hessian_.diagonal[column] * load<F>(values + at) * load<F>(band_.changes + at);
+      }
+    }
+    return sum_of_lanes(sum) + dot(state, band_.change_state, state_size_);
+  }
+
+  const HessianFactors& hessian_;
+  const FeedbackBand& band_;
+  int64_t state_size_;
+  float square_;
+  float added_ = 0;
+};
+
+// A least-error fit shrinks the change where the inputs are strong, though each column keeps it. So the targets of the
+// later sweeps get more of D: a guess first, and then the secant's estimate of the share that makes up the shortfall.
+inline void refit_scales(const HessianFactors& hessian, const FeedbackBand& band, BlockShape shape, ScaleRules rules) {
+  constexpr float kMaxShare = 0.25F;
+  SeenChange change(hessian, band, shape);
+  sweep_scales(hessian, band, shape, rules);
+  const float owed = change.shortfall() - band.slack;
+  const float guess = owed > 0 ? __builtin_fminf(2 * owed, kMaxShare) : 0;
+  change.add_to_targets(guess);
+  sweep_scales(hessian, band, shape, rules);
+  const float gained = owed - (change.shortfall() - band.slack);
+  if (guess > 0 && gained > 0) {
+    change.add_to_targets(__builtin_fminf(guess * owed / gained, kMaxShare));
+    sweep_scales(hessian, band, shape, rules);
   }
 }
 
