@@ -43,7 +43,8 @@ class NoBytes final : public Source {
   }
 };
 
-const Type& type_in_either_case(std::string name) {
+const Type& type_in_either_case(const char* given) {
+  std::string name = given;
   for (char& letter : name) {
     if (letter >= 'a' && letter <= 'z') letter = static_cast<char>(letter - 'a' + 'A');
   }

@@ -115,8 +115,8 @@ RunResult summarise(const LoraModel& model, const std::vector<Task>& tasks, std:
                               std::move(outcomes[i].residual)});
     // Replacing quantized weights "intends" to undo their quantization error too, which no merge can.
     const ModelTensor& stored = model.tensors()[tasks[i].tensor];
-    const bool is_layer =
-        tasks[i].compare ? layer_behind(*tasks[i].compare) != nullptr : keeps_layer_format(tasks[i], stored);
+    const std::optional<Tensor>& compare = tasks[i].compare;
+    const bool is_layer = compare ? layer_behind(*compare) != nullptr : keeps_layer_format(tasks[i], stored);
     if (!stored.is_replaced() || (!is_layer && output_type(tasks[i], stored).bits() >= 16)) overall.add(own);
   }
   result.adapters = overall.adapter_shares();

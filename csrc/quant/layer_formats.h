@@ -22,7 +22,7 @@ struct LayerFormat {
   std::string_view scale_suffix = {};  // one for each row, or one in all
   std::string_view block_scale_suffix = {};
   std::string_view block_scale_type = {};  // which may be stored as U8
-  int64_t block_weights = 0;
+  int block_weights = 0;
   bool has_tiled_scales = false;          // in cuBLAS's tiles of 128 rows by 4 blocks
   std::string_view codebook_suffix = {};  // where a layer may have its own, and its own `group_size`
 

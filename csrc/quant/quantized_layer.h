@@ -85,6 +85,7 @@ const QuantizedLayer* layer_behind(const Tensor& tensor);
 
 // These see through to a layer's own tensors, and take any other tensor as it is.
 const Tensor& stored_tensor(const Tensor& tensor);
+const Tensor& stored_tensor(Tensor&& tensor) = delete;
 double stored_bits(const Tensor& tensor);
 Tensor stored_snapshot(const Tensor& tensor);
 bool is_stored_alike(const Tensor& first, const Tensor& second);

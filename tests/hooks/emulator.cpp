@@ -78,10 +78,9 @@ class Emulator final : public Runtime {
     launch.pieces = flip_device_bit(given.pieces);
     launch.factors = flip_device_bit(given.factors);
     launch.errors = flip_device_bit(given.errors);
-    if (Stream* stream = stream_of(queue)) {
-      if (__atomic_exchange_n(&stream->stack_limit, kKernelStack, __ATOMIC_RELAXED) < kKernelStack)
-        ++stream->launches_that_raised_it;
-    }
+    Stream* stream = stream_of(queue);
+    if (stream != nullptr && __atomic_exchange_n(&stream->stack_limit, kKernelStack, __ATOMIC_RELAXED) < kKernelStack)
+      ++stream->launches_that_raised_it;
     if (has_fault("idle")) return true;
     if (has_fault("rows")) launch.rows /= 2;
     if (has_fault("pieces")) --launch.piece_count;
