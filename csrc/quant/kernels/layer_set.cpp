@@ -56,29 +56,9 @@ void pack(const Nibbles& nibbles, const uint8_t* __restrict codes, uint8_t* __re
   }
 }
 
-// Without AVX-512, GCC 12 converts between bytes and lanes one at a time, hence the intrinsics.
-LORABAKE_INLINE I load_signed(const uint8_t* codes) {
-#if defined(__AVX512F__)
-  return __builtin_bit_cast(I, _mm512_maskz_cvtepi8_epi32(kEveryLane, load<__m128i>(codes)));
-#elif defined(__AVX2__)
-  return __builtin_bit_cast(I, _mm256_cvtepi8_epi32(_mm_set_epi64x(0, load<int64_t>(codes))));
-#else
-  return as_signed(load_widened<uint8_t>(codes) ^ 0x80U) - 0x80;
-#endif
-}
-
-LORABAKE_INLINE U load_codes(const uint8_t* codes) { return as_unsigned(load_signed(codes)) & 0xFFU; }
-LORABAKE_INLINE F integers_at(const uint8_t* codes) { return to_float(load_signed(codes)); }
-
-LORABAKE_INLINE void store_codes(uint8_t* to, U codes) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  const auto words = __builtin_bit_cast(__m256i, codes & 0xFFU);
-  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-  store(to, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
-#else
-  store_narrowed<uint8_t>(to, codes);
-#endif
-}
+LORABAKE_INLINE U load_codes(const uint8_t* codes) { return load_widened<uint8_t>(codes); }
+LORABAKE_INLINE void store_codes(uint8_t* to, U codes) { store_narrowed<uint8_t>(to, codes); }
+LORABAKE_INLINE F integers_at(const uint8_t* codes) { return to_float(as_signed(load_codes(codes) << 24U) >> 24); }
 
 LORABAKE_INLINE F scaled_entries(const Levels& levels, F entries, float block_scale) {
   const F product = entries * block_scale;

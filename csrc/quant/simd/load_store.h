@@ -19,22 +19,41 @@ LORABAKE_INLINE void store(void* to, Vector value) {
   std::memcpy(to, &value, sizeof(value));
 }
 
-// kLanes unsigned integers of 8, 16 or 32 bits. GCC 12 does the portable conversions in halves, hence the intrinsics.
+// kLanes unsigned integers of 8, 16 or 32 bits. GCC 12 does the portable conversions in halves, or a lane at a time,
+// hence the intrinsics.
 template <class Word>
 LORABAKE_INLINE U load_widened(const void* from) {
   if constexpr (sizeof(Word) == 4) return load<U>(from);
 #if defined(__AVX512F__)
+  if constexpr (sizeof(Word) == 1)
+    return __builtin_bit_cast(U, _mm512_maskz_cvtepu8_epi32(kEveryLane, load<__m128i>(from)));
   if constexpr (sizeof(Word) == 2)
     return __builtin_bit_cast(U, _mm512_maskz_cvtepu16_epi32(kEveryLane, load<__m256i>(from)));
 #elif defined(__AVX2__)
+  if constexpr (sizeof(Word) == 1)
+    return __builtin_bit_cast(U, _mm256_cvtepu8_epi32(_mm_set_epi64x(0, load<int64_t>(from))));
   if constexpr (sizeof(Word) == 2) return __builtin_bit_cast(U, _mm256_cvtepu16_epi32(load<__m128i>(from)));
 #endif
   typedef Word Narrow __attribute__((vector_size(sizeof(Word) * kLanes)));  // NOLINT(modernize-use-using): GCC needs it
   return __builtin_convertvector(load<Narrow>(from), U);
 }
 
+// The low bits of each lane.
 template <class Word>
 LORABAKE_INLINE void store_narrowed(void* to, U value) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Word) == 1) {
+    store(to, _mm512_maskz_cvtepi32_epi8(kEveryLane, __builtin_bit_cast(__m512i, value)));
+    return;
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Word) == 1) {
+    const auto words = __builtin_bit_cast(__m256i, value & 0xFFU);
+    const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    store(to, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+    return;
+  }
+#endif
   typedef Word Narrow __attribute__((vector_size(sizeof(Word) * kLanes)));  // NOLINT(modernize-use-using): GCC needs it
   store(to, __builtin_convertvector(value, Narrow));
 }
