@@ -85,7 +85,8 @@ def switch(rounds):
     gc.collect()
     return np.array([peak_kilobytes(), sys.getallocatedblocks(), descriptor_count()])
 
-before = switch(range(-200, 0))
+# Python 3.10 allocates a cache for each function at its 1,024th call.
+before = switch(range(-200, 0) if sys.version_info >= (3, 11) else range(2000, 3100))
 print(*switch(range(1000)) - before)
 assert [array.tobytes() for array in arrays] != base
 switcher.set([])

@@ -43,10 +43,11 @@ def noise(movement, change):
 
 @pytest.mark.parametrize("type_name", TYPES)
 def test_no_dead_zone_and_no_jump_from_strength_a_twentieth_to_four(type_name):
-    stored, step = quantized(type_name, repeats=8)
+    few, many = (quantized(type_name, repeats) for repeats in (8, 64))
     # Any least-error fit to four quants shrinks its target by several per cent, ggml's too.
     tolerance = 0.09 if type_name == "Q2_K" else 0.04
     for strength in np.geomspace(0.05, 4, 12):
+        stored, step = many if strength < 0.2 else few  # so that chance moves `kept` by under 0.01
         change = low_rank(stored.shape, strength * step / 2)
         assert kept(0, moved(stored, change), change) == pytest.approx(1, abs=tolerance), strength
 

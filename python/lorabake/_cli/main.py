@@ -62,7 +62,7 @@ def _spare_collections() -> None:
 def _run(command: str, arguments: Sequence[str], console: Console, signals: StopSignals) -> int:
     try:
         flags = build_parser(command).parse_args(arguments)
-    except SystemExit:  # --help or --version; the parser raises its errors as LorabakeError
+    except (SystemExit, BrokenPipeError):  # --help or --version, read or not; the parser's errors are LorabakeError
         console.out.write("")  # flushes what the parser printed
         return 0
     console.quiet, console.verbose = flags.quiet, flags.verbose
