@@ -250,10 +250,11 @@ bool Encoder::encode_with_ggml(const CodecTile& tile, uint8_t* data, const float
   std::vector<uint8_t> blocks(type_.bytes(tile.size()));
   if (!quantize(type_, values, blocks.data(), tile.rows, tile.columns, importance(task_.importance, tile)))
     return false;
-  for (int64_t first = 0; first < tile.size(); first += type_.block_weights) {
-    if (is_unchanged(first, type_.block_weights)) continue;
+  const int64_t run = requantizes_ ? tile.columns : type_.block_weights;
+  for (int64_t first = 0; first < tile.size(); first += run) {
+    if (is_unchanged(first, run)) continue;
     std::memcpy(data + type_.bytes(first / tile.columns * tile.row_stride + first % tile.columns),
-                &blocks[type_.bytes(first)], type_.block_bytes);
+                &blocks[type_.bytes(first)], type_.bytes(run));
   }
   return true;
 }

@@ -68,6 +68,9 @@ bool quantize(const Type& type, const float* values, uint8_t* data, int64_t rows
   }
   const int64_t count = rows * columns;
   if (count == 0) return true;
+  if (const Codec* codec = find_codec(type); codec != nullptr && codec->quantize != nullptr && importance == nullptr) {
+    return codec->quantize(values, data, count);
+  }
 
   // No f16 scale reaches 1e9, and the codebook searches abort when their sums of squares overflow. NVFP4's fp8 scale
   // would stop at 448 without a word.

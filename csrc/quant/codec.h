@@ -15,7 +15,7 @@ const Codec* find_codec(const Type& type);
 // Decodes `count` elements, a whole number of blocks. Integers are converted. Throws for a type without values.
 void decode(const Type& type, const uint8_t* data, float* values, int64_t count);
 
-// Quantizes whole rows with ggml. `importance` has one value for each column, or is null. False if the values do not
+// Quantizes whole rows as ggml does. `importance` has one value for each column, or is null. False if the values do not
 // fit the type.
 [[nodiscard]] bool quantize(const Type& type, const float* values, uint8_t* data, int64_t rows, int64_t columns,
                             const float* importance);

@@ -1,9 +1,10 @@
 """The tuned kernels against float64, at awkward shapes and ranks."""
 
+import gguf
 import numpy as np
 import pytest
 
-from lorabake import _core
+from lorabake import LorabakeError, _core
 from support.core import CODEC_TYPES, SMALL_FLOAT_TYPES, awkward_case, exact_case, merge_one, tensor, values_of
 from support.files import SAFETENSORS_TYPES, kept
 
@@ -16,6 +17,28 @@ def test_nearest_is_the_cast_or_ggmls_quantization_of_the_sum(type_name, rank):
     np.testing.assert_allclose(summed, values_of(stored) + change, rtol=0, atol=5e-8)
     merged = merge_one(stored, adapter, rounding="nearest").values
     np.testing.assert_array_equal(merged, values_of(tensor("", summed, type_name)))
+
+
+@pytest.mark.parametrize(("type_name", "end"), [("Q4_0", 8), ("Q4_1", 15), ("Q5_0", 16), ("Q5_1", 31), ("Q8_0", 127)])
+def test_types_without_a_search_get_ggmls_bytes(type_name, end):
+    rng = np.random.default_rng(0)
+    lowest = 0 if type_name.endswith("_1") else -end
+    ties = rng.integers(2 * lowest, 2 * end, (37, 32)).astype(np.float32) / 2
+    ties[:, 5], ties[:, 9] = end, lowest
+    of_any_size = rng.normal(size=(101, 32)) * 10 ** rng.uniform(-9, 4, (101, 1))
+    flat = np.repeat([[0], [0.3], [-0.3]], 32, axis=1)
+    values = np.concatenate([ties, ties[:, ::-1], np.nextafter(ties, 0), of_any_size, flat], dtype=np.float32)
+    expected = gguf.quants.quantize(values, gguf.GGMLQuantizationType[type_name])
+    assert _core.quantize(values, type_name, 32) == expected.tobytes()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e7, -1e7])
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
+def test_types_without_a_search_refuse_what_no_scale_holds(type_name, value):
+    values = np.ones((19, 32), np.float32)
+    values[18, 7] = value
+    with pytest.raises(LorabakeError, match=f"do not fit {type_name}"):
+        _core.quantize(values, type_name, 32)
 
 
 @pytest.mark.parametrize("rounding", ["stochastic", "auto"])

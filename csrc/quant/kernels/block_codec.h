@@ -7,6 +7,7 @@
 #include "quant/kernels/kernels.h"
 #include "quant/rounding/auto.h"
 #include "quant/rounding/block.h"
+#include "quant/rounding/nearest.h"
 #include "quant/rounding/stochastic.h"
 #include "quant/simd/load_store.h"
 
@@ -109,6 +110,24 @@ bool encode_blocks(const EncodeArgs& args) {
     for (int64_t column = 0; column < args.columns; column += QuantFormat::kWeights) {
       if (!encode_block_lanes<QuantFormat>(args, row, column)) return false;
     }
+  }
+  return true;
+}
+
+// Rows do not matter here, so the lanes take blocks that follow one another.
+template <ScaledByExtremes QuantFormat>
+bool quantize_blocks(const float* values, uint8_t* data, int64_t count) {
+  const int64_t blocks = count / QuantFormat::kWeights;
+  for (int64_t first = 0; first < blocks; first += kLanes) {
+    const int lanes = lanes_in_use(blocks - first);
+    F weights[QuantFormat::kWeights];
+    rows_to_lanes(values + first * QuantFormat::kWeights, sizeof(float[QuantFormat::kWeights]), lanes, weights,
+                  QuantFormat::kWeights);
+    Block<QuantFormat> block;
+    quantize_nearest(block, weights);
+    const I fits = max(abs(block.scale), abs(block.minimum)) <= F16::kMaxRounded;
+    if (any(~(fits & is_finite(from_bits(as_unsigned(largest_magnitude_bits(weights))))))) return false;
+    store_blocks(block, fits, data + first * QuantFormat::kBytes, QuantFormat::kBytes, lanes);
   }
   return true;
 }

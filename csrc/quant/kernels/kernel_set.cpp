@@ -12,12 +12,14 @@ namespace {
 
 template <class Format>
 constexpr Codec floats(const char* type) noexcept {
-  return {type, decode_floats<Format>, encode_floats<Format>};
+  return {type, decode_floats<Format>, encode_floats<Format>, nullptr};
 }
 
 template <class QuantFormat>
 constexpr Codec blocks(const char* type) noexcept {
-  return {type, decode_blocks<QuantFormat>, encode_blocks<QuantFormat>};
+  Codec codec = {type, decode_blocks<QuantFormat>, encode_blocks<QuantFormat>, nullptr};
+  if constexpr (ScaledByExtremes<QuantFormat>) codec.quantize = quantize_blocks<QuantFormat>;
+  return codec;
 }
 
 constexpr Codec kCodecs[] = {

@@ -29,7 +29,7 @@ struct EncodeArgs {
   int64_t first_index;
   int64_t row_stride;       // in weights, from one row's first index to the next
   const float* importance;  // [columns], 1 for the tensor's average column; or null
-  // Blocks take all but kNearest, which ggml does; floats take kNearest or kStochastic.
+  // Blocks take all but kNearest, which is quantize(); floats take kNearest or kStochastic.
   Rounding rounding;
 };
 
@@ -38,6 +38,8 @@ struct Codec {
   const char* type;
   void (*decode)(const uint8_t* data, int64_t row_bytes, float* values, int64_t rows, int64_t columns);
   bool (*encode)(const EncodeArgs& args);  // false if a result is not finite in this type
+  // Gives the bytes of ggml's quantizer, sooner; or null. False as above.
+  bool (*quantize)(const float* values, uint8_t* data, int64_t count);
 };
 
 struct Kernels {
