@@ -7,29 +7,19 @@
 #include <ggml-alloc.h>
 #include <ggml-cpp.h>
 #include <gguf.h>
-#include <lorabake_ggml.h>
 
 #include <cstdint>
 #include <fstream>
 #include <iostream>
-#include <memory>
-#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "adapters.h"
+
 namespace {
 
-using Adapter = std::unique_ptr<lorabake_adapter, decltype(&lorabake_adapter_free)>;
-using Model = std::unique_ptr<lorabake_model, decltype(&lorabake_model_free)>;
-using Merge = std::unique_ptr<lorabake_merge, decltype(&lorabake_merge_free)>;
-
-void check(lorabake_status status) {
-  if (status != LORABAKE_OK) throw std::runtime_error(lorabake_last_error());
-}
-
-// ---- What the app has already: weights in a backend's buffer.
-
+// What the app has already: weights in a backend's buffer.
 struct Weights {
   ggml_backend_ptr backend;
   ggml_context_ptr context;
@@ -71,62 +61,17 @@ uint32_t checksum(const Weights& weights) {
   return hash;
 }
 
-// ---- What it adds for adapters.
-
-// The library reads pristine bytes from the file as it needs them, so the app keeps no second copy of the weights.
-Model open_model(const std::string& path, const std::string& layout) {
-  lorabake_model_options options = {};
-  options.struct_size = sizeof(options);
-  options.layout_path = layout.c_str();
-  lorabake_model* model = nullptr;
-  check(lorabake_model_open(path.c_str(), &options, &model));
-  return {model, lorabake_model_free};
-}
-
-// `choice` is "FILE:STRENGTH,...", or "none".
-Merge bind_adapters(const Model& model, const std::string& choice) {
-  std::vector<Adapter> adapters;
-  std::vector<lorabake_use> uses;
-  std::istringstream items(choice == "none" ? "" : choice);
-  for (std::string item; std::getline(items, item, ',');) {
-    const size_t colon = item.rfind(':');
-    lorabake_adapter* adapter = nullptr;
-    check(lorabake_adapter_open(item.substr(0, colon).c_str(), &adapter));
-    adapters.emplace_back(adapter, lorabake_adapter_free);
-    uses.push_back({adapter, colon == std::string::npos ? 1 : std::stof(item.substr(colon + 1))});
-  }
-  lorabake_merge* merge = nullptr;
-  check(lorabake_merge_create(model.get(), uses.data(), uses.size(), nullptr, &merge));
-  for (size_t i = 0; const char* warning = lorabake_merge_warning(merge, i); ++i) std::cerr << warning << '\n';
-  return {merge, lorabake_merge_free};
-}
-
-// The tensors that only the last merge touched get their pristine bytes back.
-int switch_to(const Merge& next, const Merge& last, const Weights& weights) {
-  int written = 0;
-  for (ggml_tensor* tensor : weights.tensors) {
-    const char* name = ggml_get_name(tensor);
-    if (!lorabake_merge_touches(next.get(), name) && !lorabake_merge_touches(last.get(), name)) continue;
-    check(lorabake_ggml_apply(next.get(), tensor, nullptr, nullptr, nullptr));
-    ++written;
-  }
-  return written;
-}
-
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   if (arguments.size() < 3) throw std::runtime_error("usage: host MODEL.gguf LAYOUT.json FILE:STRENGTH,...|none ...");
   const Weights weights = load_weights(arguments[0]);
-  const Model model = open_model(arguments[0], arguments[1]);
+  Adapters adapters(arguments[0], arguments[1], weights.tensors);
   std::cout << "loaded: " << weights.tensors.size() << " tensors, checksum " << checksum(weights) << '\n';
 
-  Merge last(nullptr, lorabake_merge_free);
   for (size_t i = 2; i < arguments.size(); ++i) {
-    Merge next = bind_adapters(model, arguments[i]);
-    const int written = switch_to(next, last, weights);
-    last = std::move(next);
+    const int written = adapters.switch_to(arguments[i]);
     std::cout << arguments[i] << ": " << written << " tensors, checksum " << checksum(weights) << '\n';
   }
   return 0;

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from support.native import Build, Worker
+from support.native import Build, Worker, run
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +17,10 @@ def library(build):
     worker = Worker(build)
     yield worker
     worker.close()
+
+
+@pytest.fixture(scope="session")
+def prefix(build, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prefix")
+    run("cmake", "--install", build.folder, "--prefix", folder / "installed")
+    return (folder / "installed").rename(folder / "moved")

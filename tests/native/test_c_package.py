@@ -44,13 +44,6 @@ def test_headers_compile_strictly(build, language, standard):
     run(*strict, "-isystem", f"{build.setting('HOST_GGML_DIR')}/include", INCLUDE / "lorabake_ggml.h")
 
 
-@pytest.fixture(scope="module")
-def prefix(build, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prefix")
-    run("cmake", "--install", build.folder, "--prefix", folder / "installed")
-    return (folder / "installed").rename(folder / "moved")
-
-
 def test_only_our_files_are_installed(prefix):
     names = {path.name for path in prefix.rglob("*") if path.is_file()}
     assert {"lorabake.h", "lorabake_ggml.h", "lorabake.pc", "lorabakeConfig.cmake", "liblorabake.so"} <= names
