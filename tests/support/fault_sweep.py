@@ -12,6 +12,8 @@ import io
 import json
 import mmap
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -267,7 +269,20 @@ class Sweep(Injector):
         self.victim.with_suffix(".next").write_bytes(self.substitute)
         self.victim.with_suffix(".next").replace(self.victim)
 
+    def take_kept_output(self, outcome):
+        """A merge that finds its place taken leaves its whole output where it says. This removes it, as users do."""
+        said = re.search(r"is kept in (.+): make room, and move the files from there into (.+)", outcome.message)
+        if not said:
+            return
+        kept, home = map(Path, said.groups())
+        files = {(home / name).relative_to(self.root).as_posix(): data for name, data in read_tree(kept).items()}
+        assert files.keys() >= set(difference(self.after, self.before)), "the kept output lacks a file"
+        right = [self.after, self.other] if self.victim else [self.after]
+        assert any(files.items() <= each.items() for each in right), "the kept output is wrong"
+        shutil.rmtree(kept.parent)
+
     def check(self, name, outcome):
+        self.take_kept_output(outcome)
         tree = read_tree(self.root)
         if self.fault.meanwhile == "run_rival":
             self.check_rivals(outcome, tree)
