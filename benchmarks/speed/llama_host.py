@@ -25,7 +25,7 @@ def main() -> None:
     add = parser.add_argument
     add("program", type=Path, help="the built example")
     add("--tokens", type=int, default=32, help="in each turn")
-    add("--turns", type=int, default=7)
+    add("--turns", type=int, default=21)
     add("--cache", type=Path, default=timing.ROOT / "build" / "speed", help="where the inputs are kept")
     options = parser.parse_args()
     inputs, described = Inputs(options.cache.resolve()), llama(MIX, workloads.LAYERS, VOCABULARY)
