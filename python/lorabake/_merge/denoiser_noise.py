@@ -11,7 +11,7 @@ from lorabake._merge.bind import Bound
 from lorabake._merge.tensors import PlannedTensor
 from lorabake._models.view import TensorKey
 
-# Above this, the measured denoiser lost a tenth or more of the adapter's effect: see docs/rounding.md.
+# Above this, the measured denoiser lost over a third of the effect on a single prediction: see docs/rounding.md.
 _DROWNING_RATIO = 4
 _MOST_MEASURED = 5
 _FINE_BITS = 8
