@@ -87,11 +87,16 @@ make_macos_tools() {
 step_link() {
   conda_packages linker linux-64 ld64_osx-arm64 llvm-tools
   conda_packages libraries "$conda_platform" --no-deps libcxx
+  if [ "$target" = macos-x86_64 ]; then
+    # __builtin_cpu_supports needs the compiler's own library, which Xcode's Clang links by itself.
+    conda_packages runtime osx-64 --no-deps compiler-rt22_osx-64
+    options+=(-DCMAKE_CXX_STANDARD_LIBRARIES="$here/runtime/lib/clang/22/lib/darwin/libclang_rt.osx.a")
+  fi
   step_compile
   cmake --build unoptimised --target _core lorabake-shared -- --quiet
   local nm=(linker/bin/llvm-nm --extern-only) core=unoptimised/csrc/_core.so
   [ "$("${nm[@]}" --defined-only --just-symbol-name $core)" = _PyInit__core ]
-  if "${nm[@]}" --defined-only --just-symbol-name unoptimised/csrc/c_api/*.0.dylib | grep -v ^_lorabake_; then exit 1; fi
+  if "${nm[@]}" --defined-only --just-symbol-name unoptimised/csrc/c_api/liblorabake.dylib | grep -v ^_lorabake_; then exit 1; fi
   if "${nm[@]}" -m $core | grep 'dynamically looked up' | grep -v ' __\?Py'; then exit 1; fi
 }
 
