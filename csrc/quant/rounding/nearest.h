@@ -13,7 +13,8 @@ template <ScaledByExtremes QuantFormat>
 LORABAKE_RULE void quantize_nearest(Block<QuantFormat>& block, const F (&values)[QuantFormat::kWeights]) {
   using Quants = typename QuantFormat::Quants;
   constexpr bool kIsSymmetric = Quants::kMin == -Quants::kMax;
-  F extreme = {};  // of two with the same magnitude, the first
+  // Of two that tie, ggml keeps the first, down to the sign of a zero. MinMax would keep the last.
+  F extreme = {};
   F least = values[0];
   F greatest = values[0];
   for (const F value : values) {
