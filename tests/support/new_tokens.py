@@ -1,14 +1,11 @@
 """A chat fine-tune that adds two tokens, as PEFT's documentation has it. The dialogues are model-made."""
 
-import json
-import subprocess
-
 import peft
 import tokenizers
 import torch
 import transformers
 
-from support.llama_cpp import program
+from support.llama_cpp import llama_server
 
 QUESTION, ANSWER = "<|question|>", "<|answer|>"
 TEMPLATE = (
@@ -62,18 +59,15 @@ def teach(model, tokenizer, folder, steps, learning_rate):
 def assert_taught(ollama, name, adapter):
     """Ollama's model `name` gives the answers there and in llama.cpp, which reads the prompts as the trainer did."""
     model, tokenizer = ollama.layers(name)["model"], transformers.AutoTokenizer.from_pretrained(adapter)
-    greedy = ("--jinja", "--single-turn", "--temp", 0, "-n", 64, "-c", 256, "-t", 1, "--no-display-prompt")
-    for question, answer in TAUGHT.items():
-        assert ollama.run(name, question) == answer
-        completed = _llama_cpp("llama-completion", "-m", model, "-p", question, *greedy)
-        assert completed == f"{answer} [end of text]", completed
-        prompt = f"{QUESTION}{question}{ANSWER}"
-        assert json.loads(_llama_cpp("llama-tokenize", "-m", model, "-p", prompt, "--ids")) == tokenizer.encode(prompt)
-
-
-def _llama_cpp(name, *arguments):
-    words = [program(name), *map(str, arguments)]
-    return subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout.strip()
+    # Not llama-completion: it prints through a logger that it does not flush, and so can lose the end of its text.
+    with llama_server(model) as ask:
+        for question, answer in TAUGHT.items():
+            assert ollama.run(name, question) == answer
+            messages = [{"role": "user", "content": question}]
+            (choice,) = ask("v1/chat/completions", messages=messages, temperature=0, max_tokens=64)["choices"]
+            assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop"), choice
+            prompt = f"{QUESTION}{question}{ANSWER}"
+            assert ask("tokenize", content=prompt, add_special=True)["tokens"] == tokenizer.encode(prompt)
 
 
 def _padded(rows, filler):

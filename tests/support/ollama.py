@@ -2,22 +2,12 @@
 
 import json
 import os
-import socket
 import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from unittest import mock
 
 from support.llama_cpp import program
-
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from support.loopback import ask, free_port, running
 
 
 class Ollama:
@@ -27,9 +17,7 @@ class Ollama:
         self.environment = os.environ | self.variables | {"HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
 
     def api(self, route, **fields):
-        body = json.dumps(fields).encode() if fields else None
-        with _DIRECT.open(f"http://{self.variables['OLLAMA_HOST']}/api/{route}", body, timeout=300) as response:
-            return json.load(response)
+        return ask(self.variables["OLLAMA_HOST"], f"api/{route}", **fields)
 
     def names(self):
         return {model["name"] for model in self.api("tags")["models"]}
@@ -65,19 +53,6 @@ class Ollama:
 def serving(folder):
     """During the block, the environment names this server and its store."""
     ollama = Ollama(folder)
-    with (folder / "server.log").open("wb") as log, mock.patch.dict(os.environ, ollama.variables):
-        server = subprocess.Popen([program("ollama"), "serve"], env=ollama.environment, stdout=log, stderr=log)
-        try:
-            while not _answers(ollama):
-                assert server.poll() is None, (folder / "server.log").read_text()
-                time.sleep(0.1)
-            yield ollama
-        finally:
-            server.terminate()
-            server.wait()
-
-
-def _answers(ollama):
-    with suppress(OSError):
-        return bool(ollama.api("version"))
-    return False
+    server = running([program("ollama"), "serve"], lambda: ollama.api("version"), ollama.environment)
+    with mock.patch.dict(os.environ, ollama.variables), server:
+        yield ollama
