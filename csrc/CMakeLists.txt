@@ -8,6 +8,19 @@ target_include_directories(lorabake-settings INTERFACE "${CMAKE_CURRENT_SOURCE_D
 target_compile_definitions(lorabake-settings INTERFACE LORABAKE_VERSION="${PROJECT_VERSION}")
 target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 
+# Five folders handle names, not weights. Each is compiled as one unit, which takes a third of the time, except for
+# tools that need a command for every file.
+function(lorabake_add_folders_of_names target)
+  foreach(folder IN ITEMS tables models families trainers plan)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${folder}/*.cpp")
+    target_sources(${target} PRIVATE ${sources})
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+  if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  endif()
+endfunction()
+
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
      base/*.cpp formats/*.cpp layout/*.cpp quant/*.cpp device/*.cpp adapter/*.cpp checks/*.cpp merge/*.cpp output/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/(quant/kernels/(kernel|feedback|layer)_set|base/no_hooks)\\.cpp$") # compiled below
@@ -17,6 +30,12 @@ target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threa
 # Most of a small file's compile time is these.
 set(standard_headers <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <sstream> <variant> <vector>)
 target_precompile_headers(lorabake-core PRIVATE ${standard_headers})
+
+add_library(lorabake-names OBJECT EXCLUDE_FROM_ALL)
+lorabake_add_folders_of_names(lorabake-names)
+target_compile_options(lorabake-names PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(lorabake-names PRIVATE lorabake-settings lorabake-ggml)
+target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-names>)
 
 add_subdirectory(device/cuda)
 
@@ -76,6 +95,7 @@ endif()
 
 if(LORABAKE_LIBRARY)
   add_subdirectory(c_api)
+  add_subdirectory(command)
 endif()
 
 # A target in every build, so that clang-tidy finds its compile command even where it is not linked.

@@ -30,15 +30,12 @@ def main() -> None:
     options = parser.parse_args()
     inputs, described = Inputs(options.cache.resolve()), llama(MIX, workloads.LAYERS, VOCABULARY)
     model, adapter = inputs.model(described), inputs.gguf_adapter(described, Adapter())
-    layout = model.with_suffix(".layout.json")
-    timing.run(timing.module("lorabake", "layout", "-m", model, "-o", layout, "--force"))
 
     # Each switch to `none` follows a baked adapter, and so restores the weights.
     choices = {"Baked": str(adapter), "None": "none", "Live": f"live={adapter}"}
     command = [
         options.program,
         model,
-        layout,
         PROMPT,
         str(options.tokens),
         "none",

@@ -47,15 +47,26 @@ inline constexpr std::string_view kWriteConfig = "write_config";  // the JSON of
 inline constexpr std::string_view kGiveScale = "give_scale";      // the name of the missing scale tensor
 inline constexpr std::string_view kGiveMetadata = "give_metadata";
 inline constexpr std::string_view kRestoreQkvScale = "restore_qkv_scale";
+inline constexpr std::string_view kMergedType = "merged_type";  // the type
+inline constexpr std::string_view kAutoRounding = "auto_rounding";
+inline constexpr std::string_view kCalibrateAuto = "calibrate_auto";
+inline constexpr std::string_view kGiveModel = "give_model";  // its role
+inline constexpr std::string_view kHighNoise = "high_noise";  // that model's role
+inline constexpr std::string_view kSkipUnmatched = "skip_unmatched";
+inline constexpr std::string_view kNameMap = "name_map";
+inline constexpr std::string_view kGrowFolder = "grow_folder";
+inline constexpr std::string_view kVoxCpmFiles = "voxcpm_files";
+inline constexpr std::string_view kInWords = "in_words";  // a phrase that reads the same in every front end
 // For what only the C library cannot do.
 inline constexpr std::string_view kConvertAdapter = "convert_adapter";
-inline constexpr std::string_view kGiveLayout = "give_layout";
 inline constexpr std::string_view kUseCommand = "use_command";
 }  // namespace remedy
 
 struct Remedy {
   std::string_view code;  // one of the constants above
   std::string value;
+
+  bool operator==(const Remedy&) const = default;
 };
 
 // Alternatives, the best first.
@@ -99,7 +110,7 @@ class Error : public std::runtime_error {
   std::shared_ptr<const Remedies> remedies_;  // shared, since copying an exception must not throw
 };
 
-// A doubt that does not stop a merge.
+// A doubt that does not stop a merge, or a part of an error's message.
 struct Warning {
   // The parts are joined into the message.
   template <class... Parts>
@@ -112,8 +123,24 @@ struct Warning {
     return result;
   }
 
+  Warning after(const std::string& preface) const {
+    Warning result = *this;
+    result.message.insert(0, preface);
+    return result;
+  }
+
+  Error as_error(std::string_view code) const {
+    Error error(code, message);
+    for (const Remedy& remedy : remedies) error = error.with(remedy.code, remedy.value);
+    return error;
+  }
+
+  bool operator==(const Warning&) const = default;
+
   std::string message;
   Remedies remedies;
 };
+
+using Warnings = std::vector<Warning>;
 
 }  // namespace lorabake

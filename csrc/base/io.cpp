@@ -213,6 +213,11 @@ std::shared_ptr<Source> Source::file(const std::string& path) {
   return std::make_shared<FileSource>(path, std::make_shared<const OpenFile>(os::path_named(path), path));
 }
 
+std::shared_ptr<Source> Source::owning(std::string bytes, std::string label) {
+  const auto held = std::make_shared<std::string>(std::move(bytes));
+  return memory(held->data(), std::ssize(*held), held, std::move(label));
+}
+
 std::shared_ptr<Source> Source::memory(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label) {
   if (size < 0 || (data == nullptr && size > 0)) throw Error(code::kInvalidArgument, label, " has no data");
   return std::make_shared<MemorySource>(data, size, std::move(owner), std::move(label));

@@ -14,6 +14,7 @@ class Source {
   static std::shared_ptr<Source> file(const std::string& path);
   // `owner` keeps the memory alive.
   static std::shared_ptr<Source> memory(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label);
+  static std::shared_ptr<Source> owning(std::string bytes, std::string label);
 
   Source(std::string label, int64_t size) : label_(std::move(label)), size_(size) {}
   Source(const Source&) = delete;

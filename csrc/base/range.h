@@ -10,6 +10,7 @@ struct Range {
   int64_t begin = 0;
   int64_t end = 0;
 
+  bool operator==(const Range&) const = default;
   int64_t size() const { return end - begin; }
   bool empty() const { return end <= begin; }
   bool contains(int64_t index) const { return begin <= index && index < end; }

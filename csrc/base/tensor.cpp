@@ -126,6 +126,12 @@ void Tensor::read_strided(Range elements, uint8_t* out) const {
   }
 }
 
+std::string bytes_of(const Tensor& tensor) {
+  std::string bytes(tensor.bytes(), '\0');
+  tensor.read_bytes({0, tensor.elements()}, reinterpret_cast<uint8_t*>(bytes.data()));
+  return bytes;
+}
+
 bool same_bytes(const Tensor& first, const Tensor& second) {
   if (&first.type() != &second.type() || first.elements() != second.elements()) return false;
   constexpr int64_t kChunk = 1 << 18;  // a multiple of every block

@@ -57,6 +57,8 @@ class Tensor {
   int64_t elements_;
 };
 
+// All its elements in their own type.
+std::string bytes_of(const Tensor& tensor);
 bool same_bytes(const Tensor& first, const Tensor& second);
 
 }  // namespace lorabake

@@ -14,26 +14,6 @@ constexpr size_t kEscapeSize = 4;
 constexpr Range kUnprintable[] = {{0, 0x20},        {0x7F, 0xA0},     {0x61C, 0x61D},
                                   {0x200E, 0x2010}, {0x2028, 0x202F}, {0x2066, 0x206A}};
 
-struct Character {
-  uint32_t point = 0;
-  size_t size = 0;  // 0: not UTF-8
-};
-
-Character first_character(std::string_view bytes) {
-  constexpr uint32_t kSmallest[] = {0, 0x80, 0x800, 0x10000};
-  const uint32_t lead = static_cast<uint8_t>(bytes.front());
-  if (lead < 0x80) return {lead, 1};
-  const uint32_t trailing = int{lead >= 0xC0} + int{lead >= 0xE0} + int{lead >= 0xF0};
-  if (trailing == 0 || lead >= 0xF8 || bytes.size() <= trailing) return {};
-  uint32_t point = lead & (0x3FU >> trailing);
-  for (const char byte : bytes.substr(1, trailing)) {
-    if ((byte & 0xC0U) != 0x80) return {};
-    point = point << 6U | (byte & 0x3FU);
-  }
-  if (point < kSmallest[trailing] || point > 0x10FFFF || (point >= 0xD800 && point <= 0xDFFF)) return {};
-  return {point, trailing + 1};
-}
-
 // The size of the first character, or 0 if it cannot be shown.
 size_t printable_size(std::string_view bytes) {
   if (bytes.front() >= ' ' && bytes.front() <= '~') return 1;
@@ -66,6 +46,28 @@ bool all_characters(std::string_view bytes, Measure size_of_first) {
 }
 
 }  // namespace
+
+Character first_character(std::string_view bytes) {
+  constexpr uint32_t kSmallest[] = {0, 0x80, 0x800, 0x10000};
+  const uint32_t lead = static_cast<uint8_t>(bytes.front());
+  if (lead < 0x80) return {lead, 1};
+  const uint32_t trailing = int{lead >= 0xC0} + int{lead >= 0xE0} + int{lead >= 0xF0};
+  if (trailing == 0 || lead >= 0xF8 || bytes.size() <= trailing) return {};
+  uint32_t point = lead & (0x3FU >> trailing);
+  for (const char byte : bytes.substr(1, trailing)) {
+    if ((byte & 0xC0U) != 0x80) return {};
+    point = point << 6U | (byte & 0x3FU);
+  }
+  if (point < kSmallest[trailing] || point > 0x10FFFF || (point >= 0xD800 && point <= 0xDFFF)) return {};
+  return {point, trailing + 1};
+}
+
+void append_utf8(std::string& out, uint32_t point) {
+  constexpr uint32_t kLeads[] = {0x00, 0xC0, 0xE0, 0xF0};
+  const uint32_t trailing = int{point >= 0x80} + int{point >= 0x800} + int{point >= 0x10000};
+  out += static_cast<char>(kLeads[trailing] | point >> (6 * trailing));
+  for (uint32_t i = trailing; i-- > 0;) out += static_cast<char>(0x80U | (point >> (6 * i) & 0x3FU));
+}
 
 bool is_utf8(std::string_view bytes) {
   return all_characters(bytes, [](std::string_view rest) { return first_character(rest).size; });

@@ -1,11 +1,21 @@
 // Checking and escaping text from untrusted files.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace lorabake {
+
+struct Character {
+  uint32_t point = 0;
+  size_t size = 0;  // 0: not UTF-8
+};
+
+// Of bytes that are not empty.
+Character first_character(std::string_view bytes);
+void append_utf8(std::string& out, uint32_t point);
 
 bool is_utf8(std::string_view bytes);
 // With its ASCII letters in lower case, whatever the locale.

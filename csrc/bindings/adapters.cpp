@@ -28,9 +28,6 @@ void bind_adapter_data(py::module_& module) {
       .def_property_readonly("architecture",
                              [](const AdapterData& adapter) { return lenient_text(adapter.architecture); });
   module.def(
-      "gguf_adapter", [](const py::str& name, const Header& header) { return gguf_adapter(label_from(name), header); },
-      "name"_a, "header"_a);
-  module.def(
       "parse_key",
       [](const std::string& name) {
         const Key key = parse_key(name);
@@ -76,7 +73,6 @@ void bind_binding(py::module_& module) {
 }  // namespace
 
 void bind_adapters(py::module_& module) {
-  module.attr("DIRECT_PREFIXES") = kDirectPrefixes;
   bind_adapter_data(module);
   bind_description(module);
   bind_binding(module);

@@ -14,24 +14,6 @@ namespace {
 
 using namespace py::literals;
 
-py::object to_python(const Value& value) {
-  if (const auto* string = value.as<std::string>()) return lenient_text(*string);
-  if (const auto* integer = value.as<int64_t>()) return py::int_(*integer);
-  if (const auto* real = value.as<double>()) return py::float_(*real);
-  if (const auto* truth = value.as<bool>()) return py::bool_(*truth);
-  if (const auto* items = value.as<Value::Array>()) {
-    py::list list;
-    for (const Value& item : *items) list.append(to_python(item));
-    return {std::move(list)};
-  }
-  if (const auto* members = value.as<Value::Object>()) {
-    py::dict dict;
-    for (const auto& [key, member] : *members) dict[lenient_text(key)] = to_python(member);
-    return {std::move(dict)};
-  }
-  return py::none();
-}
-
 py::bytes quantize_rows(const py::buffer& buffer, const std::string& type_name, int64_t row_length,
                         const std::optional<py::buffer>& importance) {
   const Type& type = type_named(type_name);
@@ -114,6 +96,7 @@ void bind_source(py::module_& module) {
           },
           "address"_a, "size"_a, "owner"_a, "label"_a = "memory")
       .def_property_readonly("label", [](const Source& source) { return lenient_text(source.label()); })
+      .def_property_readonly("path", [](const Source& source) { return python_path(source.label()); })
       .def_property_readonly("size", &Source::size)
       .def("check_unchanged", &Source::check_unchanged)
       .def("checksum", checksum, "offset"_a, "size"_a, py::call_guard<Interruptible>())
@@ -154,6 +137,7 @@ void bind_tensor(py::module_& module) {
                                return py::tuple(py::cast(tensor.strides()));
                              })
       .def_property_readonly("nbytes", &Tensor::bytes)
+      .def("renamed", &Tensor::renamed, "name"_a)
       .def("read",
            [](const Tensor& tensor) {
              std::vector<uint8_t> data(tensor.bytes());
@@ -168,6 +152,8 @@ void bind_header(py::module_& module) {
   py::class_<Header>(module, "Header")
       .def_property_readonly(
           "format", [](const Header& header) { return header.format == Format::kGguf ? "gguf" : "safetensors"; })
+      .def_property_readonly("source",
+                             [](const Header& header) { return std::const_pointer_cast<Source>(header.source); })
       .def_property_readonly("tensors", [](const Header& header) { return header.tensors; })
       .def_property_readonly("metadata", [](const Header& header) { return to_python(header.metadata); })
       .def_property_readonly("records",
@@ -188,6 +174,18 @@ void bind_header(py::module_& module) {
 }
 
 }  // namespace
+
+Opener opener_for(const py::object& group) {
+  Opener opener;
+  if (group.is_none()) return opener;
+  opener.open = [members = &group.cast<SourceGroup&>().members](const std::string& path) {
+    const std::shared_ptr<Source> source = Source::file(path);
+    const py::gil_scoped_acquire gil;
+    members->emplace_back(source);
+    return source;
+  };
+  return opener;
+}
 
 void bind_files(py::module_& module) {
   bind_types(module);

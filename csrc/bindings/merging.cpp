@@ -2,20 +2,16 @@
 
 #include "bindings/bindings.h"
 #include "bindings/interruptible.h"
+#include "bindings/tasks.h"
+#include "layout/layout_file.h"
 #include "merge/run.h"
 #include "merge/tensor_delta.h"
+#include "plan/findings.h"
 
 namespace lorabake::bindings {
 namespace {
 
 using namespace py::literals;
-
-// Python names a task's tensor; the model that runs it knows its index.
-struct NamedTask {
-  std::string role;
-  std::string name;
-  Task task;
-};
 
 struct Touched {
   std::string role;
@@ -69,20 +65,10 @@ std::vector<PlacedPiece> low_rank(const LoraModel& model, const std::string& rol
 RunResult run_tasks(const LoraModel& model, const std::vector<NamedTask>& named, const std::string& rounding,
                     int threads, const std::optional<Backend>& backend, const std::string& mode,
                     const py::object& progress) {
-  std::vector<Task> tasks;
-  for (const NamedTask& each : named) tasks.emplace_back(each.task).tensor = model.index_of(each.role, each.name);
-  RunOptions options;
-  options.rounding = choose<Rounding>(
-      rounding, {{"auto", Rounding::kAuto}, {"nearest", Rounding::kNearest}, {"stochastic", Rounding::kStochastic}});
+  std::vector<Task> tasks = tasks_for(model, named);
+  RunOptions options = run_options(rounding, threads, progress);
   options.mode = choose<Mode>(mode, {{"merge", Mode::kMerge}, {"sample", Mode::kSample}, {"peaks", Mode::kPeaks}});
-  options.threads = threads;
   if (backend) options.backend = *backend;
-  options.may_abandon_threads = true;  // Python never unloads a module
-  options.progress = [&progress](const std::string& tensor, int64_t done, int64_t total) {
-    const py::gil_scoped_acquire gil;
-    check_signals();
-    if (!progress.is_none()) progress(tensor, done, total);
-  };
   const py::gil_scoped_release unlocked;
   return run(model, std::move(tasks), options);
 }
@@ -119,7 +105,11 @@ void bind_tasks(py::module_& module) {
 void bind_results(py::module_& module) {
   py::class_<Share>(module, "Share")
       .def_readonly("kept", &Share::kept)
-      .def_readonly("standard_error", &Share::standard_error);
+      .def_readonly("standard_error", &Share::standard_error)
+      .def_property_readonly("verdict", [](const Share& share) { return text_or_none(verdict(share)); });
+  module.attr("LOST_BELOW") = verdicts::kLostBelow;
+  module.attr("DOUBLED_ABOVE") = verdicts::kDoubledAbove;
+  module.attr("STANDARD_ERRORS") = verdicts::kStandardErrors;
   py::class_<AdapterSums>(module, "AdapterSums")
       .def_readonly("change", &AdapterSums::change)
       .def_readonly("change_weights", &AdapterSums::change_weights)
@@ -186,6 +176,30 @@ void bind_model(py::module_& module) {
 }
 
 }  // namespace
+
+std::vector<Task> tasks_for(const LoraModel& model, const std::vector<NamedTask>& named) {
+  std::vector<Task> tasks;
+  for (const NamedTask& each : named) tasks.emplace_back(each.task).tensor = model.index_of(each.role, each.name);
+  return tasks;
+}
+
+Rounding rounding_named(const std::string& word) {
+  return choose<Rounding>(
+      word, {{"auto", Rounding::kAuto}, {"nearest", Rounding::kNearest}, {"stochastic", Rounding::kStochastic}});
+}
+
+RunOptions run_options(const std::string& rounding, int threads, const py::object& progress) {
+  RunOptions options;
+  options.rounding = rounding_named(rounding);
+  options.threads = threads;
+  options.may_abandon_threads = true;  // Python never unloads a module
+  options.progress = [&progress](const std::string& tensor, int64_t done, int64_t total) {
+    const py::gil_scoped_acquire gil;
+    check_signals();
+    if (!progress.is_none()) progress(tensor, done, total);
+  };
+  return options;
+}
 
 void bind_merging(py::module_& module) {
   bind_tasks(module);

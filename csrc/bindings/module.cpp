@@ -1,4 +1,3 @@
-#include <cstring>
 #include <future>
 #include <system_error>
 
@@ -10,10 +9,10 @@
 namespace lorabake::bindings {
 namespace {
 
-void raise(std::string_view error_code, std::string_view problem, const Remedies& remedies = {}) {
+void raise(const Error& error) {
   try {
-    const py::object type = py::module_::import("lorabake._base.errors").attr("LorabakeError");
-    py::set_error(type, type(error_code, message_for(problem, remedies)));
+    const py::object raised = python_error(error);
+    py::set_error(py::type::handle_of(raised), raised);
   } catch (py::error_already_set& interruption) {  // Ctrl-C, while the error was being made
     interruption.restore();
   }
@@ -23,9 +22,9 @@ void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessar
   try {
     if (exception) std::rethrow_exception(exception);
   } catch (const Error& error) {
-    raise(error.code(), error.what(), error.remedies());
+    raise(error);
   } catch (const std::bad_alloc&) {
-    raise(code::kOutOfMemory, "there is not enough memory");
+    raise(Error(code::kOutOfMemory, "there is not enough memory"));
   }
 }
 
@@ -73,56 +72,6 @@ py::object call_finally(const py::function& work, const py::function& finish) {
 
 }  // namespace
 
-py::str lenient_text(std::string_view bytes) {
-  return py::reinterpret_steal<py::str>(
-      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
-}
-
-py::object message_for(std::string_view problem, const Remedies& remedies) {
-  py::object message = lenient_text(problem);
-  if (remedies.empty()) return message;
-  const py::module_ table = py::module_::import("lorabake._base.remedies");
-  for (const Remedy& remedy : remedies) {
-    message = table.attr("advise")(message, table.attr("Remedy")(remedy.code, lenient_text(remedy.value)));
-  }
-  return message;
-}
-
-std::string label_from(const py::str& name) { return name.attr("encode")("utf-8", "replace").cast<std::string>(); }
-
-int system_descriptor(int python_descriptor) {
-#ifdef _WIN32
-  return py::module_::import("msvcrt").attr("get_osfhandle")(python_descriptor).cast<int>();
-#else
-  return python_descriptor;
-#endif
-}
-
-std::shared_ptr<Py_buffer> hold_buffer(const py::buffer& buffer, bool writable) {
-  auto view = std::make_unique<Py_buffer>();
-  if (PyObject_GetBuffer(buffer.ptr(), view.get(), writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0)
-    throw py::error_already_set();
-  return {view.release(), [](Py_buffer* held) {
-            const py::gil_scoped_acquire gil;
-            PyBuffer_Release(held);
-            delete held;
-          }};
-}
-
-std::shared_ptr<void> hold_object(py::object object) {
-  return {object.release().ptr(), [](PyObject* held) {
-            const py::gil_scoped_acquire gil;
-            Py_DECREF(held);
-          }};
-}
-
-std::vector<float> floats_from(const py::buffer& buffer) {
-  const std::shared_ptr<Py_buffer> view = hold_buffer(buffer, false);
-  std::vector<float> values(view->len / sizeof(float));
-  if (!values.empty()) std::memcpy(values.data(), view->buf, values.size() * sizeof(float));
-  return values;
-}
-
 }  // namespace lorabake::bindings
 
 PYBIND11_MODULE(_core, module) {
@@ -136,7 +85,11 @@ PYBIND11_MODULE(_core, module) {
   bind_files(module);
   bind_adapters(module);
   bind_checks(module);
+  bind_models(module);
+  bind_layouts(module);
+  bind_trainers(module);
   bind_merging(module);
+  bind_plan(module);
   bind_output(module);
   bind_devices(module);
 #ifdef LORABAKE_TEST_HOOKS

@@ -2,7 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/interruptible.h"
-#include "output/metadata.h"
+#include "output/headers.h"
 #include "output/staging.h"
 
 namespace lorabake::bindings {
@@ -14,12 +14,6 @@ using output::Output;
 using output::Path;
 using output::StagedOutput;
 
-// pybind11's own conversion would report a Ctrl-C during it as a TypeError.
-py::object python_path(const Path& path) {
-  const py::object name = py::module_::import("os").attr("fsdecode")(py::bytes(os::name_of(path)));
-  return py::module_::import("pathlib").attr("Path")(name);
-}
-
 Output make_output(const Path& path, bool is_folder, const std::vector<Path>& names, int64_t size,
                    const std::vector<Path>& inputs, bool overwrite, const py::function& origins) {
   Output output{path, is_folder, {}, size, {}, overwrite, nullptr};
@@ -28,7 +22,7 @@ Output make_output(const Path& path, bool is_folder, const std::vector<Path>& na
   output.origins = [held = hold_object(origins)](const std::vector<output::Existing>& files) {
     const py::gil_scoped_acquire gil;
     py::dict locations;
-    for (const auto& [name, location] : files) locations[python_path(os::path_named(name))] = python_path(location);
+    for (const auto& [name, location] : files) locations[python_path(name)] = python_path(os::name_of(location));
     const std::map<std::string, Origin> by_word = {
         {"weights", Origin::kWeights}, {"copy", Origin::kCopy}, {"user", Origin::kUser}};
     std::vector<Origin> result;
@@ -51,7 +45,7 @@ class Staging {
       const py::gil_scoped_release unlocked;
       staged = std::make_unique<StagedOutput>(output_);
     }
-    py::object root = python_path(staged->root());
+    py::object root = python_path(os::name_of(staged->root()));
     staged_ = std::move(staged);
     return root;
   }
@@ -84,6 +78,24 @@ void flush_file(int descriptor, int64_t size, const py::str& label) {
   output::flush_file(file, size, name);
 }
 
+py::tuple lay_out(const std::string& format, const py::iterable& tensors, const py::dict& given_edits,
+                  const Header* original, bool has_the_metadata, int64_t split_tensors, bool is_joined) {
+  std::vector<output::Entry> entries;
+  for (const py::handle tensor : tensors) {
+    entries.push_back({label_from(tensor.attr("name")), &type_named(tensor.attr("type").cast<std::string>()),
+                       tensor.attr("shape").cast<Shape>()});
+  }
+  output::Edits edits;
+  for (const auto& [key, value] : given_edits) {
+    output::Edit& edit = edits.add(label_from(py::str(key)));
+    if (py::isinstance<py::str>(value)) edit.text = label_from(py::str(value));
+    if (py::isinstance<py::bytes>(value)) edit.gguf_value = value.cast<std::string>();
+  }
+  const output::FileLayout layout = output::lay_out(format == "gguf" ? Format::kGguf : Format::kSafetensors, entries,
+                                                    {original, has_the_metadata, split_tensors, is_joined}, edits);
+  return py::make_tuple(py::bytes(layout.header), layout.offsets, layout.size);
+}
+
 }  // namespace
 
 void bind_output(py::module_& module) {
@@ -96,7 +108,8 @@ void bind_output(py::module_& module) {
       .def("staged", [](const Output& output) { return Staging(output); });
   module.def("size_file", size_file, "descriptor"_a, "size"_a, "label"_a);
   module.def("flush_file", flush_file, "descriptor"_a, "size"_a, "label"_a);
-  module.def("stale_keys", [] { return output::kStaleKeys; });
+  module.def("lay_out", lay_out, "format"_a, "entries"_a, "edits"_a, "original"_a, "has_the_metadata"_a,
+             "split_tensors"_a, "is_joined"_a);
 }
 
 }  // namespace lorabake::bindings

@@ -3,8 +3,10 @@
 #include <array>
 #include <new>
 
+#include "base/limits.h"
 #include "base/text.h"
 #include "c_api/wording.h"
+#include "quant/quantized_layer.h"
 
 namespace lorabake::c_api {
 namespace {
@@ -115,7 +117,17 @@ Tensor borrowed_tensor(const lorabake_tensor& given, const std::string& label) {
   }
 }
 
-bool has_bytes(const Tensor& tensor) {
+Value read_metadata(const char* const* entry, const std::string& label) {
+  Value::Object members;
+  for (; entry != nullptr && *entry != nullptr; entry += 2) {
+    limit::kMetadataEntries.check(std::ssize(members) + 1, label);
+    members.push_back({entry[0], {std::string(required(entry[1], "a value of the metadata"))}});
+  }
+  return {std::move(members)};
+}
+
+bool has_bytes(const Tensor& given) {
+  const Tensor& tensor = stored_tensor(given);
   return tensor.elements() == 0 || tensor.source()->address() != nullptr || tensor.source()->descriptor() >= 0;
 }
 

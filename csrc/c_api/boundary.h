@@ -16,6 +16,7 @@
 #include "base/error.h"
 #include "base/tensor.h"
 #include "device/processor.h"
+#include "formats/value.h"
 
 namespace lorabake::c_api {
 
@@ -67,6 +68,9 @@ Options read_options(const Options* given) {
 
 // Over the caller's memory. Without `data`, it has a name, a type and a shape, and reading it is an error.
 Tensor borrowed_tensor(const lorabake_tensor& given, const std::string& label);
-bool has_bytes(const Tensor& tensor);
+bool has_bytes(const Tensor& given);
+
+// From {key, value, ..., NULL}.
+Value read_metadata(const char* const* entry, const std::string& label);
 
 }  // namespace lorabake::c_api

@@ -6,34 +6,68 @@
 #include <string>
 #include <vector>
 
-#include "adapter/lora_model.h"
 #include "c_api/boundary.h"
-#include "checks/base_model.h"
-#include "formats/header.h"
-#include "quant/kernels/kernels.h"
+#include "merge/task.h"
+#include "plan/bound.h"
 
 struct lorabake_adapter {
-  lorabake::AdapterData data;
-  std::vector<lorabake::Warning> warnings;
-  std::shared_ptr<const lorabake::Source> file;  // null if the app gave the tensors
+  std::shared_ptr<const lorabake::OpenedAdapter> opened;
+  bool is_by_folder = false;
 };
+
+namespace lorabake::c_api {
+
+struct Model {
+  ModelFiles files;  // without shards if the app gave the tensors
+  ModelView view;    // with its quantized layers dequantized
+  std::optional<Layout> layout_file = {};
+  std::string family = {};
+  std::optional<ForeignScheme> foreign_scheme = {};
+  ByName<std::string> refusals = {};  // why some tensors cannot take a change
+
+  bool is_file() const { return !files.shards.empty(); }
+};
+
+// Adapters bound to some models, with a task for each tensor that they change.
+struct Plan {
+  // A scale tensor that the merge of a weight may rewrite.
+  struct Scale {
+    size_t weight;
+    bool is_of_layer;
+  };
+
+  std::vector<std::shared_ptr<const Model>> models;
+  std::vector<lorabake_adapter> adapters;
+  Bound bound;
+  Rounding rounding;
+  std::string rounding_name;
+  std::string imatrix_path = {};
+  // Both by the index in `bound.model`. The tasks have no sinks.
+  std::map<size_t, Task> tasks = {};
+  std::map<size_t, Scale> scales = {};
+  Warnings warnings = {};
+
+  const ModelTensor& stored(size_t tensor) const { return bound.model.tensors()[tensor]; }
+  bool touches(size_t tensor) const { return tasks.contains(tensor) || scales.contains(tensor); }
+};
+
+}  // namespace lorabake::c_api
 
 struct lorabake_model {
-  lorabake::LoraModel unbound;  // each merge starts as a copy
-  std::string role;
-  std::string label;
-  bool has_layout = false;
-  std::optional<lorabake::ForeignScheme> foreign_scheme;
-  std::shared_ptr<const lorabake::Source> file;  // null if the app gave the tensors
+  std::shared_ptr<const lorabake::c_api::Model> model;
 };
 
+// One model's part of a plan.
 struct lorabake_merge {
-  lorabake::LoraModel bound;
-  lorabake::Rounding rounding = lorabake::Rounding::kAuto;
-  std::shared_ptr<const lorabake::Source> model_file;
-  std::vector<std::shared_ptr<const lorabake::Source>> adapter_files;
-  std::map<std::string, size_t, std::less<>> indices;  // of all tensors, by name
-  std::vector<size_t> touched;
-  std::vector<std::pair<size_t, lorabake::Unmatched>> unmatched;  // with the adapter's index
-  std::vector<std::string> warnings;
+  std::shared_ptr<const lorabake::c_api::Plan> plan;
+  std::shared_ptr<const lorabake::c_api::Model> model;
+  std::map<std::string, size_t, std::less<>> indices = {};  // of all its tensors, by name
+  std::vector<size_t> touched = {};
+  std::vector<std::pair<size_t, lorabake::Unmatched>> unmatched = {};  // with the adapter's index
+  lorabake::Names warnings = {};
+};
+
+struct lorabake_report {
+  lorabake::Value document;
+  std::string json;
 };

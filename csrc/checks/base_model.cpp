@@ -1,18 +1,11 @@
 #include "checks/base_model.h"
 
-#include <filesystem>
-
 #include "adapter/keys.h"
 #include "base/limits.h"
-#include "base/os.h"
 #include "base/text.h"
-#include "checks/downloads.h"
-#include "formats/json.h"
 
 namespace lorabake {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr std::string_view kFactorPrefixes[] = {"lora_down", "lora_up", "hada_", "lokr_", "oft_"};
 constexpr std::string_view kRotationKeyPrefix = "prism.hadamard.";
@@ -38,9 +31,6 @@ constexpr PackedFormat kMlxFormat = {".scales", "MLX"};
 // tensors.
 constexpr std::string_view kPlainMethods[] = {"fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4"};
 constexpr std::string_view kAcronymMethods[] = {"GPTQ", "AWQ", "HQQ", "AQLM", "EXL2", "EXL3"};
-
-// The files that transformers and diffusers load with the config.json beside them. Shards are too.
-constexpr std::string_view kStandardWeights[] = {"model.safetensors", "diffusion_pytorch_model.safetensors"};
 
 bool is_rotated(const ModelInfo& model) {
   if (model.config["quantization_config"]["transform_config"].is_truthy()) return true;
@@ -73,45 +63,6 @@ const PackedFormat* find_packed_format(const TensorList& tensors) {
     if (has_suffix(format.suffix)) return &format;
   }
   return nullptr;
-}
-
-// PREFIX-00001-of-00003.safetensors
-bool is_shard_name(std::string_view name) {
-  constexpr std::string_view kPattern = "-#####-of-#####.safetensors";
-  const auto fits = [](char letter, char wanted) {
-    return wanted == '#' ? letter >= '0' && letter <= '9' : letter == wanted;
-  };
-  return name.size() >= kPattern.size() &&
-         std::ranges::equal(name.substr(name.size() - kPattern.size()), kPattern, fits);
-}
-
-// Null unless it is a regular file: opening a named pipe would wait for ever.
-Value read_config_beside(const std::string& weights_path) {
-  const fs::path path = os::path_named(weights_path).parent_path() / "config.json";
-  if (std::error_code unreadable; !fs::is_regular_file(path, unreadable)) return {};
-  const std::shared_ptr<Source> file = Source::file(os::name_of(path));
-  limit::kConfigFile.check(file->size(), file->label());
-  std::string content(file->size(), '\0');
-  file->read(0, file->size(), content.data());
-  if (const auto problem = diagnose_bad_download(content)) {
-    throw Error(code::kInvalidConfig, file->label(), " ", *problem, ".");
-  }
-  Value config;
-  try {
-    config = parse_json(ascii_json(content), file->label(), JsonDialect::kPython);
-  } catch (const Error& error) {
-    throw Error(code::kInvalidConfig, error.what());
-  }
-  if (config.as<Value::Object>() == nullptr) throw Error(code::kInvalidConfig, file->label(), " holds no JSON object");
-  return config;
-}
-
-bool may_have_quantization_config(const std::string& weights_path) {
-  try {
-    return read_config_beside(weights_path).contains("quantization_config");
-  } catch (const Error&) {
-    return true;
-  }
 }
 
 }  // namespace
@@ -158,13 +109,6 @@ std::optional<ForeignScheme> find_foreign_scheme(const ModelInfo& model, const T
   if (!method.empty()) return ForeignScheme{refusal("weights quantized with ", method), spares_other_layers};
   if (packed != nullptr) return ForeignScheme{refusal("weights quantized with ", packed->name), spares_other_layers};
   return std::nullopt;
-}
-
-Value read_model_config(const std::string& weights_path, bool has_fp8) {
-  const std::string name = lower_case(os::name_of(os::path_named(weights_path).filename()));
-  if (std::ranges::count(kStandardWeights, name) != 0 || is_shard_name(name)) return read_config_beside(weights_path);
-  if (!has_fp8 || !may_have_quantization_config(weights_path)) return {};
-  return {Value::Object{{"quantization_config", {}}}};
 }
 
 }  // namespace lorabake

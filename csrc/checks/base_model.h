@@ -43,9 +43,4 @@ void check_is_model(const ModelInfo& model, const TensorList& tensors);
 // Finds rotated weights, and quantizers that pack them, such as GPTQ. The error is `unsupported`.
 std::optional<ForeignScheme> find_foreign_scheme(const ModelInfo& model, const TensorList& tensors);
 
-// The config.json that describes this file of weights, or null. Throws `invalid_config` if it cannot be read, since it
-// may mark rotated weights. One that merely lies beside a file of another name may be another model's: it only counts
-// as a sign that the file's fp8 weights are scaled.
-Value read_model_config(const std::string& weights_path, bool has_fp8);
-
 }  // namespace lorabake

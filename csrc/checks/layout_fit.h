@@ -1,7 +1,6 @@
-// The checks of a model against its layout, for a front end that builds none itself, as the C library.
+// The check of a model against a layout file.
 #pragma once
 
-#include <map>
 #include <string>
 
 #include "checks/base_model.h"
@@ -13,9 +12,5 @@ namespace lorabake {
 // role.
 void check_layout_fits(const Layout& layout, const std::string& label, const ModelInfo& model,
                        const TensorList& tensors, const std::string& role);
-
-// The refusals, by name, of the weights whose meaning only a layout tells: a token table that may be tied to the output
-// head, and a square layer that may be stored transposed.
-std::map<std::string, Error> refusals_without_layout(const TensorList& tensors);
 
 }  // namespace lorabake

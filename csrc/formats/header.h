@@ -42,9 +42,6 @@ std::optional<Format> format_of(std::string_view start);
 // Recognises the format by content.
 Header read_header(const std::shared_ptr<const Source>& source);
 
-// The tensors in their real shapes. ComfyUI-GGUF reshapes one to fit the blocks of its type, and records its shape.
-std::vector<Tensor> with_recorded_shapes(std::vector<Tensor> tensors, const Value& metadata);
-
 Header read_gguf_header(const std::shared_ptr<const Source>& source);
 Value read_gguf_value(const Source& source, const Record& record);
 Header read_safetensors_header(const std::shared_ptr<const Source>& source);

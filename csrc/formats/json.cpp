@@ -10,13 +10,6 @@
 namespace lorabake {
 namespace {
 
-void append_utf8(std::string& out, uint32_t point) {
-  constexpr uint32_t kLeads[] = {0x00, 0xC0, 0xE0, 0xF0};
-  const uint32_t trailing = int{point >= 0x80} + int{point >= 0x800} + int{point >= 0x10000};
-  out += static_cast<char>(kLeads[trailing] | point >> (6 * trailing));
-  for (uint32_t i = trailing; i-- > 0;) out += static_cast<char>(0x80U | (point >> (6 * i) & 0x3FU));
-}
-
 bool is_space(char letter) { return letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t'; }
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 bool stands_for_itself(char letter) { return static_cast<uint8_t>(letter) >= ' ' && letter != '"' && letter != '\\'; }
@@ -29,7 +22,10 @@ JsonReader::JsonReader(std::string_view document, std::string label, JsonDialect
 }
 
 void JsonReader::fail(std::string_view why) const {
-  throw Error(code::kInvalidFile, label_, " is not valid JSON: ", why, " (at byte ", at_, ")");
+  const std::string_view before = document_.substr(0, at_);
+  const auto line = std::ranges::count(before, '\n') + 1;
+  const std::string place = line == 1 ? text("byte ", at_) : text("line ", line, ", column ", at_ - before.rfind('\n'));
+  throw Error(code::kInvalidFile, label_, " is not valid JSON: ", why, " (at ", place, ")");
 }
 
 // The next letter that is no space, or NUL at the end.
@@ -220,29 +216,6 @@ Value parse_json(std::string_view document, std::string label, JsonDialect diale
   JsonReader reader(document, std::move(label), dialect);
   Value result = reader.read();
   reader.finish();
-  return result;
-}
-
-// JSON starts with an ASCII letter or a byte-order mark, so its first four bytes show the encoding (RFC 4627).
-std::string ascii_json(std::string_view content) {
-  const auto is_zero = [content](size_t index) { return index < content.size() && content[index] == '\0'; };
-  const bool is_big_endian = is_zero(0) || content.starts_with("\xFE\xFF");
-  size_t width = is_big_endian || is_zero(1) || content.starts_with("\xFF\xFE") ? 2 : 1;
-  if (width == 2 && (is_big_endian ? is_zero(0) && is_zero(1) : is_zero(2) && is_zero(3))) width = 4;
-
-  std::string result;
-  for (size_t at = content.starts_with("\xEF\xBB\xBF") ? 3 : 0; at + width <= content.size(); at += width) {
-    uint32_t unit = 0;
-    for (size_t i = 0; i < width; ++i) {
-      unit = unit << 8U | static_cast<uint8_t>(content[at + (is_big_endian ? i : width - 1 - i)]);
-    }
-    if (unit < 0x80) {
-      result += static_cast<char>(unit);
-    } else if (at != 0 || unit != 0xFEFF) {
-      result += '#' + std::to_string(unit);
-    }
-  }
-  result.erase(result.find_last_not_of(std::string_view("\0\x1A", 2)) + 1);  // which some Windows tools leave
   return result;
 }
 

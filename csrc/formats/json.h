@@ -64,10 +64,6 @@ class JsonReader {
 // A small document, whole.
 Value parse_json(std::string_view document, std::string label, JsonDialect dialect = JsonDialect::kStrict);
 
-// A JSON file in UTF-8, UTF-16 or UTF-32 as ASCII, without its byte-order mark and trailing padding. Any other code
-// unit becomes "#" and its number, so the result serves for reading field names and settings, not for showing text.
-std::string ascii_json(std::string_view content);
-
 // The value that a header's string spells, as Python's `json.dumps` or `str` wrote it. Anything else is returned as it
 // is.
 Value value_in(const Value& entry);

@@ -25,9 +25,13 @@ struct Value {
   }
 
   bool is_null() const { return content.index() == 0; }
+  bool is_object() const { return as<Object>() != nullptr; }
   // As in Python: false for null, false, zero and whatever is empty.
   bool is_truthy() const;
   std::optional<double> number() const;
+  // Empty if this is no string, or no array.
+  const std::string& text() const;
+  const Array& items() const;
   // An object's members; none if this is no object.
   const Object& members() const;
   bool contains(std::string_view key) const;
@@ -48,14 +52,23 @@ inline bool Value::operator==(const Value& other) const { return content == othe
 inline bool Value::is_truthy() const {
   if (const auto* truth = as<bool>()) return *truth;
   if (const auto* string = as<std::string>()) return !string->empty();
-  if (const auto* items = as<Array>()) return !items->empty();
-  return !members().empty() || number().value_or(0) != 0;
+  return !items().empty() || !members().empty() || number().value_or(0) != 0;
 }
 
 inline std::optional<double> Value::number() const {
   if (const auto* integer = as<int64_t>()) return static_cast<double>(*integer);
   if (const auto* real = as<double>()) return *real;
   return std::nullopt;
+}
+
+inline const std::string& Value::text() const {
+  static const std::string none;
+  return as<std::string>() != nullptr ? *as<std::string>() : none;
+}
+
+inline const Value::Array& Value::items() const {
+  static const Array none;
+  return as<Array>() != nullptr ? *as<Array>() : none;
 }
 
 inline const Value::Object& Value::members() const {

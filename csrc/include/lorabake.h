@@ -1,10 +1,11 @@
 /* lorabake: merges LoRA-family adapters into a model's tensors, quantized ones included.
  *
- * There are three handles:
+ * There are four handles:
  *
- *   lorabake_adapter   an adapter, from a file or from your own reader
- *   lorabake_model     the names, types and shapes of a model's tensors, from a file or from you
+ *   lorabake_adapter   an adapter, from its file or folder, or from your own reader
+ *   lorabake_model     the names, types and shapes of a model's tensors, from its files or from you
  *   lorabake_merge     some adapters with their strengths, bound to a model
+ *   lorabake_report    how much of each adapter a merge keeps
  *
  *   lorabake_adapter_open("ink.safetensors", &adapter);
  *   lorabake_model_open("flux.gguf", NULL, &model);
@@ -102,12 +103,12 @@ typedef struct lorabake_tensor {
 
 typedef struct lorabake_adapter lorabake_adapter;
 
-/* Opens a safetensors or GGUF adapter and checks that its values are finite. The file stays open, and is read again as
- * tensors are merged, so it must not be rewritten while the adapter or a merge of it lives.
+/* Opens a safetensors or GGUF adapter, or a trainer's folder that holds one, and checks that its values are finite. A
+ * config beside the file (PEFT's, MLX's, VoxCPM's) or in its header is applied. The files stay open, and are read again
+ * as tensors are merged, so they must not be rewritten while the adapter or a merge of it lives.
  *
- * The library applies no adapter's config. An adapter whose scale lies in one (PEFT's, MLX's, VoxCPM's, or one in the
- * header that gives another scale than the tensors do) fails with LORABAKE_INVALID_CONFIG.
- * `lorabake convert --lora ADAPTER -o NAME.safetensors` makes a file that stands alone. */
+ * What an adapter means can depend on the model, so a config that is missing or does not fit may show only when it is
+ * bound. A PyTorch pickle is LORABAKE_INVALID_FILE: `lorabake convert` makes a safetensors file of it. */
 LORABAKE_API lorabake_status lorabake_adapter_open(const char* path, lorabake_adapter** adapter);
 
 /* The same from your own reader. The tensors go by their keys in the file, and are copied. `name` is for messages.
@@ -126,28 +127,39 @@ typedef struct lorabake_model lorabake_model;
 
 typedef struct lorabake_model_options {
   size_t struct_size;
-  /* A file from `lorabake layout -m MODEL`, which lets every known spelling of a key find its place. It serves all
-   * quantizations and fine-tunes of that model. Without one, a key must be a tensor's own name, dotted or flattened as
-   * by kohya, after one of the usual prefixes. */
+  /* The library knows the model's family from its tensors and metadata. A file from `lorabake layout -m MODEL`
+   * overrides that, as for a model that needs a name map. It serves all quantizations and fine-tunes of that model. */
   const char* layout_path;
-  /* Which model this is, such as "diffusion_model" or "t5xxl", if the layout describes several. */
+  /* Its place among several models: "diffusion_model", "high_noise_diffusion_model", "clip_l", "clip_g", "t5xxl", "llm"
+   * (a language model as text encoder) or "mmproj". The default is "model", or a layout's only one. */
   const char* role;
+  /* These two are for lorabake_model_create(), and give what its tensors cannot show, such as the number of heads.
+   * `metadata` is the file's, as {key, value, key, value, ..., NULL}, with a GGUF's numbers, truths and arrays as in
+   * JSON: "32", "true", "[8, 8]". The tokenizer's arrays are not needed. `config` is the text of config.json. */
+  const char* const* metadata;
+  const char* config;
+  /* Nonzero: the path of one safetensors shard stands for all of them. By default it stands for itself. */
+  int64_t with_other_shards;
 } lorabake_model_options;
 
-/* Opens one GGUF or safetensors file and reads its header. The file stays open as the source of pristine bytes, so it
- * must not be rewritten while the model or a merge of it lives. Prefer this when there is a file: its metadata shows
- * weights that cannot take a change, such as rotated ones. So does the config.json beside model.safetensors,
- * diffusion_pytorch_model.safetensors or a shard: it is read, and if it cannot be, that is LORABAKE_INVALID_CONFIG. */
+/* Opens a GGUF (any part of a split one), a safetensors file, an index of shards or a model's folder, and reads the
+ * headers. The files stay open as the source of pristine bytes, so they must not be rewritten while the model or a
+ * merge of it lives. The config.json in the folder, or beside model.safetensors, diffusion_pytorch_model.safetensors or
+ * a shard, is read too, and if it cannot be, that is LORABAKE_INVALID_CONFIG. */
 LORABAKE_API lorabake_status lorabake_model_open(const char* path, const lorabake_model_options* options,
                                                  lorabake_model** model);
 
 /* Describes a model that you have read yourself. List all its tensors, scales included, under their names in the file.
  *
  * A tensor's `data` may be NULL. If not, it is the tensor's pristine bytes, which are not copied: they must stay as
- * they are while the model or a merge of it lives. The few patches that read one tensor to change another (DoRA or OFT
- * on a layer that the model stores in parts) need them, and are refused without. */
+ * they are while the model or a merge of it lives. Some changes need them, and are refused without:
+ * those of a weight with a scale tensor, of a type that has only nearest rounding, and of a layer that the model stores
+ * in parts, under DoRA or OFT. */
 LORABAKE_API lorabake_status lorabake_model_create(const lorabake_tensor* tensors, size_t count,
                                                    const lorabake_model_options* options, lorabake_model** model);
+
+/* For people, such as "Flux.1" or "llama". It lives as long as the model. */
+LORABAKE_API const char* lorabake_model_family(const lorabake_model* model);
 
 LORABAKE_API void lorabake_model_free(lorabake_model* model);
 
@@ -170,16 +182,29 @@ typedef struct lorabake_merge_options {
   size_t struct_size;
   int32_t rounding;
   int32_t skip_unmatched; /* nonzero: keys that cannot be merged are left out and listed, instead of being an error */
+  /* An importance matrix from llama-imatrix or stable-diffusion.cpp, which weighs the errors of rounding. */
+  const char* imatrix_path;
+  /* For each adapter, the role of the one model that it is confined to, or NULL. Only an adapter that is confined to it
+   * goes into "high_noise_diffusion_model". Without this array, all are confined to a model that is bound alone. */
+  const char* const* roles;
 } lorabake_merge_options;
 
 /* Binds `count` adapters, which may be 0, to be applied in this order. All that names, types and shapes can show is
- * checked here, before any weight changes. An adapter of which nothing fits is always an error. */
+ * checked here, before any weight changes, and a type that has only nearest rounding is tried on a sample. An adapter
+ * of which nothing fits is always an error. */
 LORABAKE_API lorabake_status lorabake_merge_create(const lorabake_model* model, const lorabake_use* uses, size_t count,
                                                    const lorabake_merge_options* options, lorabake_merge** merge);
 
+/* The same for the models of a pipeline, each with another role, among which the adapters' keys are shared out.
+ * `merges` gets one for each model. They all have the same unmatched keys and warnings. */
+LORABAKE_API lorabake_status lorabake_merge_create_all(const lorabake_model* const* models, size_t model_count,
+                                                       const lorabake_use* uses, size_t count,
+                                                       const lorabake_merge_options* options, lorabake_merge** merges);
+
 LORABAKE_API void lorabake_merge_free(lorabake_merge* merge);
 
-/* Whether the merge changes this tensor. False if either is NULL. */
+/* Whether the merge changes this tensor. A changed weight's scales, as in scaled fp8 and ComfyUI's int8, count too, and
+ * must be applied like it. False if either argument is NULL. */
 LORABAKE_API bool lorabake_merge_touches(const lorabake_merge* merge, const char* name);
 
 /* Three lists: count `index` up from 0 until the result is NULL. The strings live as long as the merge. */
@@ -209,7 +234,8 @@ typedef struct lorabake_run_options {
 } lorabake_run_options;
 
 /* Writes one merged tensor, in its own type and shape, to the `size` bytes at `destination`. A tensor that the merge
- * does not touch is copied, so a loader may pass every tensor. The cost does not depend on the size of the model.
+ * does not touch is copied, so a loader may pass every tensor. The cost does not depend on the size of the model. A
+ * weight with scales is computed on the CPU, for itself and again for each of them.
  *
  * `source` has the name, type and shape that the model has for it (axes of size 1 do not count). Its `data` is the
  * pristine bytes, or NULL for the model's own. `destination` may equal `source->data`, to merge in place, but must not
@@ -229,13 +255,48 @@ LORABAKE_API lorabake_status lorabake_merge_apply_cuda(const lorabake_merge* mer
                                                        void* destination, size_t size, void* stream,
                                                        const lorabake_run_options* options);
 
-/* Writes the merged model to a file, with its types and metadata as they are, but for a stale hash of the base. The
- * model must come from lorabake_model_open(). The file is built in a hidden folder beside `path` and renamed when it is
+/* Writes the merged model to a file, in its own format and types, with a record of the merge in its metadata. The model
+ * must come from lorabake_model_open(). Its parts are joined, unless the name has their number, as in
+ * NAME-00001-of-00003.gguf. The file is built in a hidden folder beside `path` and renamed when it is
  * whole, so a failure leaves nothing. Free space is checked first. A killed process leaves .lorabake-HASH.partial,
  * which the next write there removes. An existing file is replaced only with `overwrite`; the model, an adapter, a
  * folder or an output that another run is writing never is. All of these give LORABAKE_OUTPUT_EXISTS. */
 LORABAKE_API lorabake_status lorabake_merge_write(const lorabake_merge* merge, const char* path, bool overwrite,
                                                   const lorabake_run_options* options);
+
+/* ---- Reports ---- */
+
+typedef struct lorabake_report lorabake_report;
+
+/* Writes `count` merges of one lorabake_merge_create_all(), or the one of lorabake_merge_create(), each to its path.
+ * None is moved into place before all are whole. `report` may be NULL. */
+LORABAKE_API lorabake_status lorabake_merge_write_all(const lorabake_merge* const* merges, const char* const* paths,
+                                                      size_t count, bool overwrite, const lorabake_run_options* options,
+                                                      lorabake_report** report);
+
+/* The report without a file, for an app that merges in memory. It merges a sample of the rows of all the models that
+ * were bound together, which must have their bytes, and changes nothing. */
+LORABAKE_API lorabake_status lorabake_merge_measure(const lorabake_merge* merge, const lorabake_run_options* options,
+                                                    lorabake_report** report);
+
+LORABAKE_API void lorabake_report_free(lorabake_report* report);
+
+/* Three more lists. For base W, intended change D and stored result M, `kept` is <M - W, D> / <D, D>, which should be
+ * near 1, and `noise` is |M - W - D| / |W|. A figure is NaN where nothing was measured. Each pointer may be NULL. */
+
+/* The adapters' names. `verdict` is "present", "lost", "doubled" or "inconclusive"; or "" if the change is zero. */
+LORABAKE_API const char* lorabake_report_adapter(const lorabake_report* report, size_t index, double* kept,
+                                                 const char** verdict);
+
+/* The names of the weights that change. */
+LORABAKE_API const char* lorabake_report_tensor(const lorabake_report* report, size_t index, double* kept,
+                                                double* noise);
+
+/* The merge's warnings, and those that the figures call for, such as that an adapter was lost in rounding. */
+LORABAKE_API const char* lorabake_report_warning(const lorabake_report* report, size_t index);
+
+/* All of it and more, as the JSON that the lorabake command prints. */
+LORABAKE_API const char* lorabake_report_json(const lorabake_report* report);
 
 #ifdef __cplusplus
 }

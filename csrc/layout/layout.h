@@ -1,4 +1,4 @@
-// Every name that a model's parameters may go by, and where each lies. python/lorabake/_families/layout.py writes it.
+// Every name that a model's parameters may go by, and where each lies.
 #pragma once
 
 #include <array>
@@ -13,15 +13,19 @@ namespace lorabake {
 
 enum class Growth : uint8_t { kNone, kRows, kColumns };
 
+// One parameter. An adapter's module M looks for the name M.weight, then M; its bias for M.bias.
 struct Target {
-  std::vector<std::string> names;
-  ModuleShape shape;
+  std::vector<std::string> names;  // dotted and without a prefix
+  ModuleShape shape;               // as the trainer saw it, with linear layers as [out, in]
   std::vector<Placement> placements;
   Growth grows = Growth::kNone;  // an adapter may be larger on this axis, and the tensor follows
-  std::string refusal;           // why an adapter for this parameter cannot be merged
+  std::string refusal;           // why an adapter for this parameter cannot be merged, with the remedy
+
+  bool lies_in(std::string_view tensor) const;
 };
 
-// A part of a model that adapters address with prefixes of its own.
+// A part of a model that adapters address with prefixes of its own, such as a denoiser or a text encoder.
+// A key is one of `prefixes`, then a target's name. A key that fits two components goes to the earlier one.
 struct Component {
   std::string name;
   std::string role;  // the model that holds its tensors
@@ -45,9 +49,9 @@ inline constexpr std::array<std::string_view, 10> kDirectPrefixes = {
 // A model of which nothing is known but its tensors' own names.
 Component direct_component(const std::string& role, const std::vector<Tensor>& tensors);
 
-// Validates all that can be without the model: every index lies within its module.
-Layout parse_layout(std::string_view json, const std::string& label);
-// The same, within the limits for a stranger's file.
-Layout read_layout(const Source& file);
+std::string absent_flag_of(std::string_view role);
+
+// For a layout that was built for a stranger's model. Throws if it is past a limit, or an index is outside its module.
+void check_layout(const Layout& layout);
 
 }  // namespace lorabake

@@ -42,6 +42,7 @@ struct Span {
   Range sources() const;
   Span clipped(Range wanted) const;
   bool is_identity(int64_t length) const { return !order && from == 0 && stored.begin == 0 && stored.end == length; }
+  bool operator==(const Span&) const = default;
 };
 
 struct Placement {
@@ -59,6 +60,7 @@ struct Placement {
   const Span& module_rows() const { return transposed ? columns : rows; }
   const Span& module_columns() const { return transposed ? rows : columns; }
   Placement clipped(Range stored_rows) const;
+  bool operator==(const Placement&) const = default;
 
   // Calls visit(stored row, stored column, module row, module column) wherever the module row is in `wanted`.
   template <class Visit>

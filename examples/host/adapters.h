@@ -14,17 +14,13 @@
 class Adapters {
  public:
   // The library reads pristine bytes from the file as it needs them, so the app keeps no second copy of the weights.
-  Adapters(const std::string& model_path, const std::string& layout_path, std::vector<ggml_tensor*> tensors)
-      : tensors_(std::move(tensors)) {
-    lorabake_model_options options = {};
-    options.struct_size = sizeof(options);
-    options.layout_path = layout_path.c_str();
+  Adapters(const std::string& model_path, std::vector<ggml_tensor*> tensors) : tensors_(std::move(tensors)) {
     lorabake_model* model = nullptr;
-    check(lorabake_model_open(model_path.c_str(), &options, &model));
+    check(lorabake_model_open(model_path.c_str(), nullptr, &model));
     model_.reset(model);
   }
 
-  // `choice` is "FILE:STRENGTH,...", or "none". Returns the number of tensors that it wrote.
+  // `choice` is "ADAPTER:STRENGTH,...", or "none". Returns the number of tensors that it wrote.
   int switch_to(const std::string& choice) {
     Merge next = bind(choice);
     int written = 0;

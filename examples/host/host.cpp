@@ -1,8 +1,8 @@
 // A desktop app in miniature. It loads a GGUF with its own ggml, and then switches adapters as a user might click:
 //
-//   host flux.gguf flux.layout.json ink.safetensors:0.8 ink.safetensors:0.5,turbo.safetensors:1 none
+//   host flux.gguf ink.safetensors:0.8 ink.safetensors:0.5,turbo.safetensors:1 none
 //
-// After each switch it prints a checksum of the weights. The layout comes from `lorabake layout -m flux.gguf`.
+// After each switch it prints a checksum of the weights.
 
 #include <ggml-alloc.h>
 #include <ggml-cpp.h>
@@ -65,12 +65,12 @@ uint32_t checksum(const Weights& weights) {
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
-  if (arguments.size() < 3) throw std::runtime_error("usage: host MODEL.gguf LAYOUT.json FILE:STRENGTH,...|none ...");
+  if (arguments.size() < 2) throw std::runtime_error("usage: host MODEL.gguf ADAPTER:STRENGTH,...|none ...");
   const Weights weights = load_weights(arguments[0]);
-  Adapters adapters(arguments[0], arguments[1], weights.tensors);
+  Adapters adapters(arguments[0], weights.tensors);
   std::cout << "loaded: " << weights.tensors.size() << " tensors, checksum " << checksum(weights) << '\n';
 
-  for (size_t i = 2; i < arguments.size(); ++i) {
+  for (size_t i = 1; i < arguments.size(); ++i) {
     const int written = adapters.switch_to(arguments[i]);
     std::cout << arguments[i] << ": " << written << " tensors, checksum " << checksum(weights) << '\n';
   }

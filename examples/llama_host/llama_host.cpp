@@ -1,9 +1,8 @@
 // Loads a GGUF with llama.cpp, and continues a prompt once for each choice of adapters, without loading it again:
 //
-//   llama_host model.gguf model.layout.json "Once upon a time" 64 none pirate.safetensors:0.8 live=pirate.gguf none
+//   llama_host model.gguf "Once upon a time" 64 none pirate.safetensors:0.8 live=pirate.gguf none
 //
 // A choice is baked into the resident weights. For comparison, `live=` leaves a GGUF adapter to llama.cpp instead.
-// The layout comes from `lorabake layout -m model.gguf`.
 
 #include <llama-cpp.h>
 
@@ -120,19 +119,18 @@ Continuation generate(llama_context* context, const std::vector<llama_token>& pr
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
-  if (arguments.size() < 5) {
-    throw std::runtime_error(
-        "usage: llama_host MODEL.gguf LAYOUT.json PROMPT TOKENS FILE:STRENGTH,...|live=FILE.gguf|none ...");
+  if (arguments.size() < 4) {
+    throw std::runtime_error("usage: llama_host MODEL.gguf PROMPT TOKENS ADAPTER:STRENGTH,...|live=FILE.gguf|none ...");
   }
   llama_backend_init();
   const llama_model_ptr model = load_model(arguments[0]);
-  Adapters adapters(arguments[0], arguments[1], tensors_of(model.get()));
-  const std::vector<llama_token> prompt = tokenize(llama_model_get_vocab(model.get()), arguments[2]);
-  const size_t count = std::stoul(arguments[3]);
+  Adapters adapters(arguments[0], tensors_of(model.get()));
+  const std::vector<llama_token> prompt = tokenize(llama_model_get_vocab(model.get()), arguments[1]);
+  const size_t count = std::stoul(arguments[2]);
   llama_adapter_lora_ptr live;
   const llama_context_ptr context = make_context(model.get(), prompt.size() + count);
 
-  for (size_t i = 4; i < arguments.size(); ++i) {
+  for (size_t i = 3; i < arguments.size(); ++i) {
     constexpr std::string_view kLive = "live=";
     const std::string& choice = arguments[i];
     const bool is_live = choice.rfind(kLive, 0) == 0;

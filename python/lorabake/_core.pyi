@@ -3,17 +3,18 @@
 Shapes are row-major, as in PyTorch, for GGUF too. Types are named in upper case: "BF16", "Q4_K", "F8_E4M3".
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, final
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, final
 
 from typing_extensions import Buffer
 
-__version__: str
+# These are defined in `_base`, which imports this module.
+_Message: TypeAlias = Any
+_Error: TypeAlias = Any  # a LorabakeError
 
-# The prefixes that trainers put before a model's own tensor names, for a model of no known family.
-DIRECT_PREFIXES: list[str]
+__version__: str
 
 # Types, bytes and headers
 
@@ -36,6 +37,7 @@ class Source:
     """Bytes that tensors are read from, as they are needed."""
 
     label: str
+    path: Path  # of a file
     size: int
     @staticmethod
     def file(path: str) -> Source: ...
@@ -80,10 +82,12 @@ class Tensor:
     def read(self) -> bytes:
         """The elements in their own type, contiguous."""
     def read_f32(self) -> bytes: ...
+    def renamed(self, name: str) -> Tensor: ...
 
 @final
 class Header:
     format: Literal["gguf", "safetensors"]
+    source: Source
     tensors: list[Tensor]  # in the order of their data
     # GGUF key-values, or safetensors' `__metadata__`. Arrays of over 4096 elements are left to `read_value`.
     metadata: dict[str, Any]
@@ -106,6 +110,11 @@ def same_bytes(first: Tensor, second: Tensor) -> bool: ...
 def parse_key(key: str) -> tuple[str, str]:
     """The module, with its prefix, and the role under its canonical suffix (csrc/adapter/keys.cpp), whatever the
     dialect: `("unet.x.to_q", "lora_down.weight")`. A key with no known suffix gives `(key, "")`."""
+
+def split_key(key: str) -> tuple[str, str]:
+    """The same, but a bare parameter's suffix is its last level, such as "weight"."""
+
+def states_scale(suffix: str) -> bool: ...
 
 @final
 class AdapterData:
@@ -131,9 +140,6 @@ class AdapterData:
         scale_source: str = "",
         architecture: str = "",
     ) -> None: ...
-
-def gguf_adapter(name: str, header: Header) -> AdapterData:
-    """An adapter from a GGUF file: in llama.cpp's format, or any dialect's keys in a GGUF container."""
 
 @final
 class ModuleInfo:
@@ -244,25 +250,201 @@ class WeightScales:
 def check_fp8_is_unscaled(weight: Tensor) -> None:
     """Refuses fp8 that reaches the top of its range, for a weight whose scale the caller may have left out."""
 
-def check_adapter_header(label: str, tensor_count: int, metadata: Mapping[str, Any]) -> None:
-    """Refuses an adapter without tensors, and one that a later lorabake converted."""
+# Models (csrc/models/)
 
-def check_adapter_keys(label: str, tensors: Sequence[Tensor]) -> None:
-    """For tensors without a config: refuses plain weights, and keys that mean nothing without one."""
+INDEX_SUFFIX: str
+STANDARD_WEIGHTS: tuple[str, ...]  # in the order in which transformers and diffusers look for them
+TEXT_CONFIGS: tuple[str, ...]  # the fields of config.json under which a multimodal model nests its language model's
 
-def apply_header(adapter: AdapterData, label: str, metadata: Mapping[str, Any]) -> tuple[AdapterData, list[Any]]:
-    """The adapter with the scales and markers that its trainer's header settles, and each doubt as a `Message`."""
+@final
+class ModelView:
+    def __init__(
+        self,
+        role: str,
+        label: str,
+        format: str,
+        tensors: Sequence[Tensor],
+        metadata: Mapping[str, Any],
+        config: Mapping[str, Any],
+        is_folder: bool,
+    ) -> None: ...
+    def kind(self) -> Literal["llama.cpp", "transformers", "other"]: ...
+    def text_config(self) -> dict[str, Any]: ...
+    def implied_metadata(self) -> dict[str, Any]:
+        """For arrays with a config: what llama.cpp's converter would write, as far as names and row orders need it."""
+    def quantized_layers(self) -> tuple[list[Tensor], list[_Error]]:
+        """ComfyUI's: those that can be read, dequantized, and the refusals of the others."""
 
-def check_adapter_scales(
-    adapter: AdapterData,
-    label: str,
-    metadata: Mapping[str, Any],
-    *,
-    configured_prefixes: Sequence[str],  # of the keys for which a config in the header gives the scale
-    nearby_config: str,  # the path of a PEFT config that may be this adapter's, or empty
-    is_published_alone: bool,  # of a kind that programs load as one file, at scale 1
-) -> list[Any]:
-    """Refuses an adapter whose scale lies in a config that is missing. Returns each doubt as a `Message`."""
+@final
+class ShardNames:
+    """PREFIX-00001-of-00003.gguf and the others of its series."""
+
+    prefix: str
+    length: int
+    suffix: str
+    def __init__(self, prefix: str, length: int, suffix: str) -> None: ...
+    @staticmethod
+    def parse(name: str) -> ShardNames | None: ...
+    def name(self, number: int) -> str: ...
+    def names(self) -> list[str]: ...
+
+def model_among(folder: PathLike[str], entries: Iterable[str]) -> str:
+    """The one of a folder's entries that stands for its model. Refuses none, several, and PyTorch's format."""
+
+def would_open_otherwise(folder: PathLike[str], new_names: Iterable[str]) -> bool:
+    """Whether the folder would stand for other weights, or for several, once it has these files too."""
+
+def model_name(path: PathLike[str]) -> str: ...
+
+@final
+class ShardIndex:
+    path: Path
+    document: dict[str, Any]  # without its weight map
+    shards: list[str]
+
+def read_index(path: PathLike[str]) -> ShardIndex: ...
+
+@final
+class ModelFiles:
+    path: Path  # the folder, or the first file
+    folder: Path | None  # that it was given by, or that its index lies in
+    is_folder: bool
+    shards: list[Header]
+    index: ShardIndex | None
+    config_text: str
+
+def open_model(path: PathLike[str], group: SourceGroup | None, expect: Callable[[int], object]) -> ModelFiles:
+    """`expect` is told of many files before they are opened."""
+
+def check_is_no_adapter_folder(path: PathLike[str]) -> None: ...
+
+# Layouts (csrc/layout/ and csrc/families/)
+
+MMPROJ_ARCHITECTURE: str
+
+@final
+class Target:
+    shape: tuple[int, ...]
+    tensors: list[str]  # one for each placement
+    is_copied: bool  # several tensors each hold all of it
+    grows_rows: bool
+
+@final
+class Component:
+    name: str
+    role: str
+    targets: list[Target]
+
+@final
+class Tie:
+    """An embedding table that is the output head too. The head's targets lie in `head`, which may not be stored."""
+
+    role: str
+    embedding: str
+    head: str
+    refusal: _Message | None  # why this model cannot be untied
+
+@final
+class Layout:
+    family: str
+    architecture: str | None  # in llama.cpp's words
+    components: list[Component]
+    ties: list[Tie]
+    has_denoiser: bool
+    warnings: list[_Message]
+    def to_json(self) -> str: ...
+    def refusing_ties(self) -> Layout: ...
+    def with_growing_tables(self, role: str, tables: Sequence[str], rows: int, drops_padding: bool) -> Layout: ...
+
+@final
+class NameMap:
+    def __init__(self, document: Mapping[str, Any], label: str) -> None: ...
+
+def build_layout(
+    views: Sequence[ModelView], adapter_shapes: dict[str, tuple[int, ...]], name_map: NameMap | None
+) -> Layout: ...
+
+@final
+class ModelTargets:
+    """A model's parameters by their dotted names."""
+
+    def __init__(self, layout: Layout) -> None: ...
+    def parameter(self, key: str) -> Target | None: ...
+    def weight(self, module: str) -> Target | None: ...
+
+def adapter_family(shapes: dict[str, tuple[int, ...]]) -> str | None: ...
+def is_vocabulary_sized(name: str) -> bool:
+    """Whether a checkpoint's parameter of this name has a row for each token."""
+
+def denoisers(view: ModelView) -> list[tuple[str, dict[str, tuple[int, ...]], str, str, str]]:
+    """Each one's prefix and shapes, and the fields of its family's `Gguf` in the tables."""
+
+def check_order_needs_no_config(view: ModelView) -> None:
+    """For an output without a config: refuses a denoiser whose row order only its config shows."""
+
+# Trainers (csrc/trainers/)
+
+@final
+class ResolvedAdapter:
+    """What an adapter means for one model."""
+
+    data: AdapterData
+    warnings: list[_Message]
+    keeps_tied: bool  # one delta serves both sides of a tied embedding, and `data` has only the embedding's keys
+    new_tensors: list[Tensor]  # whole modules that the base lacks, such as a new head; they are not in `data`
+    def with_tensors(self, tensors: Sequence[Tensor]) -> ResolvedAdapter: ...
+
+@final
+class OpenedAdapter:
+    """An adapter whose headers and config have been read."""
+
+    name: str  # for people and for naming outputs
+    path: Path  # the folder if a config lies beside the weights, otherwise the file
+    folder: Path | None  # its own, where a trainer saves the tokenizer too
+    files: tuple[Path, ...]  # the weights, the config, then any side files: all that the result depends on
+    convention: str  # "PEFT", "MLX", "VoxCPM" or "llama.cpp"; empty for a single file
+    container: str  # "safetensors", "GGUF", "PyTorch" or "memory"
+    tensors: list[Tensor]  # under the file's own names
+    metadata: dict[str, Any]
+    config: dict[str, Any]
+    declared_base: str | None
+    trainer: str | None
+    @staticmethod
+    def file(
+        path: PathLike[str], group: SourceGroup | None, read_torch_zip: Callable[..., tuple[list[Tensor], list[str]]]
+    ) -> OpenedAdapter: ...
+    @staticmethod
+    def memory(
+        name: str, label: str, tensors: Sequence[Tensor], metadata: Mapping[str, Any] | None
+    ) -> OpenedAdapter: ...
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """What `build_layout` takes."""
+    def resolve(self, layout: Layout | None = None, views: Sequence[ModelView] = ()) -> ResolvedAdapter:
+        """Without a model, it resolves what needs none."""
+    def why_needs_model(self, resolved: ResolvedAdapter) -> str | None:
+        """Why what was resolved without a model may be wrong for some model."""
+
+@final
+class AdapterFolder:
+    """The files of a folder that is not on the disk."""
+
+    def __init__(self, label: PathLike[str], files: Iterable[str]) -> None: ...
+    def weights_files(self) -> list[str]: ...
+    def adapter(self) -> str:
+        """Empty if there is none. Refuses several, and a whole model."""
+    def no_adapter(self, inner: Iterable[str]) -> _Error: ...
+
+def standard_adapter_names() -> list[str]: ...
+def side_file_names() -> list[str]: ...
+def telling_files() -> list[str]:
+    """All that lies beside an adapter's weights and bears on how they are read."""
+
+def config_name(weights_name: str) -> str: ...
+def is_harmless(name: str) -> bool:
+    """Whether a weights file's name shows that it holds nothing that was trained with the adapter."""
+
+def is_displaced(weights: PathLike[str], new_names: Iterable[str], is_by_folder: bool) -> bool:
+    """Whether new files beside these weights would be found in their place, or would part them from their config."""
 
 # Merging
 
@@ -313,6 +495,11 @@ class Share:
 
     kept: float | None
     standard_error: float | None  # what rounding noise alone would move `kept` by
+    verdict: Literal["present", "lost", "doubled", "inconclusive"] | None
+
+LOST_BELOW: float
+DOUBLED_ABOVE: float
+STANDARD_ERRORS: float
 
 @final
 class AdapterSums:
@@ -377,6 +564,57 @@ class LoraModel:
         progress: Callable[[str, int, int], object] | None = None,
     ) -> RunResult: ...
 
+# The steps of a merge that the C library shares (csrc/plan/)
+
+PROVENANCE_KEY: str
+
+@final
+class Bound:
+    """Adapters bound to dequantized views. A tied head becomes a second tensor over the embedding's bytes."""
+
+    model: LoraModel
+    def __init__(self, views: Sequence[ModelView], layout: Layout) -> None: ...
+    def tensors(self) -> dict[str, dict[str, Tensor]]: ...
+    def add(
+        self,
+        opened: OpenedAdapter,
+        resolved: ResolvedAdapter,
+        strength: float,
+        role: str | None,
+        factor: Callable[[str], float] | None,
+    ) -> Binding: ...
+    def check_fit(self, adapter: int, skip_unmatched: bool) -> None: ...
+    def breaks(self, tie: Tie) -> bool:
+        """Whether the adapters make a tied embedding differ from its head. Raises if only some of them do."""
+    def warnings(self) -> list[_Message]: ...
+    def own_warnings(self, adapter: int) -> list[_Message]: ...
+    def skipped_warnings(self, adapter: int) -> list[_Message]: ...
+    def check_coarse_types(
+        self, tasks: Sequence[Task], rounding: str, threads: int, progress: Callable[[str, int, int], object] | None
+    ) -> None:
+        """Refuses a merge in which a type that is only rounded to nearest would lose an adapter."""
+    def measure_changes(self, tasks: Sequence[Task], threads: int) -> dict[int, float]:
+        """For `noise_warnings`. It must precede the run."""
+    def loss_warnings(self, tasks: Sequence[Task], result: RunResult, rounding: str) -> list[_Message]: ...
+    def noise_warnings(self, tasks: Sequence[Task], result: RunResult, changes: dict[int, float]) -> list[_Message]: ...
+    def provenance(self, role: str, rounding: str, hash: Callable[[Path], str], more: list[dict[str, Any]]) -> str:
+        """That model's record, continued. `more` has further fields for each adapter."""
+    def repeat_warnings(self, role: str, hash: Callable[[Path], str]) -> list[_Message]: ...
+
+def recorded_adapters(metadata: Mapping[str, Any], label: str) -> list[dict[str, Any]]: ...
+
+@final
+class ImportanceMatrix:
+    def __init__(self, path: PathLike[str], group: SourceGroup | None) -> None: ...
+    def columns(self, tensor: str, shape: Sequence[int]) -> bytes:
+        """f32, one for each column, expert after expert. Empty if the matrix does not cover the tensor."""
+    def check_covers(self, encoded: Sequence[str], all: Sequence[str]) -> list[_Message]: ...
+
+def fitting_type(shape: Sequence[int], wanted: str) -> str: ...
+def widened(shape: Sequence[int], own: str, wanted: str) -> str: ...
+def check_scale_is_plain(gguf_architecture: str, weight: str, scale: str) -> None: ...
+def may_outgrow(type: str) -> bool: ...
+def raised_scale(values: Sequence[float], peaks: Sequence[float], type: str) -> list[float]: ...
 def repeat_encoder(type: str, blocks: Buffer, change: Buffer, columns: int, repeats: int) -> None:
     """Only with test hooks: rounds an f32 change into a copy of one tile's blocks, repeatedly, without the GIL."""
 
@@ -459,8 +697,16 @@ def size_file(descriptor: int, size: int, label: str) -> None:
 def flush_file(descriptor: int, size: int, label: str) -> None:
     """Makes a file's data durable. Ctrl-C stops the wait."""
 
-def stale_keys() -> list[str]:
-    """The metadata keys that an output must not inherit from its base."""
+def lay_out(
+    format: str,
+    entries: Iterable[Any],  # each with a name, a type and a shape
+    edits: dict[str, str | bytes | None],  # bytes are a GGUF value with its type; None drops the key
+    original: Header | None,
+    has_the_metadata: bool,
+    split_tensors: int,
+    is_joined: bool,
+) -> tuple[bytes, list[int], int]:
+    """A file's header, each entry's offset, and the file's size."""
 
 # Signals. Python may raise a handler's exception between any two bytecodes, so only the core can rule that out.
 

@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-from lorabake._adapters.peft.config import ModulePatterns
-from lorabake._base.patterns import Budget
+from lorabake._adapters import open_adapter
 from support.adapter_cases import Base
 from support.files import lora_pair, write_peft
 
@@ -49,31 +48,60 @@ def test_a_missing_alpha_is_pefts_default(base, tmp_path):
     assert base.warns("default of 8")
 
 
-def test_patterns_choose_as_python_does():
+def first_matches(folder, patterns, paths):
+    """The pattern that gives each path its alpha, or None."""
+    factors, _ = lora_pair("", 2, 3, rank=1)
+    tensors = {path + suffix: factor for path in paths for suffix, factor in factors.items()}
+    alphas = {pattern: number for number, pattern in enumerate(patterns, 2)}
+    scales = open_adapter(write_peft(folder, tensors, r=1, lora_alpha=1, alpha_pattern=alphas)).resolve().data.scales
+    by_alpha = {alpha: pattern for pattern, alpha in alphas.items()}
+    return [by_alpha.get(scales[f"base_model.model.{path}"]) for path in paths]
+
+
+PLAIN_PIECES = ["a", "b", "ab", "_", ".", ".", r"\.", ".*", "[ab]", "(a|b)", "b{2}"]
+RICH_PIECES = [
+    *("a", "b", ".", r"\w", r"\W", r"\d?", r"\D+", r"\b", r"\B", "[^a]", "[_-b]*", r"[\w.]+?", ".*?", "a?", "b??"),
+    *(
+        "(?:a|ab|)",
+        "(a|b)*",
+        "(.b){1,2}",
+        "_{,2}",
+        "a{2,}",
+        "(?=a)",
+        "(?!b)",
+        "(?<=a)",
+        "(?<!_)",
+        "(?i:A)",
+        "(a*)*",
+        "|b",
+    ),
+]
+
+
+@pytest.mark.parametrize("pieces", [PLAIN_PIECES, RICH_PIECES], ids=["plain", "rich"])
+def test_patterns_choose_as_python_does(tmp_path, pieces):
     choices = random.Random(0)
-    pieces = ["a", "b", "ab", "_", ".", ".", r"\.", ".*", "[ab]", "(a|b)", "b{2}"]
     hits = 0
-    for _ in range(150):
+    for number in range(150):
         patterns = [choices.choice(["", "", "^"]) + "".join(choices.choices(pieces, k=3)) for _ in range(4)]
-        matcher = ModulePatterns(dict.fromkeys(patterns), "test", Budget())
-        for path in ("".join(choices.choices("ab._", k=choices.randrange(1, 7))) for _ in range(30)):
-            expected = next((key for key in patterns if re.match(rf"(.*\.)?({key})$", path)), None)
-            assert matcher.first_match(path) == expected, (patterns, path)
-            hits += expected is not None
+        paths = ["".join(choices.choices("ab._", k=choices.randrange(1, 7))) for _ in range(30)]
+        expected = [next((key for key in patterns if re.match(rf"(.*\.)?({key})$", path)), None) for path in paths]
+        assert first_matches(tmp_path / str(number), patterns, paths) == expected, (patterns, paths)
+        hits += sum(key is not None for key in expected)
     assert hits > 500
 
 
 @pytest.mark.parametrize("spell", [str, "^{}".format, re.escape], ids=["plain", "pinned", "escaped"])
-def test_a_pattern_for_each_of_thousands_of_modules(spell):
+def test_a_pattern_for_each_of_thousands_of_modules(tmp_path, spell):
     paths = [f"model.layers.{layer}.mlp.experts.{expert}.up_proj" for layer in range(24) for expert in range(128)]
-    matcher = ModulePatterns(list(map(spell, paths)), "test", Budget())
-    assert [matcher.first_match(path) for path in paths] == list(map(spell, paths))
+    patterns = list(map(spell, paths))
+    assert first_matches(tmp_path / "peft", patterns, paths) == patterns
 
 
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [
-        (r"(.|..|...)*(.|..)*(.*)*\3\4\5\d", "takes too long"),
+        (r"(.)\1", "extensions"),
         ("((a{1000}){1000}){1000}", "repeats"),
         ("a" * 3000, "longer than"),
         ("*.up_proj", "not a valid regular expression"),
@@ -83,8 +111,7 @@ def test_a_pattern_for_each_of_thousands_of_modules(spell):
     ],
     ids=lambda text: text[:20],
 )
-def test_a_pattern_cannot_hang_the_merge(base, peft, monkeypatch, pattern, message):
-    monkeypatch.setattr("lorabake._base.patterns.MAX_SECONDS", 0.1)
+def test_a_pattern_cannot_hang_the_merge(base, peft, pattern, message):
     base.refuses(peft(alpha_pattern={pattern: 1}), "invalid_config", message)
 
 
@@ -97,7 +124,7 @@ def test_a_pattern_cannot_hang_the_merge(base, peft, monkeypatch, pattern, messa
         ({"r": "4"}, '"r" must be an integer above 0, but is "4"'),
         ({"lora_alpha": None}, "finite number"),
         ({"lora_alpha": float("nan")}, "finite number"),
-        ({"lora_alpha": 10**400}, "finite number"),
+        ({"lora_alpha": 10**400}, "a number is too large"),
         ({"use_rslora": "false"}, "true or false"),
         ({"alpha_pattern": ["up_proj"]}, "an object"),
         ({"alpha_pattern": {"up_proj": "2"}}, "finite number"),

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from lorabake_tables.trainers import TRAINERS
 
 from lorabake import apply_lora
 from lorabake._adapters import open_adapter
-from lorabake._adapters.trainers import TRAINERS
 from support import manual
 from support.adapter_cases import Base, decoder
 from support.command import run, succeed

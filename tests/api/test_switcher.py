@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from lorabake import Adapter, Blocks, LorabakeError, Switcher, _families, apply_in_place
+from lorabake import Adapter, Blocks, LorabakeError, Switcher, _core, apply_in_place
 from support.files import lora_pair, normal, write_safetensors
 from support.merging import llama_gguf, up_adapter
 from support.resident import bytes_of, file_bytes, load, pairs
@@ -172,8 +172,8 @@ def test_a_failure_while_writing_restores_the_base(tmp_path, x, y, base, failure
 
 
 def test_a_switch_is_one_pass_over_the_tensors_of_the_new_set(x, y, monkeypatch):
-    layouts, build = [], _families.build_layout
-    monkeypatch.setattr(_families, "build_layout", lambda *given: layouts.append(given) or build(*given))
+    layouts, build = [], _core.build_layout
+    monkeypatch.setattr(_core, "build_layout", lambda *given: layouts.append(given) or build(*given))
     switcher = Switcher(layers())
     for adapter, strength in ((x, 1), (y, 1), (x, 0.5), (y, 2)):
         events = []

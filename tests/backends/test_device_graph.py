@@ -7,7 +7,6 @@ import pytest
 
 import lorabake
 from lorabake import LorabakeError
-from lorabake._families.layout import Placement, Span, Target
 from support.algorithms import ALGORITHMS, make_case
 from support.command import SAMPLE, run, succeed
 from support.core import (
@@ -21,6 +20,7 @@ from support.core import (
 )
 from support.devices import AMPLE
 from support.files import kept, lora_pair, normal, read_tensors, write_safetensors
+from support.layouts import Placement, Span, Target
 
 # Of the change's norm. TF32 and half precision both keep ten bits of each operand.
 TOLERANCE = 2**-10

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, _core
-from lorabake._families.layout import Placement, Span, Target
 from support.algorithms import ALGORITHMS, make_case
 from support.core import bind, decode, merge, merge_one, tensor, values_of
 from support.files import kept, lora_pair, normal
+from support.layouts import Placement, Span, Target
 
 FLOAT_TYPES = ["F32", "F16", "BF16"]
 BLOCK_TYPES = ["Q8_0", "Q4_0", "Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]

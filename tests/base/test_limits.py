@@ -50,15 +50,6 @@ def test_json_at_a_limit_and_past_it(within, beyond, words):
         json_files.parse_json(json.dumps(beyond), "it", max_values=100)
 
 
-def test_a_long_file_must_be_ascii(tmp_path):
-    (path := tmp_path / "index.json").write_text('{"a": "bcdef"}', encoding="utf-8-sig")
-    assert json_files.read_json(path, max_unicode_bytes=8) == {"a": "bcdef"}
-    for wide in ("é", "\\u00e9"):
-        path.write_text(f'{{"a": "bcde{wide}"}}', encoding="utf-8")
-        with pytest.raises(LorabakeError, match="limit of 8"):
-            json_files.read_json(path, max_unicode_bytes=8)
-
-
 def test_a_tokenizer_may_be_larger_than_other_json(tmp_path, model, adapter):
     path = adapter / "tokenizer.json"
     document = {"added_tokens": [], "merges": [0] * json_files.MAX_VALUES, "vocab": "é" * (json_files.MAX_BYTES // 2)}
@@ -96,7 +87,7 @@ def test_the_size_of_each_kind_of_file(tmp_path, model, adapter, name, size):
         ({"modules_to_save": ["a"] * 1001}, "at most 1,000"),
         ({"task_type": "a" * 4097}, "at most 4,096"),
         ({"rank_pattern": dict.fromkeys(map(str, range(50_001)), 4)}, "limit of 50,000 patterns"),
-        ({"rank_pattern": {"a{20000}": 4}, "alpha_pattern": {"b{20000}": 4}}, "with all repeats counted"),
+        ({"rank_pattern": {"a{120000}": 4}, "alpha_pattern": {"b{120000}": 4}}, "with all repeats counted"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -107,7 +98,7 @@ def test_an_adapters_config(tmp_path, model, config, words):
 
 def test_the_configs_in_one_header_share_one_limit(tmp_path, model):
     tensors = {f"{prefix}.{key}": factor for prefix in "ab" for key, factor in PAIR.items()}
-    header = {f"{prefix}.lora_alpha": "4" for prefix in "ab"} | {f"{p}.alpha_pattern": '{"x{20000}": 1}' for p in "ab"}
+    header = {f"{prefix}.lora_alpha": "4" for prefix in "ab"} | {f"{p}.alpha_pattern": '{"x{120000}": 1}' for p in "ab"}
     adapter = write_safetensors(tmp_path / "a.safetensors", tensors, header)
     assert "with all repeats counted" in refusal(tmp_path, "invalid_config", model, adapter, "out")
     write_safetensors(adapter, tensors, header | dict.fromkeys(("a.notes", "b.notes"), "," * 125_001))

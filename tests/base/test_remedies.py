@@ -44,7 +44,7 @@ def test_every_code_in_the_source_has_a_wording():
     calls = (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes())))
     remedies = [node for node in calls if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Remedy"]
     codes = {node.args[0].value for node in remedies if node.args and isinstance(node.args[0], ast.Constant)}
-    assert "merged_type" in codes
+    assert "wider_type" in codes
     assert codes <= WORDINGS.keys()
 
 

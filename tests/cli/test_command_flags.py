@@ -158,4 +158,4 @@ def test_help_and_version_load_nothing_of_the_merge(flag, start):
     imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
     assert process.stdout.startswith(start)
     assert "argparse" in imported
-    assert not imported & {"numpy", "gguf", "lorabake._api", "lorabake._models", "lorabake._families"}
+    assert not imported & {"numpy", "gguf", "lorabake._api", "lorabake._models", "lorabake._merge"}

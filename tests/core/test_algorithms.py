@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, _core
-from lorabake._families.layout import Placement, Span, Target
 from support.algorithms import ALGORITHMS, make_case
 from support.core import bind, merge, merge_one, tensor, values_of
 from support.files import kept, lora_pair, normal
+from support.layouts import Placement, Span, Target
 
 ROWS, COLUMNS = 48, 40
 SHUFFLED_ROWS = tuple(np.random.default_rng(1).permutation(ROWS).tolist())

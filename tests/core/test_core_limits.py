@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, _core
-from lorabake._families.layout import Component, Layout, Placement, Span, Target
+from lorabake._adapters import open_adapter
 from support.core import bind, decode, tensor
 from support.files import normal, quantize, write_gguf
 from support.headers import gguf_bytes, gguf_entry, read, safetensors_bytes, string
+from support.layouts import Component, Layout, Placement, Span, Target
 
 MIB = 2**20
 EMPTY = '{"dtype":"F16","shape":[0],"data_offsets":[0,0]}'
@@ -183,6 +184,10 @@ def grown(rows, columns):
     return pair(rows, 1, columns) | {"x.reshape_weight": np.array([rows, columns])}
 
 
+PREFIXES = [
+    *("", "base_model.model.", "model.diffusion_model.", "diffusion_model.", "transformer.", "unet."),
+    *("lora_unet_", "lora_unet__", "lora_transformer_", "lycoris_"),
+]
 MODULES = {
     "rank": (16_384, (1, 1), lambda rank: pair(1, rank, 1)),
     "experts' rank": (
@@ -205,7 +210,7 @@ MODULES = {
     "replacements": (
         8,
         (1, 1),
-        lambda count: {f"{prefix}x.set_weight": (1, 1) for prefix in _core.DIRECT_PREFIXES[:count]},
+        lambda count: {f"{prefix}x.set_weight": (1, 1) for prefix in PREFIXES[:count]},
     ),
     "growth": (16, (64, 128), lambda times: grown(64, 128 * times)),
 }
@@ -297,7 +302,7 @@ def test_a_quantized_factor_of_an_embedding(tmp_path):
     table, down, up = normal(0, 5, 6), normal(1, 5, 32), normal(2, 6, 32)
     path = write_gguf(tmp_path / "a.gguf", {"token_embd.weight.lora_a": down, "token_embd.weight.lora_b": (up, "Q8_0")})
     model = bind([tensor("token_embd.weight", table)], [])
-    assert model.add(_core.gguf_adapter("adapter", read(path.read_bytes()))).unmatched == []
+    assert model.add(open_adapter(path).resolve().data).unmatched == []
     model.run([_core.Task("model", "token_embd.weight", sink=_core.Sink.memory(result := bytearray(table.nbytes)))])
     expected = table + down @ decode(quantize(up, "Q8_0").tobytes(), "Q8_0", up.shape).T
     np.testing.assert_allclose(decode(bytes(result), "F32", table.shape), expected, rtol=0, atol=1e-7)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from lorabake import _core
-from lorabake._families.layout import Placement, Span, Target
 from support.algorithms import make_case
 from support.core import bind, merge, tensor
 from support.files import lora_pair, normal
+from support.layouts import Placement, Span, Target
 
 SHAPE = (48, 40)
 PARTS = ("q", "k", "v")

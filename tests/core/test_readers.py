@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from lorabake import LorabakeError, _core
-from lorabake._families.layout import Component, Layout, Placement, Span, Target
 from support.core import tensor
 from support.files import normal, write_gguf, write_safetensors
 from support.headers import gguf_bytes, read, safetensors_bytes, string
+from support.layouts import Component, Layout, Placement, Span, Target
 
 LONG_NAME = "model.diffusion_model." + "very_long_" * 12 + "name.weight"
 ENTRY = {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import lorabake
+from lorabake import _core
 from lorabake._cli.parser import build_parser, split_command
-from lorabake._families.name_map import read_name_map
+from lorabake._merge.layouts import build_layout
+from lorabake._models.view import ModelView
 from support import diffusion_models as models
 from support.command import EXAMPLES, SAMPLE_ADAPTER, SAMPLE_MODEL, succeed
 from support.diffusion_adapters import kohya_pair
@@ -148,4 +150,6 @@ def test_the_commands_of_other_pages_are_well_formed(block):
 
 def test_the_example_of_a_name_map_is_one():
     (example,) = (block.text for block in blocks("docs/language-models.md") if block.language == "json")
-    assert read_name_map(json.loads(example)).rename("blk.3.attn_q.weight") == "model.layers.3.self_attn.q_proj.weight"
+    query = _core.Tensor("blk.3.attn_q.weight", "F32", (256, 2), _core.Source.memory(bytes(2048)))
+    layout = build_layout([ModelView("model", "model", "memory", {query.name: query})], json.loads(example))
+    assert _core.ModelTargets(layout).weight("model.layers.3.self_attn.q_proj").tensors == [query.name]

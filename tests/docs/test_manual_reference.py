@@ -6,16 +6,16 @@ import re
 from typing import get_args, get_type_hints
 
 import pytest
+from lorabake_tables.diffusion import FAMILIES
+from lorabake_tables.language import ollama
+from lorabake_tables.language.architectures import ARCHITECTURES
+from lorabake_tables.language.towers import TOWERS
+from lorabake_tables.packings import PACKINGS
 
 import lorabake
 from lorabake._base.errors import ErrorCode
 from lorabake._base.reports import Stage, Verdict
 from lorabake._cli.parser import _COMMANDS, build_parser
-from lorabake._families.diffusion.tables import FAMILIES
-from lorabake._families.language import ollama
-from lorabake._families.language.architectures import ARCHITECTURES
-from lorabake._families.language.towers import TOWERS
-from lorabake._families.packed import PACKINGS
 from lorabake._models.view import ROLES
 from lorabake._tools.convert.adapter import Conversion
 from lorabake._tools.convert.layout import LayoutFile

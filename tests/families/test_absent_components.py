@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lorabake import _families
+from lorabake._merge.layouts import build_layout
 from lorabake._models.files import open_model
 from support import diffusion_models
 from support.language_models import gguf_model
@@ -25,5 +25,5 @@ CASES = {
 def test_absent_flags_are_those_of_the_first_layout_format(tmp_path, architecture):
     shapes, expected = CASES[architecture]
     view = open_model(gguf_model(tmp_path, shapes, architecture)).view
-    components = json.loads(_families.build_layout([view]).to_json())["components"]
+    components = json.loads(build_layout([view]).to_json())["components"]
     assert {one["role"]: one["absent_flag"] for one in components if "absent_flag" in one} == expected

@@ -1,12 +1,12 @@
 """Telling the families of models and adapters apart, and the error when they differ."""
 
 import itertools
+import json
 
 import pytest
 
 from lorabake import LorabakeError, _core
-from lorabake._families import diffusion
-from lorabake._families.hints import Hints
+from lorabake._merge.layouts import build_layout
 from lorabake._models.view import ModelView
 from support import diffusion_models as models
 from support.diffusion_adapters import adapt_everything, assert_changed_by, merge
@@ -20,7 +20,12 @@ DENOISERS = models.DENOISERS | RECENT_DENOISERS
 def layout_of(shapes):
     source = _core.Source.memory(bytes(1 << 21))
     tensors = {name: _core.Tensor(name, "F32", shape, source) for name, shape in shapes.items()}
-    return diffusion.build_layout([ModelView("model", "model", "memory", tensors)], Hints())
+    return build_layout([ModelView("model", "model", "memory", tensors)])
+
+
+def names_of(shapes):
+    """Each target's, in the first component."""
+    return [target["names"] for target in json.loads(layout_of(shapes).to_json())["components"][0]["targets"]]
 
 
 def pair_shapes(module, rows, columns):
@@ -35,11 +40,11 @@ def test_model_is_recognised(family, prefix):
 
 @pytest.mark.parametrize("shapes", [*DENOISERS.values(), models.clip, models.open_clip, models.t5_encoder])
 def test_no_flattened_name_denotes_two_parameters(shapes):
-    targets = layout_of(shapes()).components[0].targets
-    names = [name for target in targets for name in {each.replace(".", "_") for each in target.names}]
+    targets = names_of(shapes())
+    names = [name for own in targets for name in {each.replace(".", "_") for each in own}]
 
     assert len(names) == len(set(names))
-    assert shapes().keys() <= {name for target in targets for name in target.names}
+    assert shapes().keys() <= {name for own in targets for name in own}
 
 
 @pytest.mark.parametrize(
@@ -58,27 +63,27 @@ def test_no_flattened_name_denotes_two_parameters(shapes):
     ],
 )
 def test_other_models_are_left_to_others(names):
-    assert layout_of({f"{name}.weight": (8, 8) for name in names}) is None
+    assert not layout_of({f"{name}.weight": (8, 8) for name in names}).has_denoiser
 
 
 def test_lookalike_gets_no_names_but_its_own():
-    layout = layout_of(models.flux1() | layer("double_blocks.0.img_mlp.gate_proj", 8, 8))
+    shapes = models.flux1() | layer("double_blocks.0.img_mlp.gate_proj", 8, 8)
 
-    assert layout.is_generic
-    assert not any("proj_mlp" in name for target in layout.components[0].targets for name in target.names)
+    assert layout_of(shapes).family != "Flux.1"
+    assert not any("proj_mlp" in name for own in names_of(shapes) for name in own)
 
 
 def test_fused_weight_that_cannot_be_divided_keeps_only_its_own_name():
-    (target,) = layout_of({"double_blocks.0.img_attn.qkv.weight": (100, 32)}).components[0].targets
+    name = "double_blocks.0.img_attn.qkv.weight"
 
-    assert list(target.names) == ["double_blocks.0.img_attn.qkv.weight"]
+    assert names_of({name: (100, 32)}) == [[name]]
 
 
 @pytest.mark.parametrize("family", DENOISERS)
 def test_adapter_on_every_layer_is_recognised(family):
     adapter, _ = adapt_everything(DENOISERS[family](), "lora_unet_")
 
-    assert diffusion.adapter_family({key: values.shape for key, values in adapter.items()}) == family
+    assert _core.adapter_family({key: values.shape for key, values in adapter.items()}) == family
 
 
 @pytest.mark.parametrize(
@@ -110,11 +115,11 @@ def test_adapter_on_every_layer_is_recognised(family):
         ("base_model.model.model.layers.3.cross_attn.q_proj", 4096, 4096, None),
         ("diffusion_model.double_blocks.19.img_attn.qkv", 6144, 2048, "HunyuanVideo 1.5"),
         ("lora_te1_text_model_encoder_layers_0_mlp_fc1", 3072, 768, None),
-        ("base_model.model.model.layers.0.self_attn.q_proj", 4096, 4096, None),
+        ("base_model.model.model.layers.0.self_attn.q_proj", 4096, 4096, "language model"),
     ],
 )
 def test_adapter_is_recognised_from_one_real_layer(module, rows, columns, family):
-    assert diffusion.adapter_family(pair_shapes(module, rows, columns)) == family
+    assert _core.adapter_family(pair_shapes(module, rows, columns)) == family
 
 
 def test_lokr_shows_its_width_through_both_factors():
@@ -122,7 +127,7 @@ def test_lokr_shows_its_width_through_both_factors():
         "lycoris_mid_block_attentions_0_transformer_blocks_0_attn2_to_k.", {"lokr_w1": (8, 8), "lokr_w2": (160, 96)}
     )
 
-    assert diffusion.adapter_family(shapes) == "SD1"
+    assert _core.adapter_family(shapes) == "SD1"
 
 
 @pytest.mark.parametrize(("made_for", "given"), [*itertools.pairwise(DENOISERS), ("Flux.1", "HunyuanVideo")])

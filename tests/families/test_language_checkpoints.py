@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from lorabake_tables.language import architectures
 
 import lorabake
-from lorabake import _families
-from lorabake._families.language import architectures
+from lorabake import _core
 from support.files import in_rows, lora_pair, normal, write_gguf, write_peft, write_safetensors
 from support.language_models import assert_changes, assert_refused, checkpoint, merge, peft_adapter, rope, stored
 from support.merging import hf_folder, up_adapter
@@ -288,7 +288,7 @@ def test_a_bare_file_cannot_be_untied(tmp_path):
     ],
 )
 def test_adapter_family(key, family):
-    assert _families.adapter_family({key: (4, 24)}) == family
+    assert _core.adapter_family({key: (4, 24)}) == family
 
 
 def test_halves_that_transformers_cuts_on_loading(tmp_path):
@@ -312,9 +312,9 @@ def test_rows_that_transformers_reorders_on_loading_need_the_tower_s_heads(tmp_p
 
 
 def test_a_model_type_has_one_architecture():
-    rows = [*architectures.ARCHITECTURES.values(), *architectures._CHECKPOINTS_ONLY]
-    listed = [entry for row in rows for entry in (row, *row.variants.values())]
-    assert all(architectures.of_model_type(name)[1] is entry for entry in listed for name in entry.model_types)
+    entries = {id(entry): entry for _, entry in architectures.ENTRIES}
+    listed = [name for entry in entries.values() for name in entry.model_types]
+    assert sorted(listed) == sorted(set(listed))
 
 
 def test_a_null_model_type_is_no_model_type(tmp_path):

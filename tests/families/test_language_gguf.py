@@ -3,11 +3,11 @@
 import gguf
 import numpy as np
 import pytest
+from lorabake_tables.language.architectures import ARCHITECTURES
+from lorabake_tables.language.schema import entries
+from lorabake_tables.names import as_tuple
 
 import lorabake
-from lorabake._families.language.architectures import ARCHITECTURES
-from lorabake._families.language.rules import entries
-from lorabake._families.placements import as_tuple
 from support.files import in_rows, lora_pair, normal, write_gguf, write_safetensors
 from support.language_models import (
     assert_changes,
@@ -247,7 +247,7 @@ def test_a_recorded_shape_must_fit(tmp_path):
 def test_linear_layers_agree_with_the_gguf_package(name):
     theirs = gguf.get_tensor_name_map({text: key for key, text in gguf.MODEL_ARCH_NAMES.items()}[name], 1)
     compared = 0
-    for table in ARCHITECTURES[name].tables:
+    for table in (ARCHITECTURES[name].table, ARCHITECTURES[name].other_names or {}):
         for (key, *more), rule in entries(table):
             for module in (name.replace("#", "0") for name in as_tuple(rule.names)):
                 found = theirs.get_name(module) or theirs.get_name(

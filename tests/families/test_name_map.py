@@ -125,10 +125,10 @@ def test_a_map_written_backwards_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"version": None}, "version None"),
+        ({"version": None}, "version null"),
         ({"version": 2}, "version 2"),
-        ({"version": True}, "version True"),
-        ({"prefixes": {}}, "unknown field 'prefixes'"),
+        ({"version": True}, "version true"),
+        ({"prefixes": {}}, 'unknown field "prefixes"'),
         ({"prefix": [["a", "b"]]}, "must be an object"),
         ({"prefix": {"a": 1}}, "text or null"),
         ({"substring": {"": "a"}}, "empty"),

@@ -1,10 +1,13 @@
 """Models and adapters that disagree on which layers are packed into one."""
 
+import json
+
 import numpy as np
 import pytest
+from lorabake_tables.packings import PACKINGS
 
-from lorabake._families.packed import PACKINGS, Packing, packed_targets
-from lorabake._families.placements import whole
+from lorabake._merge.layouts import build_layout
+from lorabake._models.files import open_model
 from support.files import in_rows, normal
 from support.language_models import (
     assert_changes,
@@ -124,15 +127,10 @@ def test_a_packed_adapter_is_cut_and_then_permuted(tmp_path):
     assert_changes(base, merge(base, adapter), dict(zip(shapes, expected, strict=True)))
 
 
-def test_names_match_whole_components_and_expand_once():
-    stored_names = ["to_qkv", "a.to_qkv", "b.add_to_qkv", "c.to_qkv.inner"]
-    parameters = {f"{name}.weight": whole(f"{name}.weight", (12, 4)) for name in stored_names}
-    packings = [Packing("to_qkv", ("to_q", "to_kv"), (1, 2)), Packing("to_kv", ("to_k", "to_v"), (1, 1))]
-    assert set(packed_targets(parameters, packings)) == {
-        "to_q.weight",
-        "to_kv.weight",
-        "a.to_q.weight",
-        "a.to_kv.weight",
-    }
-    assert packed_targets(parameters, []) == {}
-    assert len(parameters) == len(stored_names)
+def test_names_match_whole_components(tmp_path):
+    stored_names = ["all", "a.all", "b.add_all", "c.all.inner"]
+    view = open_model(checkpoint(tmp_path, {f"{name}.weight": (12, 4) for name in stored_names})).view
+    packed = {"all": {"parts": ["one", "rest"], "sizes": [1, 2]}}
+    (component, *_) = json.loads(build_layout([view], {"version": 1, "packed": packed}).to_json())["components"]
+    names = {name.removesuffix(".weight") for target in component["targets"] for name in target["names"]}
+    assert names == {*stored_names, "one", "rest", "a.one", "a.rest"}

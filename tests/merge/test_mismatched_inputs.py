@@ -6,9 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from lorabake import Adapter, _core, _families, apply_lora
-from lorabake._families.diffusion import mixups
-from lorabake._families.layout import Layout
+from lorabake import Adapter, _core, apply_lora
 from support.adapter_cases import Base, decoder
 from support.command import SAMPLE_ADAPTER, SAMPLE_MODEL, run
 from support.diffusion_adapters import KOHYA_SUFFIXES
@@ -110,6 +108,13 @@ def test_bundled_embeddings_are_reported_under_the_adapter_s_name(tmp_path, flux
     assert flux.report.warnings[0].startswith("ink: it bundles")
 
 
+SIGNS = {
+    "Qwen-Image": {"transformer_blocks.0.img_mod.1.weight": (2, 2)},
+    "HunyuanVideo": {"context_embedder.token_refiner.refiner_blocks.0.norm1.weight": (2,)},
+    "Flux.1": {"single_transformer_blocks.0.proj_mlp.weight": (2, 2)},
+}
+
+
 @pytest.mark.parametrize(
     ("family", "blocks", "layer", "is_suspect"),
     [
@@ -122,18 +127,15 @@ def test_bundled_embeddings_are_reported_under_the_adapter_s_name(tmp_path, flux
         ("Flux.1", 19, "attn.to_q", False),
     ],
 )
-def test_flux_attention_is_suspected_where_it_fits_another_family(family, blocks, layer, is_suspect):
-    modules = [f"transformer.transformer_blocks.{n}.{name}" for n in range(blocks) for name in ("attn.to_k", layer)]
-    shapes = {f"{module}.lora_A.weight": (4, 3072) for module in modules}
-    assert bool(mixups.lookalike_warnings("ink", shapes, Layout(family, []))) == is_suspect
-    assert _families.adapter_family(shapes) != "Flux.1"
-
-
-def test_a_merge_warns_of_a_lookalike(tmp_path):
-    query = "transformer_blocks.0.attn.to_q"
-    qwen = Base(tmp_path, {f"{query}.weight": (2, 3072), "transformer_blocks.0.img_mod.1.weight": (2, 2)})
-    qwen.merge(write_safetensors(tmp_path / "ink.safetensors", lora_pair(f"transformer.{query}", 2, 3072)[0]))
-    assert qwen.warns("layers of a Flux.1 adapter, which fit Qwen-Image")
+def test_flux_attention_is_suspected_where_it_fits_another_family(tmp_path, family, blocks, layer, is_suspect):
+    tensors = {}
+    for module in (f"transformer_blocks.{n}.{name}" for n in range(blocks) for name in ("attn.to_k", layer)):
+        tensors |= lora_pair(f"transformer.{module}", 2, 3072, rank=1)[0]
+    model = Base(tmp_path, {"transformer_blocks.0.attn.to_k.weight": (2, 3072), **SIGNS[family]})
+    model.merge(write_safetensors(tmp_path / "ink.safetensors", tensors), skip_unmatched=True)
+    assert model.report.family == family
+    assert model.warns(f"layers of a Flux.1 adapter, which fit {family}") == is_suspect
+    assert _core.adapter_family({key: values.shape for key, values in tensors.items()}) != "Flux.1"
 
 
 def test_a_smaller_vocabulary_is_explained(tmp_path):
@@ -169,21 +171,12 @@ def test_more_shards_than_the_limit_on_open_files(tmp_path):
     assert len(list((tmp_path / "merged").glob("*.safetensors"))) == 40
 
 
-def test_large_adapter_is_refused_on_a_sample_only_if_no_kind_of_its_keys_lands(tmp_path, monkeypatch):
-    monkeypatch.setattr("lorabake._merge.bind._MAX_UNSAMPLED_TENSORS", 20)
-    sizes, add = [], _core.LoraModel.add
-
-    def counting_add(model, data, *rest):
-        sizes.append(len(data.tensors))
-        return add(model, data, *rest)
-
-    monkeypatch.setattr(_core.LoraModel, "add", counting_add)
+def test_an_adapter_of_many_experts_for_another_model(tmp_path):
     base, experts = hf_folder(tmp_path / "base"), {}
     for number in range(30):
         experts |= lora_pair(f"model.layers.{number // 10}.mlp.experts.{number % 10}.up_proj", 8, 16)[0]
     foreign = write_peft(tmp_path / "foreign", experts, r=4, lora_alpha=8)
-    assert "a sample of its 60 keys" in refusal(tmp_path, "wrong_model", base, foreign, "out")
-    assert sizes == [2]
+    assert "60 of its 60 keys" in refusal(tmp_path, "wrong_model", base, foreign, "out")
     mixed, change = up_adapter(tmp_path / "mixed", more=experts)
     assert "60 of its 62 keys" in refusal(tmp_path, "unmatched_keys", base, mixed, "out")
     output = apply_lora(base, mixed, tmp_path / "out.safetensors", skip_unmatched=True).output

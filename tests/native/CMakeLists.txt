@@ -41,7 +41,7 @@ add_test_program(ggml_buffers ggml_buffers.c lorabake-static ggml)
 target_compile_definitions(ggml_buffers PRIVATE GGML_MAX_NAME=128)
 
 # The fuzz targets, as seeded property tests. Their own code is not what is being tested, so it is compiled quickly.
-set(fuzz_sources merging.cpp mutations.cpp samples.cpp seeded.cpp targets.cpp)
+set(fuzz_sources configs.cpp merging.cpp mutations.cpp samples.cpp seeded.cpp targets.cpp)
 list(TRANSFORM fuzz_sources PREPEND ../fuzz/native/)
 set_source_files_properties(${fuzz_sources} PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=undefined")
 add_executable(seeded ${fuzz_sources})
@@ -51,8 +51,9 @@ target_link_libraries(seeded PRIVATE lorabake-static lorabake-core)
 # baseline kernels alone. ggml is reused as it is, since each of its graphs runs on one thread.
 get_filename_component(csrc ../../csrc ABSOLUTE)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS "${csrc}/*.cpp")
-list(FILTER library_sources EXCLUDE REGEX "/csrc/bindings/")
+list(FILTER library_sources EXCLUDE REGEX "/csrc/(bindings|command|tables|models|families|trainers|plan)/")
 add_executable(threads threads.c ${library_sources})
+lorabake_add_folders_of_names(threads)
 target_compile_features(threads PRIVATE cxx_std_20)
 target_include_directories(threads PRIVATE "${csrc}" "${csrc}/include")
 target_compile_definitions(threads PRIVATE LORABAKE_ISA=baseline

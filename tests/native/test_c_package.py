@@ -46,7 +46,14 @@ def test_headers_compile_strictly(build, language, standard):
 
 def test_only_our_files_are_installed(prefix):
     names = {path.name for path in prefix.rglob("*") if path.is_file()}
-    assert {"lorabake.h", "lorabake_ggml.h", "lorabake.pc", "lorabakeConfig.cmake", "liblorabake.so"} <= names
+    assert {
+        "lorabake.h",
+        "lorabake_ggml.h",
+        "lorabake.pc",
+        "lorabakeConfig.cmake",
+        "liblorabake.so",
+        "lorabake-merge",
+    } <= names
     assert all(re.match(r"(lib)?lorabake|LICENSE|NOTICES", name) for name in names), names
 
 

@@ -12,6 +12,8 @@ from support.diffusion_adapters import kohya_pair
 from support.files import lora_pair, normal, write_gguf, write_safetensors
 from support.native import run
 
+OF_FOLDERS = ("adapter_config", "model_config", "metadata", "index", "imatrix", "name_map", "pattern")
+
 
 def test_misuse_gives_errors(build, tmp_path):
     kohya = write_safetensors(tmp_path / "adapter.safetensors", kohya_pair("layer", (64, 96))[0])
@@ -32,7 +34,8 @@ def test_ggml_buffers(build):
 
 
 @pytest.mark.parametrize(
-    ("target", "count"), [("gguf", 1000), ("safetensors", 1000), ("layout", 1000), ("adapter", 500)]
+    ("target", "count"),
+    [("gguf", 1000), ("safetensors", 1000), ("layout", 1000), ("adapter", 500), *((name, 500) for name in OF_FOLDERS)],
 )
 def test_fuzz_targets_on_seeded_inputs(build, tmp_path, target, count):
     printed = run(build.program("seeded"), target, count, TMPDIR=str(tmp_path))

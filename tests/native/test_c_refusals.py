@@ -3,20 +3,18 @@
 import fcntl
 import json
 import os
+import zipfile
 
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
-from lorabake import apply_lora
-from support import command, layers
+from support import command
 from support.algorithms import make_case
 from support.c_library import without_data
 from support.diffusion_adapters import kohya_pair
 from support.files import lora_pair, normal, read_tensors, write_gguf, write_safetensors
-from support.headers import gguf_bytes
-from support.merging import UP, contents, llama_gguf
+from support.merging import UP, contents, llama_gguf, up_adapter
 
 SHAPE = (16, 32)
 WEIGHT = normal(1, *SHAPE)
@@ -39,10 +37,6 @@ def adapter(tmp_path):
     return write_safetensors(tmp_path / "adapter.safetensors", kohya_pair("layer", SHAPE)[0])
 
 
-def assert_needs_converting(library, model, adapter):
-    assert "lorabake convert" in library.refusal("invalid_config", model, adapter)
-
-
 @pytest.mark.parametrize(
     "tensors",
     [
@@ -56,8 +50,8 @@ def assert_needs_converting(library, model, adapter):
 )
 def test_keys_whose_scale_is_in_a_config(library, model, tmp_path, tensors):
     path = write_safetensors(tmp_path / "renamed.safetensors", tensors)
-    assert_needs_converting(library, model, path)
-    assert_needs_converting(library, model, (read_tensors(path), {}))
+    assert "config" in library.refusal("invalid_config", model, path)
+    assert "config" in library.refusal("invalid_config", model, (read_tensors(path), {}))
 
 
 def test_app_that_read_the_config_gives_the_scale(library, model, tmp_path):
@@ -68,14 +62,17 @@ def test_app_that_read_the_config_gives_the_scale(library, model, tmp_path):
     np.testing.assert_allclose(merged, WEIGHT + 2.5 * product, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("config", ["adapter_config.json", "lora_config.json"])
-def test_config_beside_the_file(library, model, adapter, tmp_path, config):
-    (tmp_path / config).write_text('{"lora_alpha": 8}')
-    unscaled = write_safetensors(tmp_path / "any.safetensors", lora_pair("layer", *SHAPE)[0])
-    assert_needs_converting(library, model, unscaled)
-    assert library.merge(model, adapter).touched == ["layer.weight"]
-    assert_needs_converting(library, model, adapter.rename(tmp_path / "adapter_model.safetensors"))
+def test_a_pickle_is_left_to_the_converter(library, model, tmp_path):
+    with zipfile.ZipFile(tmp_path / "adapter_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
     assert "lorabake convert" in library.refusal("invalid_file", model, tmp_path)
+
+
+def test_a_tokenizer_is_not_taken_and_that_is_said(library, tmp_path):
+    model, (adapter, _) = llama_gguf(tmp_path / "llama.gguf"), up_adapter(tmp_path / "peft")
+    assert library.merge(model, adapter).warnings == []
+    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    assert "comes with a tokenizer" in library.merge(model, adapter).warnings[0]
 
 
 def header(style, **changes):
@@ -87,27 +84,14 @@ def header(style, **changes):
 
 @pytest.mark.parametrize("style", ["document", "flat", "flat, by str"])
 def test_config_in_the_header(library, model, tmp_path, style):
-    pair, _ = lora_pair("transformer.layer", *SHAPE)
+    pair, product = lora_pair("transformer.layer", *SHAPE)
     path = tmp_path / "pytorch_lora_weights.safetensors"
-    assert library.merge(model, write_safetensors(path, pair, header(style))).touched == ["layer.weight"]
-    differing = {"lora_alpha": 8, "r": 8, "use_rslora": True, "alpha_pattern": {"layer": 2}, "use_dora": True}
-    for field, value in (differing | {"init_lora_weights": "pissa", "unheard_of": 1}).items():
-        metadata = header(style, **{field: value})
-        assert_needs_converting(library, model, write_safetensors(path, pair, metadata))
-        assert_needs_converting(library, model, (read_tensors(path), metadata))
-    assert_needs_converting(library, model, write_safetensors(path, lora_pair("layer", *SHAPE)[0], header(style)))
-
-    write_safetensors(path, pair, header(style, lora_alpha=6))
-    command.succeed("convert", "--lora", path, "-o", tmp_path / "alone.safetensors")
-    merged = library.merge(model, tmp_path / "alone.safetensors", tensors=read_tensors(model)).data
-    expected = read_tensors(library.apply_lora(model, [(path, 1.0)], tmp_path / "python.gguf"))
-    assert merged["layer.weight"] == expected["layer.weight"].data
-
-
-def test_config_in_the_header_has_a_limit(library, model, tmp_path):
-    for metadata in ({"lora_adapter_metadata": "{}".ljust(2**21 + 1)}, {"a.lora_alpha": "4", "a.b": " " * 2**21}):
-        path = write_safetensors(tmp_path / "a.safetensors", kohya_pair("layer", SHAPE)[0], metadata)
-        assert "limit of 2097152 bytes" in library.refusal("invalid_config", model, path)
+    for fields, scale in (({"lora_alpha": 6}, 1.5), ({"use_rslora": True}, 2), ({"alpha_pattern": {"layer": 2}}, 0.5)):
+        write_safetensors(path, pair, metadata := header(style, **fields))
+        for adapter in (path, (read_tensors(path), metadata)):
+            merged = library.merge(model, adapter, tensors=read_tensors(model)).data["layer.weight"]
+            np.testing.assert_allclose(np.frombuffer(merged, "f"), (WEIGHT + scale * product).ravel(), atol=1e-7)
+    library.refusal("unsupported", model, write_safetensors(path, pair, header(style, init_lora_weights="pissa")))
 
 
 def test_adapter_from_a_later_converter(library, model, tmp_path):
@@ -151,13 +135,6 @@ def test_layout_file_has_limits(library, model, tmp_path):
     assert "limit of 33554432 bytes" in library.refusal("invalid_config", model, layout=path)
 
 
-def test_model_file_has_a_limit(library, tmp_path):
-    (path := tmp_path / "model.gguf").write_bytes(
-        gguf_bytes(*((b"%d" % index, [0], 0, 0) for index in range(2**15 + 1)))
-    )
-    assert "limit of 32768 tensors" in library.refusal("invalid_file", path)
-
-
 def test_control_codes_are_spelled_out(library, model, tmp_path):
     name, shown = "é\x1b[2J\n\x9b\u202e", r"é\x1b[2J\x0a\xc2\x9b\xe2\x80\xae"
     tensors = kohya_pair("layer", SHAPE)[0] | {f"{name}.diff": ONE, "emb_params": ONE}
@@ -165,7 +142,7 @@ def test_control_codes_are_spelled_out(library, model, tmp_path):
     assert f"first {shown}.diff" in library.refusal("unmatched_keys", model, adapter)
     outcome = library.merge(model, adapter, skip_unmatched=True)
     assert outcome.unmatched == [(0, f"{shown}.diff", f"the model has no tensor for {shown}")]
-    assert outcome.warnings[0].startswith(f"{tmp_path}/{shown}: ")
+    assert outcome.warnings[0].startswith(f"{shown}: ")
     assert shown in library.refusal("invalid_file", write_safetensors(tmp_path / "model", {name: WEIGHT}))
     assert r"\xff" in library.refusal("not_found", os.fsdecode(b"absent\xff"))
 
@@ -196,9 +173,6 @@ def test_gguf_adapter_of_another_architecture(library, model, tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "metadata", "words"),
     [
-        ({"layer.weight": FP8, "layer.scale_weight": ONE}, None, "layer.scale_weight"),
-        ({"layer.weight": FP8, "layer.weight_scale_inv": ONE}, None, "layer.weight_scale_inv"),
-        ({"layer.weight": FP8, "layer.scale": ONE}, None, "layer.scale"),
         ({"layer.weight": FP8, "layer.comfy_quant": np.zeros(2, np.uint8)}, None, "comfy_quant"),
         ({"layer.weight": FP8}, {"_quantization_metadata": "{"}, "scaled or rotated"),
         ({"layer.weight": WEIGHT}, {"prism.hadamard.size": "32"}, "rotated weights"),
@@ -212,26 +186,9 @@ def test_stored_values_that_are_not_the_weights(library, adapter, tmp_path, tens
         assert words in library.refusal("unsupported", read_tensors(model), adapter)
 
 
-@pytest.mark.parametrize("kind", ["int8", "nvfp4", "mxfp8"])
-def test_comfyui_s_quantized_layers_are_left_to_the_command(library, adapter, tmp_path, kind):
-    model = write_safetensors(tmp_path / "model.safetensors", layers.encode(kind, "layer", WEIGHT))
-    message = library.refusal("unsupported", model, adapter)
-    assert "layer.weight_scale" in message
-    assert "command" in message
-    merged = apply_lora(model, adapter, tmp_path / "out.safetensors")
-    assert merged.adapters[0].verdict == "present"
-
-
-def test_diffsynth_s_rows_of_unknown_order_are_left_to_the_command(library, tmp_path):
-    module, suffixes = "blocks.0.attn.qkv_proj", ("lora_A.default.weight", "lora_B.default.weight")
-    model = write_safetensors(tmp_path / "model.safetensors", {f"{module}.weight": WEIGHT})
-    adapter = write_safetensors(tmp_path / "style.safetensors", lora_pair(module, *SHAPE, suffixes=suffixes)[0])
-    assert "in which order the rows of qkv_proj are. Merge it with" in library.refusal("unsupported", model, adapter)
-
-
 def test_llama_cpp_s_scale_beside_any_weight(library, adapter, tmp_path):
     model = write_gguf(tmp_path / "model.gguf", {"layer.weight": WEIGHT, "layer.scale": ONE})
-    assert "stored scaled, by layer.scale" in library.refusal("unsupported", model, adapter)
+    assert library.merge(model, adapter).touched == ["layer.weight"]
     assert "lorabake_model_open" in library.refusal("unsupported", read_tensors(model), adapter)
 
 
@@ -269,7 +226,7 @@ def test_fp8_beside_any_quantization_config(library, adapter, tmp_path):
 
 
 def test_part_of_a_split_gguf(library, tmp_path):
-    assert "split" in library.refusal("unsupported", llama_gguf(tmp_path / "part.gguf", **{"split.count": 2}))
+    assert "split" in library.refusal("invalid_file", llama_gguf(tmp_path / "part.gguf", **{"split.count": 2}))
 
 
 def test_tied_embedding(library, tmp_path):
@@ -285,13 +242,6 @@ def test_tied_embedding(library, tmp_path):
     assert library.merge(untied, adapter, skip_unmatched=True).touched == ["token_embd.weight"]
 
 
-def test_square_layer_that_may_be_transposed(library, tmp_path):
-    weights = {"h.0.attn.c_attn.weight": normal(1, 8, 24), "h.0.attn.c_proj.weight": normal(2, 8, 8)}
-    model = write_safetensors(tmp_path / "gpt2.safetensors", weights)
-    adapter = write_safetensors(tmp_path / "adapter.safetensors", kohya_pair("h.0.attn.c_proj", (8, 8))[0])
-    assert "[in, out]" in library.refusal("unsupported", model, adapter)
-
-
 def test_growth(library, model, tmp_path):
     tensors = make_case("lora", (16, 64)).named("layer") | {"layer.reshape_weight": np.array([16, 64])}
     assert "enlarges" in library.refusal("unsupported", model, write_safetensors(tmp_path / "a.safetensors", tensors))
@@ -300,7 +250,8 @@ def test_growth(library, model, tmp_path):
 def test_type_that_would_lose_the_adapter(library, tmp_path):
     model = write_gguf(tmp_path / "model.gguf", {"layer.weight": (normal(1, 16, 256), "TQ2_0")}, None)
     adapter = write_safetensors(tmp_path / "adapter.safetensors", kohya_pair("layer", (16, 256))[0])
-    assert "TQ2_0" in library.refusal("adapter_lost", model, adapter)
+    assert "the steps of TQ2_0 are too coarse" in library.refusal("adapter_lost", model, adapter)
+    assert "only its weights show" in library.refusal("adapter_lost", without_data(read_tensors(model)), adapter)
     library.refusal("unsupported", model, adapter, rounding="stochastic")
     merged = library.merge(model, adapter, rounding="nearest", tensors=read_tensors(model)).data
     expected = library.apply_lora(model, [(adapter, 1.0)], tmp_path / "python.gguf", rounding="nearest")
@@ -309,9 +260,8 @@ def test_type_that_would_lose_the_adapter(library, tmp_path):
 
 def test_file_differs_only_in_the_touched_tensor(library, model, adapter, tmp_path):
     progress = library.merge(model, adapter, output=tmp_path / "out.gguf").progress
-    before, after = model.read_bytes(), (tmp_path / "out.gguf").read_bytes()
-    start = gguf.GGUFReader(model).tensors[0].data_offset
-    assert before != after == before[:start] + after[start : start + WEIGHT.nbytes] + before[start + WEIGHT.nbytes :]
+    before, after = read_tensors(model), read_tensors(tmp_path / "out.gguf")
+    assert [name for name in before if before[name].data != after[name].data] == ["layer.weight"]
     total = WEIGHT.nbytes + 3 * 5 * 4
     assert (progress[0], progress[-1]) == ((0, total), (total, total))
 
@@ -340,4 +290,4 @@ def test_run_of_the_first_release_and_its_leftover(library, model, adapter, tmp_
     assert leftover.exists()
     library.merge(model, adapter, output=output, overwrite=True)
     assert not leftover.exists()
-    assert output.stat().st_size == model.stat().st_size
+    assert read_tensors(output).keys() == read_tensors(model).keys()

@@ -24,9 +24,7 @@ def host(build, prefix, tmp_path_factory):
     run("cmake", "--build", folder)
 
     def generate(model, *choices):
-        layout = model.with_suffix(".json")
-        command.succeed("layout", "-m", model, "-o", layout)
-        arguments = [folder / "llama_host", model, layout, PROMPT, str(TOKENS), *choices]
+        arguments = [folder / "llama_host", model, PROMPT, str(TOKENS), *choices]
         done = subprocess.run(arguments, env=os.environ | build.preloading, capture_output=True, check=False)
         assert done.returncode == 0, done.stderr
         return [text[:-1] for text in re.split(rb"== .* tokens/s\n", done.stdout)[1:]], done.stderr
@@ -34,9 +32,9 @@ def host(build, prefix, tmp_path_factory):
     return generate
 
 
-def converted(adapter, model, suffix):
-    command.succeed("convert", "-m", model, "--lora", adapter, "-o", adapter.with_suffix(suffix))
-    return adapter.with_suffix(suffix)
+def converted(adapter, model):
+    command.succeed("convert", "-m", model, "--lora", adapter, "-o", adapter.with_suffix(".gguf"))
+    return adapter.with_suffix(".gguf")
 
 
 def likeliest_text(weights):
@@ -49,7 +47,7 @@ def likeliest_text(weights):
 def test_baked_and_live_adapters_give_the_formulas_text(host, tmp_path):
     model = write_model(tmp_path / "base.gguf", "F32")
     adapter, changes = write_adapter(tmp_path / "style", 0.1)
-    baked, live = converted(adapter, model, ".safetensors"), converted(adapter, model, ".gguf")
+    baked, live = adapter, converted(adapter, model)
     base, tuned = likeliest_text(weights_of(model)), likeliest_text(weights_of(model, changes))
     assert base != tuned
     texts, _ = host(model, "none", baked, f"live={live}", baked, "none")
@@ -58,7 +56,7 @@ def test_baked_and_live_adapters_give_the_formulas_text(host, tmp_path):
 
 def test_quantized_weights_switch_to_the_merged_files_text_and_back(host, library, tmp_path):
     model = write_model(tmp_path / "base.gguf", "Q4_0")
-    adapter = converted(write_adapter(tmp_path / "style", 0.1)[0], model, ".safetensors")
+    adapter = write_adapter(tmp_path / "style", 0.1)[0]
     (merged,), _ = host(library.apply_lora(model, [(adapter, 0.8)], tmp_path / "merged.gguf"), "none")
     (first, switched, last), log = host(model, "none", f"{adapter}:0.8", "none")
     assert first == last != switched == merged

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 from gguf_cases import CASES, TOWER_CASES, Case
+from lorabake_tables.language.architectures import ARCHITECTURES
+from lorabake_tables.language.towers import TOWERS
 
 import lorabake
-from lorabake._families.language.architectures import ARCHITECTURES
-from lorabake._families.language.towers import TOWERS
 from support import converter, manual, shrunk
 from support import tiny_transformers as tiny
 from support.files import read_tensors, write_peft, write_safetensors

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from gguf_cases import CASES, TOWER_CASES
+from lorabake_tables.language.ollama import INNER_TOWERS, OWN_NAMES
 
 from lorabake import apply_lora
-from lorabake._families.language.ollama import INNER_TOWERS, OWN_NAMES
 from support import shrunk
 from support import tiny_transformers as tiny
 from support.files import read_tensors

@@ -10,6 +10,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+from lorabake_tables import rows
 
 ROOT = Path(__file__).parents[2]
 PACKAGE, CORE = ROOT / "python" / "lorabake", ROOT / "csrc"
@@ -17,12 +18,12 @@ PACKAGE, CORE = ROOT / "python" / "lorabake", ROOT / "csrc"
 # A layer may use only those before it. Names that share an entry may not use each other.
 LAYERS = {
     "python": [
-        "_core", "_base", "_models", "_families", "_adapters", "_merge", "_output", "_calibrate", "_tools",
+        "_core", "_base", "_models", "_adapters", "_merge", "_output", "_calibrate", "_tools",
         "_api", "__init__", "_cli", "cli", "__main__",
     ],
     "c++": [
-        "include", "base", "formats", "layout", "quant", "device", "adapter", "checks", "merge", "output",
-        "bindings c_api",
+        "include", "base", "formats", "layout", "quant", "device", "adapter", "checks", "merge", "output", "tables",
+        "models", "families", "trainers", "plan", "bindings c_api command",
     ],
 }  # fmt: skip
 
@@ -104,6 +105,14 @@ def test_the_modules_and_subfolders_of_a_folder_form_no_cycle(language):
         except graphlib.CycleError as error:
             cycles.append(f"in {'/'.join(folder)}/: {' -> '.join(reversed(error.args[1]))}")
     assert not cycles, "\n".join(cycles)
+
+
+def test_the_native_command_uses_the_c_api_alone():
+    assert {used[0] for user, used in edges("c++") if user[0] == "command"} == {"command", "include"}
+
+
+def test_the_core_has_the_tables_as_they_are_written():
+    assert rows.PATH.read_text("utf-8") == rows.generated(), "Run python -m lorabake_tables"
 
 
 def is_private(name):

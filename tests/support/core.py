@@ -7,8 +7,8 @@ import numpy as np
 
 from lorabake import _core
 from lorabake._base.dtypes import byte_count
-from lorabake._families.layout import Component, Layout
 from support.files import SAFETENSORS_TYPES, lora_pair, normal, quantize
+from support.layouts import Component, Layout
 
 TUNED_BLOCK_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 UNEVEN_BLOCK_TYPES = ["IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"]

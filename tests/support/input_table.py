@@ -33,7 +33,6 @@ ROTATION = {"quantization_config": {"quant_method": "compressed-tensors", "trans
 # Why a row cannot exist on a route.
 NO_FILE = dict.fromkeys(("memory", "c_memory"), "a model in memory has no file")
 NO_OUTPUT = dict.fromkeys(("memory", "c_memory"), "a merge in memory has no output file")
-NO_METADATA = {"c_memory": "lorabake_model_create takes neither metadata nor a config"}
 WHOLE_FILE = dict.fromkeys(("file", "c_file"), "no scale can be left out of a file by its caller")
 KNOWN_ARCHITECTURE = dict.fromkeys(("file", "c_file"), "llama.cpp's files name their architecture")
 
@@ -60,7 +59,6 @@ class Row:
     damage: Callable[[Files], object] | None = None
     output: str | None = None  # a field of Files
     absent: Mapping[str, str] = field(default_factory=dict)  # by route: why the row cannot exist there
-    is_scaled: bool = False  # the C library refuses every scaled weight, before it could find this fault
     change: np.ndarray | None = None  # if it merges
     changed: str = "layer.weight"
 
@@ -124,21 +122,17 @@ BAD = {
     # The base
     "adapter as the model": Row("invalid_file", "is an adapter, not a model", {"layer.weight": None, **PAIR}),
     "GGUF adapter as the model": Row(
-        "invalid_file", "not a model", architecture="any", metadata={"general.type": "adapter"}, absent=NO_METADATA
+        "invalid_file", "not a model", architecture="any", metadata={"general.type": "adapter"}
     ),
-    "rotated, by metadata": Row(
-        "unsupported", "Hadamard", architecture="any", metadata={"prism.hadamard.size": 32}, absent=NO_METADATA
-    ),
-    "rotated, by config": Row("unsupported", "Hadamard", config=ROTATION, absent=NO_METADATA),
+    "rotated, by metadata": Row("unsupported", "Hadamard", architecture="any", metadata={"prism.hadamard.size": 32}),
+    "rotated, by config": Row("unsupported", "Hadamard", config=ROTATION),
     "rotated, by the config beside a shard": Row(
         "unsupported", "Hadamard", stem="model-00001-of-00001", config=ROTATION, absent=NO_FILE
     ),
     "rotated, by a config in UTF-16": Row(
         "unsupported", "Hadamard", damage=_config(json.dumps(ROTATION).encode("utf-16")), absent=NO_FILE
     ),
-    "AWQ, by config": Row(
-        "unsupported", "AWQ", config={"quantization_config": {"quant_method": "awq"}}, absent=NO_METADATA
-    ),
+    "AWQ, by config": Row("unsupported", "AWQ", config={"quantization_config": {"quant_method": "awq"}}),
     "GPTQ, by names": Row("unsupported", "GPTQ", _PACKED | {"layer.g_idx": np.zeros(32, np.int32)}),
     "bitsandbytes, by names": Row(
         "unsupported", "bitsandbytes", {"layer.weight": np.zeros((256, 1), np.uint8), "layer.weight.absmax": ONE}
@@ -156,10 +150,9 @@ BAD = {
         "unsupported",
         "convrot",
         metadata={"_quantization_metadata": '{"layers": {"layer": {"convrot": true}}}'},
-        absent=NO_METADATA,
     ),
     "ComfyUI's header unreadable": Row(
-        "unsupported", "cannot be read", metadata={"_quantization_metadata": '{"layers'}, absent=NO_METADATA
+        "unsupported", "cannot be read", metadata={"_quantization_metadata": '{"layers'}
     ),
     "ComfyUI's nvfp4": Row("unsupported", "nvfp4", {"layer.comfy_quant": _note(format="nvfp4")}),
     "two scales": Row("unsupported", "weight_scale_2", _FP8 | {"layer.weight_scale_2": ONE}),
@@ -176,7 +169,6 @@ BAD = {
         "cannot find",
         {"layer.weight": WEIGHT.astype(FP8)},
         config={"quantization_config": {"quant_method": "fp8"}},
-        absent=NO_METADATA,
     ),
     "fp8 with its scale left out": Row("unsupported", "has no scale", {"layer.weight": SCALED}, absent=WHOLE_FILE),
     "llama.cpp's scale without an architecture": Row(
@@ -186,11 +178,9 @@ BAD = {
         adapter=lora_pair(_BLOCK, *SHAPE)[0],
         absent=KNOWN_ARCHITECTURE,
     ),
-    "scale of no known shape": Row(
-        "unsupported", "no known scaling", _FP8 | {"layer.weight_scale": normal(3, 7)}, is_scaled=True
-    ),
-    "NaN in a scale": Row("not_finite", "NaN", _FP8 | {"layer.weight_scale": np.nan * ONE}, is_scaled=True),
-    "overflow of scaled fp8": Row("overflow", "too large", _FP8, adapter=_filled(1e20), is_scaled=True),
+    "scale of no known shape": Row("unsupported", "no known scaling", _FP8 | {"layer.weight_scale": normal(3, 7)}),
+    "NaN in a scale": Row("not_finite", "NaN", _FP8 | {"layer.weight_scale": np.nan * ONE}),
+    "overflow of scaled fp8": Row("overflow", "too large", _FP8, adapter=_filled(1e20)),
     # The adapter and its scale
     "model as the adapter": Row("invalid_file", "not an adapter", adapter={"layer.weight": WEIGHT}),
     "adapter without tensors": Row("invalid_file", "no tensors", adapter={}),
@@ -254,7 +244,6 @@ DOUBTFUL = {
         {"layer.weight": None, f"{_ROUTER}.weight": WEIGHT, f"{_ROUTER}.scale": 0.5 * ONE},
         architecture="gemma4",
         adapter=lora_pair(_ROUTER, *SHAPE)[0],
-        absent=NO_METADATA,
         change=PRODUCT,
         changed=f"{_ROUTER}.weight",
     ),
@@ -272,7 +261,7 @@ DOUBTFUL = {
     ),
     "compiled model": Row(None, "", adapter=lora_pair("_orig_mod.layer", *SHAPE)[0], change=PRODUCT),
     "config as Python writes it": Row(
-        None, "", config={"limit": [0.0, float("inf")], "name": "é"}, absent=NO_METADATA, change=1.5 * PRODUCT
+        None, "", config={"limit": [0.0, float("inf")], "name": "é"}, change=1.5 * PRODUCT
     ),
     "config with a byte-order mark": Row(
         None, "", damage=_config('{"猫": 0, "狗": 1}'.encode("utf-8-sig")), absent=NO_FILE, change=1.5 * PRODUCT
@@ -294,10 +283,10 @@ def flags_in(message):
 def merge(row, route, files, library=None):
     """The merged weight and the warnings."""
     overwrite = row.output is not None
+    metadata = {**row.metadata, **({"general.architecture": row.architecture} if row.architecture else {})}
     if route == "memory":
         weights = load(files.model)
         before = bytes_of(weights)
-        metadata = {**row.metadata, **({"general.architecture": row.architecture} if row.architecture else {})}
         try:
             warnings = apply_in_place(weights, files.adapter, metadata=metadata, config=row.config).warnings
         except LorabakeError:
@@ -306,7 +295,7 @@ def merge(row, route, files, library=None):
         return np.frombuffer(bytes_of(weights)[row.changed], np.float32).reshape(SHAPE), warnings
     if route == "c_memory":
         tensors = read_tensors(files.model)
-        outcome = library.merge(tensors, files.adapter, tensors=tensors)
+        outcome = library.merge(tensors, files.adapter, tensors=tensors, metadata=metadata or None, config=row.config)
         return np.frombuffer(outcome.data[row.changed], np.float32).reshape(SHAPE), outcome.warnings
     if route == "c_file":
         warnings = library.merge(files.model, files.adapter, output=files.output, overwrite=overwrite).warnings
@@ -321,9 +310,8 @@ def assert_is_refused(row, route, folder, library=None):
     with pytest.raises(LorabakeError) as caught:
         merge(row, route, files, library)
     message = caught.value.message.replace(str(folder), "")
-    code, words = ("unsupported", "is stored scaled") if library and row.is_scaled else (row.code, row.words)
-    assert caught.value.code == code, message
-    assert words in message
+    assert caught.value.code == row.code, message
+    assert row.words in message
     assert flags_in(message) == [], message
     assert contents(folder) == before
 

@@ -1,20 +1,5 @@
-"""Opens an adapter's containers, folders and configs, and resolves it to named tensors and explicit scales."""
+"""What the core needs of Python to open an adapter: the hub, PyTorch's pickles, and dicts of arrays."""
 
-from lorabake._adapters.comfyui import comfyui_warnings
-from lorabake._adapters.files import pytorch_keys
-from lorabake._adapters.modules import Key, renamed
-from lorabake._adapters.open import open_adapter
-from lorabake._adapters.opened import OpenedAdapter, ResolvedAdapter
-from lorabake._adapters.targets import ModelTargets, lies_in
+from lorabake._adapters.open import open_adapter, pytorch_keys
 
-__all__ = [
-    "Key",
-    "ModelTargets",
-    "OpenedAdapter",
-    "ResolvedAdapter",
-    "comfyui_warnings",
-    "lies_in",
-    "open_adapter",
-    "pytorch_keys",
-    "renamed",
-]
+__all__ = ["open_adapter", "pytorch_keys"]

@@ -1,16 +1,14 @@
-"""An adapter that is given as a dict of tensors, as the weights file that would hold them."""
+"""An adapter that is given as a dict of tensors."""
 
 import re
+import struct
 from collections.abc import Mapping
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
-from lorabake._adapters.files import WeightsFile
-from lorabake._adapters.modules import scalar
 from lorabake._base.adapter import Tensors
 from lorabake._base.errors import LorabakeError
-from lorabake._core import Source, Tensor
+from lorabake._core import OpenedAdapter, Source, Tensor
 from lorabake._models.arrays import contiguous, describe
 
 _NAME_FIELDS = ("name", "ss_output_name", "modelspec.title")
@@ -24,11 +22,15 @@ def name_in(metadata: Mapping[str, Any]) -> str:
     return re.sub(r"[^\w.+-]+", "_", name[:_MAX_NAME])
 
 
-def read_tensors(tensors: Tensors, metadata: Mapping[str, Any]) -> WeightsFile:
+def copied_adapter(tensors: Tensors, metadata: Mapping[str, Any] | None) -> OpenedAdapter:
     """Copies them, since they may be trained on meanwhile, or be views of the weights that a merge writes."""
-    label = f"<{name_in(metadata)} in memory>"
-    copies = [_copied(key, tensors[key], label) for key in sorted(tensors)]
-    return WeightsFile(Path(label), "memory", copies, dict(metadata))
+    name = name_in(metadata or {})
+    label = f"<{name} in memory>"
+    return OpenedAdapter.memory(name, label, [_copied(key, tensors[key], label) for key in sorted(tensors)], metadata)
+
+
+def scalar(name: str, value: float) -> Tensor:
+    return Tensor(name, "F64", (), Source.memory(struct.pack("<d", value), name))
 
 
 def _copied(key: str, value: Any, label: str) -> Tensor:

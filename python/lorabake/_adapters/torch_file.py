@@ -21,12 +21,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lorabake._adapters.fields import is_finite_number
-from lorabake._adapters.modules import Key, scalar
+from lorabake._adapters.in_memory import scalar
 from lorabake._base.dtypes import type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.text import listed
-from lorabake._core import Source, Tensor
+from lorabake._core import Source, Tensor, parse_key, states_scale
 
 MAX_DIRECTORY_BYTES = 2 * 2**20  # a member takes about 100
 MAX_INFLATED_BYTES = 128 * 2**20  # held in memory; torch.save itself never compresses
@@ -66,6 +65,7 @@ _REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"  # (storage, offset, shape, s
 _REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"  # the same, with the element type as the seventh
 _REBUILD_PARAMETER = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 _REBUILD_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"  # (function, class, arguments, attributes)
+_LARGEST_F32 = 3.4028234e38
 _ORDERED_DICT = "collections.OrderedDict"
 _ORDINARY_NAMES = {
     *_ELEMENT_TYPES,
@@ -420,11 +420,11 @@ class _StateDictReader:
         """The entry's tensor, or None for what is no part of the adapter, such as the number of steps."""
         if _function_of(value) in (_REBUILD_TYPED, _REBUILD_UNTYPED):
             return self._tensor(name, value)
-        key = Key.parse(name)
-        if key.states_scale and is_finite_number(value):
+        _, suffix = parse_key(name)
+        if states_scale(suffix) and type(value) in (int, float) and abs(value) <= _LARGEST_F32:
             is_setting = is_nested and name.count(".") == 1  # as in {"config": {"alpha": 16}}
             return None if is_setting else scalar(name, value)
-        if isinstance(value, Call | list) and (key.suffix or name.endswith((".weight", ".bias"))):
+        if isinstance(value, Call | list) and (suffix or name.endswith((".weight", ".bias"))):
             maker = _function_of(value)
             found = f"is made by {maker!a}, which was not run" if maker else "is not a plain tensor"
             raise LorabakeError("unsupported", f"{self._archive.path}: {name} {found}. Save it as safetensors.")

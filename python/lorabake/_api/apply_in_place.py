@@ -12,7 +12,7 @@ from lorabake._base.open_inputs import closing_inputs
 from lorabake._base.progress_bar import as_callback
 from lorabake._base.remedies import prefixed
 from lorabake._base.reports import ProgressCallback, Report
-from lorabake._merge.bind import NameMap
+from lorabake._merge.layouts import NameMap
 from lorabake._merge.options import Options, Rounding
 from lorabake._merge.plan import Measured
 from lorabake._models.resident import Weights

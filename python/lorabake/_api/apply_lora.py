@@ -14,8 +14,9 @@ from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import ProgressCallback, Report
 from lorabake._base.stamps import Stamps
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import Bound, NameMap, bind
+from lorabake._merge.bind import Bound, bind
 from lorabake._merge.imatrix import read_imatrix
+from lorabake._merge.layouts import NameMap
 from lorabake._merge.options import Options, Rounding
 from lorabake._merge.plan import Plan
 from lorabake._merge.tensors import ModelPlan

@@ -14,9 +14,10 @@ from lorabake._base.progress_bar import as_callback
 from lorabake._base.remedies import Message, prefixed
 from lorabake._base.reports import ProgressCallback, Report
 from lorabake._merge.bases import open_arrays, open_bases
-from lorabake._merge.bind import BindCache, BoundAdapter, NameMap
-from lorabake._merge.imatrix import ImportanceMatrix, read_imatrix
+from lorabake._merge.bind import BindCache, BoundAdapter
+from lorabake._merge.imatrix import read_imatrix
 from lorabake._merge.in_place import bind_arrays, plans_in_place
+from lorabake._merge.layouts import NameMap
 from lorabake._merge.options import Options, Rounding
 from lorabake._merge.plan import Plan
 from lorabake._merge.report import empty_report
@@ -138,7 +139,7 @@ class _State:
     """All that an open handle holds."""
 
     def __init__(
-        self, resident: Resident, bases: BaseWeights, options: Options, matrix: ImportanceMatrix | None
+        self, resident: Resident, bases: BaseWeights, options: Options, matrix: _core.ImportanceMatrix | None
     ) -> None:
         self._resident, self.bases, self._options, self._matrix = resident, bases, options, matrix
         self._cache = BindCache()

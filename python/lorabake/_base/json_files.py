@@ -1,6 +1,5 @@
 """Reads users' JSON and text files, in bounded time and memory."""
 
-import codecs
 import json
 import os
 from itertools import chain
@@ -16,23 +15,9 @@ MAX_VALUES = 550_000
 MAX_NESTING = 64
 
 
-def read_json(
-    path: str | os.PathLike[str],
-    max_bytes: int = MAX_BYTES,
-    max_values: int = MAX_VALUES,
-    *,
-    max_unicode_bytes: int = MAX_BYTES,
-) -> dict[str, Any]:
-    """The JSON object in a file, in any encoding that `json.loads` takes: UTF-8, UTF-16 or UTF-32.
-
-    Past `max_unicode_bytes` the file must be ASCII, since one wide character makes Python store each in four bytes.
-    """
-    content = _read_bytes(path, max_bytes)
-    if len(content) > max_unicode_bytes and (b"\\u" in content or not content.removeprefix(codecs.BOM_UTF8).isascii()):
-        raise LorabakeError(
-            "invalid_config", f"{path} is not ASCII, and over the limit of {max_unicode_bytes:,} bytes."
-        )
-    return _parse_object(content, str(path), max_values)
+def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, max_values: int = MAX_VALUES) -> dict[str, Any]:
+    """The JSON object in a file, in any encoding that `json.loads` takes: UTF-8, UTF-16 or UTF-32."""
+    return _parse_object(_read_bytes(path, max_bytes), str(path), max_values)
 
 
 def read_text(path: Path, max_bytes: int) -> str:

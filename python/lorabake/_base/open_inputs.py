@@ -13,6 +13,11 @@ from lorabake._core import Source, SourceGroup
 _group: ContextVar[SourceGroup | None] = ContextVar("open_inputs", default=None)
 
 
+def input_group() -> SourceGroup | None:
+    """For the core to put the files in that it opens."""
+    return _group.get()
+
+
 def open_input(path: Path) -> Source:
     """Opens a file, which the innermost `closing_inputs` closes."""
     source = Source.file(str(path))

@@ -52,7 +52,3 @@ def displayable(message: str) -> str:
 def _without_middle(text: str) -> str:
     kept = (_LONGEST_MESSAGE - 3) // 2
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:kept]}...{text[-kept:]}"
-
-
-def sentence(text: str) -> str:
-    return text if text.endswith((".", "?")) else f"{text}."

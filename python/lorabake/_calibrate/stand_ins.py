@@ -29,7 +29,7 @@ from lorabake._models.gguf_tokenizer import TOKENS_KEY
 from lorabake._models.view import MAIN_ROLE, ModelView
 from lorabake._output.destination import choose_destination
 from lorabake._output.files import FileOutput
-from lorabake._output.headers import gguf_header
+from lorabake._output.headers import Part, output_header
 
 
 def runnable(models: Mapping[str, OpenedModel], purpose: str) -> OpenedModel:
@@ -54,7 +54,7 @@ def vocabulary_of(plan: ModelPlan, model: OpenedModel, options: Options) -> Iter
         return
     with scratch_folder() as folder:
         path = folder / "vocabulary.gguf"
-        header = gguf_header([], model.shards[0], {**plan.metadata, "split.count": None})
+        header = output_header("gguf", [], plan.metadata, Part(model.shards[0].header, is_joined=True))
         path.write_bytes(header.content.ljust(header.size, b"\0"))
         yield file_of(model, options)._replace(path=path)
 
@@ -105,8 +105,8 @@ def exact_type(view: ModelView) -> str | None:
 
 
 def without_adapters(bound: Bound, view: ModelView) -> Bound:
-    core = _core.LoraModel({view.role: list(view.tensors.values())}, None)
-    return replace(bound, model=core, tensors={view.role: view.tensors}, adapters=[], touched={}, touched_by=[])
+    core = _core.Bound([view.for_core()], bound.layout)
+    return replace(bound, core=core, tensors={view.role: view.tensors}, adapters=[], touched={}, touched_by=[])
 
 
 @contextmanager

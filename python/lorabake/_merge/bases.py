@@ -10,8 +10,7 @@ from lorabake import _core
 from lorabake._adapters import pytorch_keys
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors, user_path
-from lorabake._base.names import ADAPTER_CONFIGS
-from lorabake._families.language import array_metadata
+from lorabake._base.names import ARCHITECTURE_KEY
 from lorabake._models.files import Models, OpenedModel, open_models
 from lorabake._models.resident import Resident, Weights, open_resident
 from lorabake._models.view import ModelView
@@ -22,8 +21,8 @@ def open_bases(model: Models) -> dict[str, OpenedModel]:
     sources = model.values() if isinstance(model, Mapping) else [model]
     paths = [user_path(source) for source in sources if isinstance(source, str | os.PathLike)]
     with os_errors("read the model"):
-        if folder := next(filter(_is_adapter_folder, paths), None):
-            _core.refuse_adapter_as_model(str(folder))
+        for path in paths:
+            _core.check_is_no_adapter_folder(path)
         try:
             models = open_models(model)
         except LorabakeError:
@@ -38,10 +37,16 @@ def open_bases(model: Models) -> dict[str, OpenedModel]:
 def open_arrays(weights: Weights, metadata: Any, config: Any, stored: Mapping[str, OpenedModel]) -> Resident:
     """Arrays as bases. The files that they were loaded from, if `stored`, supply the metadata and the config."""
     resident = open_resident(weights, metadata, config, stored)
-    resident.views = [_with_ties(array_metadata.completed(view), resident) for view in resident.views]
+    resident.views = [_with_ties(_completed(view), resident) for view in resident.views]
     for view in resident.views:
         check_base(view)
     return resident
+
+
+def _completed(view: ModelView) -> ModelView:
+    """With the format "gguf" if the arrays come with an architecture, or their config implies one."""
+    metadata = {**view.for_core().implied_metadata(), **view.metadata}
+    return replace(view, format="gguf", metadata=metadata) if ARCHITECTURE_KEY in metadata else view
 
 
 def _with_ties(view: ModelView, resident: Resident) -> ModelView:
@@ -58,12 +63,6 @@ def check_base(view: ModelView) -> None:
 def model_info(view: ModelView) -> _core.ModelInfo:
     """The model as the core's checks see it."""
     return _core.ModelInfo(view.label, view.format == "gguf", view.metadata, view.config)
-
-
-def _is_adapter_folder(path: Path) -> bool:
-    if not any(os.path.isfile(path / name) for name in ADAPTER_CONFIGS):  # noqa: PTH113 (never raises)
-        return False
-    return not any(path.glob("*model*-of-*.safetensors")) and not (path / "model.safetensors").exists()
 
 
 def _is_pytorch_adapter(path: Path) -> bool:

@@ -1,13 +1,14 @@
 """Binds adapters to models, and refuses those that do not fit. Knows nothing of outputs."""
 
 import os
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import TypeAlias, TypeVar
 
-from lorabake import _core, _families
-from lorabake._adapters import OpenedAdapter, ResolvedAdapter, comfyui_warnings, open_adapter
+from lorabake import _core
+from lorabake._adapters import open_adapter
 from lorabake._base.adapter import Adapter, label_of, rule_factor
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
@@ -15,26 +16,18 @@ from lorabake._base.patterns import BoundedPattern
 from lorabake._base.remedies import Message, Remedy, advise
 from lorabake._base.reports import UnmatchedKey
 from lorabake._base.stamps import Stamp, stamp
-from lorabake._base.text import sentence
-from lorabake._families.diffusion import mixups
-from lorabake._families.layout import Layout, Tie
-from lorabake._merge.declared_base import other_base_warnings
+from lorabake._core import Layout, OpenedAdapter, ResolvedAdapter, Tie
 from lorabake._merge.layers import dequantized
-from lorabake._merge.misfit import check_fit, left_out_warnings
+from lorabake._merge.layouts import NameMap, build_layout
 from lorabake._merge.vocabulary import fit_vocabulary
 from lorabake._models.files import OpenedModel
 from lorabake._models.view import MAIN_ROLE, ModelView
 
-NameMap: TypeAlias = PathLike | Mapping[str, Any] | None
-
 # An opened adapter holds its header and a file descriptor, not its tensors.
 _MAX_CACHED_ADAPTERS = 32
 _MAX_CACHED_LAYOUTS = 8
-_MAX_UNSAMPLED_TENSORS = 20_000  # binding this many takes a second
-_DIGITS = b"0123456789"
-_ALL_BUT_DIGITS = bytes(byte for byte in range(256) if byte not in _DIGITS)
 
-_Shapes: TypeAlias = frozenset[tuple[str, tuple[int, ...]]]
+_Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
 
@@ -48,16 +41,11 @@ class BoundAdapter:
     resolved: ResolvedAdapter
     binding: _core.Binding
 
-    @property
-    def own_warnings(self) -> list[Message]:
-        """The warnings about the adapter's own tensors and scales."""
-        return [*self.resolved.warnings, *(sentence(f"{self.opened.name}: {text}") for text in self.binding.warnings)]
-
 
 @dataclass(frozen=True)
 class Bound:
     layout: Layout
-    model: _core.LoraModel
+    core: _core.Bound
     tensors: Mapping[str, Mapping[str, _core.Tensor]]  # by role and name: the models' own, dequantized, and tied heads
     adapters: Sequence[BoundAdapter]
     touched: Mapping[tuple[str, str], _core.Touched]  # by role and name
@@ -65,25 +53,16 @@ class Bound:
     unmatched: list[UnmatchedKey]
     warnings: list[Message]
 
+    @property
+    def model(self) -> _core.LoraModel:
+        return self.core.model
+
     def adapters_of(self, role: str, name: str) -> list[BoundAdapter]:
         touched = self.touched.get((role, name))
         return [self.adapters[index] for index in touched.adapters] if touched else []
 
     def adapters_of_tie(self, tie: Tie) -> list[BoundAdapter]:
         return self.adapters_of(tie.role, tie.embedding) + self.adapters_of(tie.role, tie.head)
-
-    def broken_ties(self) -> list[Tie]:
-        """The tied embeddings that the adapters make differ from their heads."""
-        return [tie for tie in self.layout.ties if self._is_broken(tie)]
-
-    def _is_broken(self, tie: Tie) -> bool:
-        changers = self.adapters_of_tie(tie)
-        tied = [adapter.opened.name for adapter in changers if adapter.resolved.keeps_tied]
-        parting = [adapter.opened.name for adapter in changers if not adapter.resolved.keeps_tied]
-        if tied and parting:
-            problem = f"{tied[0]} changes the embedding and the head as one, and {parting[0]} changes them apart"
-            raise LorabakeError("unsupported", f"{problem}. Merge {tied[0]} first, and {parting[0]} into the result.")
-        return bool(parting)
 
 
 @dataclass
@@ -94,7 +73,7 @@ class _CachedAdapter:
 
     @cached_property
     def shapes(self) -> _Shapes:
-        return frozenset(self.opened.shapes.items())
+        return tuple(self.opened.shapes().items())
 
 
 class BindCache:
@@ -102,7 +81,7 @@ class BindCache:
 
     def __init__(self) -> None:
         self._adapters: dict[str, _CachedAdapter] = {}
-        self._layouts: dict[frozenset[_Shapes], tuple[Layout, str]] = {}
+        self._layouts: dict[frozenset[_Shapes], Layout] = {}
 
     def open(self, request: Adapter) -> OpenedAdapter:
         """The same object as last time, unless the adapter's files have changed. A dict may have at any time."""
@@ -115,21 +94,19 @@ class BindCache:
             del self._adapters[key]
         return _get_or_make(self._adapters, key, lambda: _open_stamped(source), _MAX_CACHED_ADAPTERS).opened
 
-    def layout(
-        self, views: Sequence[ModelView], name_map: NameMap, adapters: Sequence[OpenedAdapter]
-    ) -> tuple[Layout, str]:
-        """The layout and its JSON. It depends on the adapters' keys and shapes, so adapters alike in these share it."""
-        shapes = frozenset(self._entry(adapter).shapes for adapter in adapters)
-        return _get_or_make(self._layouts, shapes, lambda: _layout(views, name_map, adapters), _MAX_CACHED_LAYOUTS)
+    def shapes(self, adapter: OpenedAdapter) -> _Shapes:
+        return self._entry(adapter).shapes
+
+    def layout(self, views: Sequence[ModelView], name_map: NameMap, shapes: Sequence[_Shapes]) -> Layout:
+        """It depends on the adapters' keys and shapes, so adapters alike in these share it."""
+        make = partial(build_layout, views, name_map, dict(chain(*shapes)))
+        return _get_or_make(self._layouts, frozenset(shapes), make, _MAX_CACHED_LAYOUTS)
 
     def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> ResolvedAdapter:
         cached = self._entry(adapter)
         if cached.resolved is None or cached.resolved[0] is not layout:
-            cached.resolved = (layout, adapter.resolve(layout, views))
+            cached.resolved = (layout, adapter.resolve(layout, [view.for_core() for view in views]))
         return cached.resolved[1]
-
-    def is_new(self, adapter: OpenedAdapter) -> bool:
-        return self._entry(adapter).resolved is None
 
     def _entry(self, adapter: OpenedAdapter) -> _CachedAdapter:
         """Its entry, or a passing one: a single call may bind more adapters than the cache holds."""
@@ -155,84 +132,38 @@ def bind(
     cache = cache or BindCache()
     opened = [cache.open(adapter) for adapter in adapters]
     views = [dequantized(view) for view in views]
-    for request, adapter in zip(adapters, opened, strict=True):
-        if strict and not skip_unmatched and len(adapter.tensors) > _MAX_UNSAMPLED_TENSORS and cache.is_new(adapter):
-            _refuse_by_sample(views, request, adapter, name_map)
-    layout, layout_json = cache.layout(views, name_map, opened)
+    shapes = [cache.shapes(adapter) for adapter in opened]
+    layout = cache.layout(views, name_map, shapes)
     if files and MAIN_ROLE in files:
-        views, fitted = fit_vocabulary(
-            files[MAIN_ROLE], views, layout, opened, lambda cut: _layout(cut, name_map, opened)[0]
+        views, layout = fit_vocabulary(
+            files[MAIN_ROLE],
+            views,
+            layout,
+            opened,
+            chain(*shapes),
+            lambda cut: BindCache().layout(cut, name_map, shapes),
         )
-        layout, layout_json = fitted, layout_json if fitted is layout else fitted.to_json()
-    tensors = _with_heads(views, layout.ties)
-    model = _core.LoraModel({role: list(named.values()) for role, named in tensors.items()}, layout_json)
+    core = _core.Bound([view.for_core() for view in views], layout)
     bound = []
-    for request, adapter in zip(adapters, opened, strict=True):
+    for index, (request, adapter) in enumerate(zip(adapters, opened, strict=True)):
         resolved = cache.resolve(adapter, layout, views)
-        binding = model.add(resolved.data, request.strength, request.role, rule_factor(request))
+        binding = core.add(adapter, resolved, request.strength, request.role, rule_factor(request))
         if strict:
-            check_fit(request, adapter, resolved, binding, layout, views, skip_unmatched)
+            core.check_fit(index, skip_unmatched)
         bound.append(BoundAdapter(request, adapter, resolved, binding))
-    touched = {(tensor.role, tensor.name): tensor for tensor in model.touched()}
-    warnings: list[Message] = list(layout.warnings)
+    touched = {(tensor.role, tensor.name): tensor for tensor in core.model.touched()}
     touched_by: list[list[tuple[str, str]]] = [[] for _ in bound]
     for key, tensor in touched.items():
         for index in tensor.adapters:
             touched_by[index].append(key)
+    warnings = core.warnings()
     for each, keys in zip(bound, touched_by, strict=True):
-        roles = {role for role, _ in keys}
-        if strict and each.request.strength and each.request.rules and not roles and not each.resolved.new_tensors:
+        if strict and each.request.strength and each.request.rules and not keys and not each.resolved.new_tensors:
             message = f"The rules for {each.opened.name} leave out every tensor it changes."
             raise LorabakeError("unmatched_keys", message)
-        warnings += _adapter_warnings(each, roles, layout, views)
-    warnings += mixups.row_order_warnings(layout, views, touched)
-    warnings += mixups.model_noise_warnings(layout, views)
-    warnings += mixups.idle_high_noise_warnings({role for role, _ in touched}, views)
+        warnings += _idle_rule_warnings(each.request, views, layout)
     unmatched = [UnmatchedKey(a.opened.name, u.key, u.reason) for a in bound for u in a.binding.unmatched]
-    return Bound(layout, model, tensors, bound, touched, touched_by, unmatched, list(dict.fromkeys(warnings)))
-
-
-def _refuse_by_sample(views: Sequence[ModelView], request: Adapter, adapter: OpenedAdapter, name_map: NameMap) -> None:
-    """Refuses a large adapter if nothing lands of a sample that has every kind of its keys. Decides nothing else."""
-    tensors = _sample(adapter.tensors)
-    if len(tensors) > _MAX_UNSAMPLED_TENSORS:
-        return
-    sample = replace(adapter, weights=replace(adapter.weights, tensors=tensors))
-    try:
-        layout, layout_json = _layout(views, name_map, [sample])
-        resolved = sample.resolve(layout, views)
-        by_role = {role: list(named.values()) for role, named in _with_heads(views, layout.ties).items()}
-        binding = _core.LoraModel(by_role, layout_json).add(resolved.data, request.strength, request.role)
-    except LorabakeError:  # perhaps for what the sample lacks
-        return
-    codes = {entry.code for entry in binding.unmatched}
-    if codes and codes <= {"unmatched_keys", "shape_mismatch"} and not (binding.applied_keys or resolved.new_tensors):
-        check_fit(request, sample, resolved, binding, layout, views, False, sampled_from=len(adapter.tensors))
-
-
-def _sample(tensors: Sequence[_core.Tensor]) -> list[_core.Tensor]:
-    """Whole modules, with a key of each kind. Keys of a kind differ only in their numbers, which a module's share."""
-    names = [tensor.name.encode() for tensor in tensors]
-    numbers = [name.translate(None, _ALL_BUT_DIGITS) for name in names]
-    kinds = (name.translate(None, _DIGITS) for name in reversed(names))
-    chosen = set(dict(zip(kinds, reversed(numbers), strict=True)).values())  # of each kind's first
-    return [tensor for tensor, own in zip(tensors, numbers, strict=True) if own in chosen]
-
-
-def _adapter_warnings(
-    bound: BoundAdapter, roles: Collection[str], layout: Layout, views: Sequence[ModelView]
-) -> list[Message]:
-    adapter, binding = bound.opened, bound.binding
-    return [
-        *bound.own_warnings,
-        *([] if bound.request.strength else [f"{adapter.name} has the strength 0, so it changes nothing."]),
-        *other_base_warnings(adapter, layout, views),
-        *left_out_warnings(adapter, binding, layout),
-        *mixups.lookalike_warnings(adapter.name, adapter.shapes, layout),
-        *mixups.adapter_noise_warnings(adapter.name, roles, layout, views),
-        *(comfyui_warnings(bound.resolved.data, bound.request.strength) if layout.has_denoiser else ()),
-        *_idle_rule_warnings(bound.request, views, layout),
-    ]
+    return Bound(layout, core, core.tensors(), bound, touched, touched_by, unmatched, list(dict.fromkeys(warnings)))
 
 
 def _idle_rule_warnings(adapter: Adapter, views: Sequence[ModelView], layout: Layout) -> list[Message]:
@@ -249,22 +180,6 @@ def _check_request(views: Sequence[ModelView], adapters: Sequence[Adapter]) -> N
         if adapter.role is not None and adapter.role not in roles:
             message = f"{label_of(adapter)} is confined to the role {adapter.role!r}, and no such model was given"
             raise LorabakeError("invalid_argument", f"{message}. The given roles are: {', '.join(roles)}.")
-
-
-def _with_heads(views: Sequence[ModelView], ties: Sequence[Tie]) -> dict[str, dict[str, _core.Tensor]]:
-    """The tensors by role and name. A tied head becomes a second one over the embedding's bytes, to change apart."""
-    tensors = {view.role: dict(view.tensors) for view in views}
-    for tie in ties:
-        table = tensors[tie.role][tie.embedding]
-        head = _core.Tensor(tie.head, table.type, table.shape, table.source, table.offset)
-        tensors[tie.role].setdefault(tie.head, head)  # some checkpoints store a copy
-    return tensors
-
-
-def _layout(views: Sequence[ModelView], name_map: NameMap, adapters: Sequence[OpenedAdapter]) -> tuple[Layout, str]:
-    shapes = {key: shape for adapter in adapters for key, shape in adapter.shapes.items()}
-    layout = _families.build_layout(views, name_map, shapes)
-    return layout, layout.to_json()
 
 
 def _open_stamped(source: PathLike) -> _CachedAdapter:

@@ -4,16 +4,26 @@ Both take the true shapes, so those stay: leading axes of size 1, and five axes,
 """
 
 import re
+from collections.abc import Mapping
+from typing import NamedTuple
 
+from lorabake import _core
 from lorabake._base.dtypes import is_decodable
-from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ARCHITECTURE_KEY
-from lorabake._families.diffusion.head_order import is_stored_by_head
-from lorabake._families.diffusion.parts import Part, find_parts
 from lorabake._merge.bind import Bound
 from lorabake._merge.tensors import ModelPlan
 
 _PLAIN_TYPES = ("F32", "F16")
+
+
+class _Denoiser(NamedTuple):
+    """The last three are the fields of its family's `Gguf` in the tables."""
+
+    prefix: str
+    shapes: Mapping[str, tuple[int, ...]]  # by name without the prefix
+    architecture: str
+    original: str
+    floats: str
 
 
 def make_loadable(plan: ModelPlan, bound: Bound) -> None:
@@ -22,23 +32,19 @@ def make_loadable(plan: ModelPlan, bound: Bound) -> None:
     is_changed = plan.is_converted or is_joined or any(tensor.is_retyped for tensor in plan.tensors.values())
     if not (bound.layout.has_denoiser and is_changed):
         return
-    for part in (part for part in find_parts(plan.view).parts if part.slot is None):
-        if not plan.is_folder and is_stored_by_head(part, plan.view):
-            raise LorabakeError(
-                "unsupported",
-                f"{plan.view.label} has its attention head by head, which only its config shows, and a single file "
-                f"of {part.family.name} is read as all q, all k, all v. Give a folder as the output, in types that "
-                "safetensors holds, or merge into ComfyUI's file.",
-            )
+    view = plan.view.for_core()
+    if not plan.is_folder:
+        _core.check_order_needs_no_config(view)
+    for part in map(_Denoiser._make, _core.denoisers(view)):
         if plan.format == "gguf":
             _keep_floats(plan, part)
-        if plan.format == "gguf" and plan.is_converted:
+        if plan.format == "gguf" and plan.is_converted and part.architecture:
             _name_architecture(plan, part)
 
 
-def _keep_floats(plan: ModelPlan, part: Part) -> None:
+def _keep_floats(plan: ModelPlan, part: _Denoiser) -> None:
     """ComfyUI-GGUF unpacks blocks and BF16 only in linear layers and 2-D convolutions; the rest it takes as stored."""
-    floats = part.family.gguf.floats if part.family.gguf else ""
+    floats = part.floats
     for name, shape in part.shapes.items():
         tensor = plan.tensors.get(part.prefix + name)
         if tensor is None or tensor.type in _PLAIN_TYPES or not (plan.is_converted or tensor.is_retyped):
@@ -48,12 +54,9 @@ def _keep_floats(plan: ModelPlan, part: Part) -> None:
             tensor.type = tensor.source.type if tensor.source.type in _PLAIN_TYPES else "F32"
 
 
-def _name_architecture(plan: ModelPlan, part: Part) -> None:
-    needs = part.family.gguf
-    if needs is None:
-        return
-    plan.metadata[ARCHITECTURE_KEY] = needs.architecture
-    if not any(map(re.compile(needs.original).search, part.shapes)):
+def _name_architecture(plan: ModelPlan, part: _Denoiser) -> None:
+    plan.metadata[ARCHITECTURE_KEY] = part.architecture
+    if not any(map(re.compile(part.original).search, part.shapes)):
         plan.warnings.append(
             f"{plan.view.label} has diffusers' names, which its GGUF keeps, and ComfyUI-GGUF needs the original ones. "
             "For ComfyUI, merge into a single-file checkpoint instead."

@@ -6,8 +6,7 @@ from lorabake._base.adapter import Adapter, rule_factor
 from lorabake._base.errors import LorabakeError, unworded
 from lorabake._base.files import os_errors
 from lorabake._base.remedies import advise
-from lorabake._core import check_fp8_is_unscaled, layer_behind
-from lorabake._families.layout import Tie
+from lorabake._core import Tie, check_fp8_is_unscaled, layer_behind
 from lorabake._merge.bind import BindCache, Bound, bind
 from lorabake._merge.options import Options
 from lorabake._merge.scales import Scales
@@ -100,10 +99,9 @@ def _check_sizes(resident: Resident, bound: Bound) -> None:
 
 
 def _check_ties(resident: Resident, bound: Bound) -> None:
-    broken = bound.broken_ties()
     for tie in bound.layout.ties:
         embedding, head = (tie.role, tie.embedding), (tie.role, tie.head)
-        if tie in broken:
+        if bound.core.breaks(tie):
             raise _cannot_untie(tie, bound)
         if embedding in bound.touched and head in resident.arrays and head not in resident.overlaps.aliases(embedding):
             problem = f"{tie.head} is tied to {tie.embedding}, but is a copy of it that would go stale"
@@ -130,10 +128,8 @@ def _meant_alike(key: TensorKey, bound: Bound) -> list[TensorKey]:
     alike = {name}
     for component in bound.layout.components:
         for target in component.targets if component.role == role else ():
-            places = target.placements
-            is_copied = len(places) > 1 and all(place[1:] == places[0][1:] for place in places)
-            if is_copied and any(place.tensor == name for place in places):
-                alike.update(place.tensor for place in places if _changes_alike(key, (role, place.tensor), bound))
+            if target.is_copied and name in target.tensors:
+                alike.update(other for other in target.tensors if _changes_alike(key, (role, other), bound))
     heads = [tie.head for tie in bound.layout.ties if tie.role == role and tie.embedding in alike]
     return [(role, other) for other in (*alike, *heads)]
 

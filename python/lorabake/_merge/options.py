@@ -8,7 +8,7 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike
 from lorabake._base.remedies import FrontEnd, Message, Remedy, advise, worded
 from lorabake._base.reports import Progress, ProgressCallback, Stage
-from lorabake._merge.bind import NameMap
+from lorabake._merge.layouts import NameMap
 from lorabake._merge.tensor_types import TypeRequest
 
 Rounding: TypeAlias = Literal["auto", "nearest", "stochastic"]

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from lorabake import _core
 from lorabake._base.remedies import Message
 from lorabake._merge import imatrix, scales, tensor_types
 from lorabake._merge.bind import Bound
-from lorabake._merge.coarse_types import check_coarse_types
 from lorabake._merge.denoiser_files import make_loadable
-from lorabake._merge.denoiser_noise import Change, measure_changes
 from lorabake._merge.options import Options
 from lorabake._merge.tensors import ModelPlan, PlannedTensor, list_tensors
 from lorabake._merge.tokenizer import plan_tokenizer
@@ -22,7 +20,7 @@ class Measured(NamedTuple):
 
     tensors: Mapping[TensorKey, _core.TensorResult]
     total: _core.RunResult
-    changes: Sequence[Change]
+    warnings: Sequence[Message]  # that those figures call for
 
 
 class Plan:
@@ -33,7 +31,7 @@ class Plan:
     """
 
     def __init__(
-        self, models: Sequence[ModelPlan], bound: Bound, options: Options, matrix: imatrix.ImportanceMatrix | None
+        self, models: Sequence[ModelPlan], bound: Bound, options: Options, matrix: _core.ImportanceMatrix | None
     ) -> None:
         self.models, self.bound, self.options = models, bound, options
         self.backend = _core.choose_backend(options.backend.lower())
@@ -52,7 +50,9 @@ class Plan:
             self._scaled += scales.attach_scales(model, known, options.types, drops_scales)
         models[0].warnings += tensor_types.idle_rule_warnings(models, options.types)
         imatrix.attach_importance(models, matrix)
-        check_coarse_types(list(self.tensors()), bound, options.rounding, lambda some: self._measure(some, "sample"))
+        bound.core.check_coarse_types(
+            self._tasks(), options.rounding, options.thread_count, options.progress_of("checking")
+        )
         for model in models:
             imatrix.require_importance(model)
             tensor_types.record_types(model, options.types)
@@ -70,8 +70,10 @@ class Plan:
 
         It must precede `run`. It computes those weights in full, so a dry run on files leaves it out.
         """
-        weights = [scaled.weight for scaled in self._scaled]
-        results = self._measure(weights, "peaks").tensors if weights else []
+        if not (tasks := [scaled.weight.task() for scaled in self._scaled]):
+            return []
+        threads, progress = self.options.thread_count, self.options.progress_of("checking")
+        results = self.bound.model.run(tasks, mode="peaks", threads=threads, progress=progress).tensors
         raised = (scales.raise_scale(scaled, own.peaks) for scaled, own in zip(self._scaled, results, strict=True))
         return [tensor for tensor in raised if tensor]
 
@@ -80,19 +82,18 @@ class Plan:
     ) -> Measured:
         """Merges each task's tensor into its sink. A task without one is only computed."""
         options, changes = self.options, self._changes  # while the weights are still the base
-        result = self.bound.model.run(
-            list(tasks.values()),
-            rounding=options.rounding,
-            threads=options.thread_count,
-            backend=self.backend,
-            progress=progress,
+        ordered, core = list(tasks.values()), self.bound.core
+        result = core.model.run(
+            ordered, rounding=options.rounding, threads=options.thread_count, backend=self.backend, progress=progress
         )
-        return Measured(dict(zip(tasks, result.tensors, strict=True)), result, changes)
+        warnings = core.loss_warnings(ordered, result, options.rounding)
+        if not warnings and options.calibrate is None:  # which measures the effect itself
+            warnings = core.noise_warnings(ordered, result, changes)
+        return Measured(dict(zip(tasks, result.tensors, strict=True)), result, [*result.warnings, *warnings])
 
     @cached_property
-    def _changes(self) -> list[Change]:
-        return measure_changes(self.tensors(), self.bound, self.options.thread_count)
+    def _changes(self) -> dict[int, float]:
+        return self.bound.core.measure_changes(self._tasks(), self.options.thread_count)
 
-    def _measure(self, tensors: Sequence[PlannedTensor], mode: Literal["sample", "peaks"]) -> _core.RunResult:
-        tasks, progress = [tensor.task() for tensor in tensors], self.options.progress_of("checking")
-        return self.bound.model.run(tasks, mode=mode, threads=self.options.thread_count, progress=progress)
+    def _tasks(self) -> list[_core.Task]:
+        return [tensor.task() for tensor in self.tensors() if tensor.content is None]

@@ -11,14 +11,12 @@ from lorabake._base.errors import LorabakeError
 from lorabake._base.names import DENOISER_PREFIX
 from lorabake._base.remedies import Remedy, advise
 from lorabake._merge.bases import model_info
-from lorabake._merge.layers import COMFY_METADATA, unreadable_layers
+from lorabake._merge.layers import unreadable_layers
 from lorabake._merge.tensor_types import FLOATS, TypeRequest
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
 from lorabake._models.view import ModelView
 
-LARGEST = {"F8_E4M3": 448.0, "F8_E5M2": 57344.0}
-# A peak comes as the f32 product of a stored value and its scale, so the largest stored value may seem a little over.
-_PEAK_TOLERANCE = 1 + 2**-20
+COMFY_METADATA = "_quantization_metadata"
 
 _USE_ORIGINAL = "Merge into the BF16 or F16 model that it was made from, or into a GGUF of that model"
 
@@ -75,7 +73,7 @@ def set_companions_aside(plan: ModelPlan, scales: Scales, request: TypeRequest) 
         else:
             plan.tensors[name].keeps_type = not plan.tensors[name].is_touched
     if drops_scales:
-        for refusal in unreadable_layers(plan.view).values():
+        for refusal in unreadable_layers(plan.view):
             raise refusal
         plan.metadata[COMFY_METADATA] = None
         plan.config.pop("quantization_config", None)
@@ -126,9 +124,8 @@ def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, drops_s
             continue
         if not (scale := scales.read(tensor.source)):
             continue
-        if tensor.is_touched and _holds_router_factors(plan.view, tensor.name):
-            problem = f"{scale.tensor.name} is the product of a quantizer's scales and Gemma 4's router's factors"
-            raise LorabakeError("unsupported", f"{problem}, and a change needs them apart. {_USE_ORIGINAL}.")
+        if tensor.is_touched:
+            _core.check_scale_is_plain(plan.view.gguf_architecture or "", tensor.name, scale.tensor.name)
         if tensor.shape != tensor.source.shape and len(scale.values) > 1:
             raise LorabakeError("unsupported", f"{tensor.name} cannot grow, since it has scales. {_USE_ORIGINAL}.")
         if tensor.shape != tensor.source.shape:
@@ -138,25 +135,15 @@ def attach_scales(plan: ModelPlan, scales: Scales, request: TypeRequest, drops_s
             raise LorabakeError("unsupported", advise(f"{problem}, so widen them all", Remedy("type", "bf16")))
         tensor.scale_in = scale.for_core()
         tensor.scale_out = None if drops_scales else tensor.scale_in
-        if not drops_scales and tensor.type in LARGEST:
+        if not drops_scales and _core.may_outgrow(tensor.type):
             at_risk.append(ScaledWeight(plan, tensor, scale))
     return at_risk
 
 
-def _holds_router_factors(view: ModelView, weight: str) -> bool:
-    """Whether the converter has multiplied `router.per_expert_scale` into this scaled weight's scale."""
-    return (view.gguf_architecture or "").startswith("gemma4") and weight.endswith(".ffn_down_exps.weight")
-
-
 def raise_scale(scaled: ScaledWeight, peaks: Sequence[float]) -> PlannedTensor | None:
-    """Raises each value of the scale that the result's peaks overflow, and returns the scale's tensor if any did.
-
-    It does so by a power of two, so that the stored values stay on their grid.
-    """
+    """Raises each value of the scale that the result's peaks overflow, and returns the scale's tensor if any did."""
     model, weight, scale = scaled
-    if not math.isfinite(sum(peaks)):  # no scale helps, and the encoder refuses it
-        return None
-    values = [_raised(value, peak / LARGEST[weight.type]) for value, peak in zip(scale.values, peaks, strict=True)]
+    values = _core.raised_scale(scale.values, peaks, weight.type)
     if values == scale.values:
         return None
     weight.scale_out = scale._replace(values=values).for_core()
@@ -165,10 +152,3 @@ def raise_scale(scaled: ScaledWeight, peaks: Sequence[float]) -> PlannedTensor |
     planned = model.tensors.setdefault(stored.name, unplanned)
     planned.content = _core.quantize(array("f", values), stored.type, len(values))
     return planned
-
-
-def _raised(scale: float, needed: float) -> float:
-    if needed <= abs(scale) * _PEAK_TOLERANCE:
-        return scale
-    start = scale or 1.0  # a block of zeros may have a scale of zero
-    return math.ldexp(start, math.ceil(math.log2(needed / abs(start))))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from lorabake import _core
 from lorabake._base.dtypes import bits, fits_rows, is_decodable, is_quantized, type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import TOKEN_TABLES
@@ -29,12 +30,6 @@ _LLAMA_CPP_EXCLUDED = re.compile(
     r"|time_mix_(first|[wvag][012]|decay_w|lerp)|rel_b|rel_pos|indexer\."
 )
 
-# llama-quantize's substitutes for a row that does not fit a block. After them comes F16.
-_SMALLER_BLOCKS = {
-    **dict.fromkeys(("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"), "IQ4_NL"),
-    **dict.fromkeys(("Q2_0", "Q2_K", "Q3_K", "TQ1_0", "TQ2_0"), "Q4_0"),
-    **{"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"},
-}
 # `general.file_type` of a file that is mostly of one type: for K-quants, the mix that is closest to pure.
 _FILE_TYPES = {
     **{"F32": 0, "F16": 1, "Q4_0": 2, "Q4_1": 3, "Q8_0": 7, "Q5_0": 8, "Q5_1": 9, "Q2_K": 10, "Q3_K": 11, "Q4_K": 14},
@@ -178,13 +173,12 @@ def _type_warnings(plan: ModelPlan, request: TypeRequest, misfits: Sequence[str]
 
 def widened(tensor: PlannedTensor, merged_type: str) -> str:
     """The tensor's type under `merged_type`. One that is as wide already stays, as BF16 does in llama-export-lora."""
-    if bits(merged_type) <= bits(tensor.type) or (len(tensor.shape) < 2 and is_quantized(merged_type)):
-        return tensor.type
-    return fitting_type(tensor, merged_type)
+    return _core.widened(tensor.shape, tensor.type, merged_type)
 
 
 def fitting_type(tensor: PlannedTensor, wanted: str) -> str:
-    return next(name for name in (wanted, _SMALLER_BLOCKS.get(wanted, "F16"), "F16") if fits_rows(name, tensor.shape))
+    """`wanted`, or llama-quantize's substitute for it if the rows do not fit its blocks."""
+    return _core.fitting_type(tensor.shape, wanted)
 
 
 def record_types(plan: ModelPlan, request: TypeRequest) -> None:

@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from lorabake import _core
 from lorabake._base.dtypes import byte_count, is_decodable
 from lorabake._base.errors import LorabakeError
-from lorabake._base.names import ORIGINAL_SHAPE_KEY, TEXT_CONFIGS
+from lorabake._base.names import ORIGINAL_SHAPE_KEY
 from lorabake._base.remedies import Message, prefixed
-from lorabake._families.layout import Tie
 from lorabake._merge.bind import Bound
 from lorabake._merge.vocabulary import is_vocabulary_sized
 from lorabake._models.files import OpenedModel
@@ -125,16 +124,15 @@ class ModelPlan:
 
     def config_sections(self) -> list[dict[str, Any]]:
         """The config, and those of its parts that describe the language model."""
-        return [self.config, *(part for key in TEXT_CONFIGS if isinstance(part := self.config.get(key), dict))]
+        return [self.config, *(part for key in _core.TEXT_CONFIGS if isinstance(part := self.config.get(key), dict))]
 
 
 def list_tensors(plan: ModelPlan, bound: Bound) -> None:
     """Fills `plan.tensors`, in the model's own types, and edits the config to match."""
     for name, shard in plan.shard_of.items():
         plan.tensors[name] = _planned(plan.role, bound.tensors[plan.role][name], shard, bound)
-    broken = bound.broken_ties()
     for tie in (tie for tie in bound.layout.ties if tie.role == plan.role):
-        if tie in broken:
+        if bound.core.breaks(tie):
             _untie(plan, bound, tie)
         elif (plan.role, tie.embedding) in bound.touched and {tie.embedding, tie.head} <= plan.tensors.keys():
             del plan.tensors[tie.head]  # a stored copy of the table, which would now be stale
@@ -168,7 +166,7 @@ def _planned(role: str, tensor: _core.Tensor, shard: int, bound: Bound) -> Plann
     return PlannedTensor(role, tensor.name, tensor.type, shape, tensor, shard, is_touched=touched is not None)
 
 
-def _untie(plan: ModelPlan, bound: Bound, tie: Tie) -> None:
+def _untie(plan: ModelPlan, bound: Bound, tie: _core.Tie) -> None:
     changer = bound.adapters_of_tie(tie)[0].opened.name
     problem = f"{changer} makes the embedding differ from the output head, which {plan.view.label} ties to it"
     if tie.refusal:
@@ -257,7 +255,7 @@ def _record_labels(config: dict[str, Any], count: int) -> None:
 def _restore_shapes(plan: ModelPlan, bound: Bound) -> None:
     """Undoes the reshaping by which GGUF writers fit tensors to blocks (ComfyUI) or to four axes (sd.cpp)."""
     targets = (target for part in bound.layout.components if part.role == plan.role for target in part.targets)
-    shapes = {target.placements[0].tensor: target.shape for target in targets if len(target.shape) == 5}
+    shapes = {target.tensors[0]: target.shape for target in targets if len(target.shape) == 5}
     for tensor in plan.tensors.values():
         shape = plan.view.metadata.get(ORIGINAL_SHAPE_KEY + tensor.name) or shapes.get(tensor.name)
         is_shape = isinstance(shape, list | tuple) and all(isinstance(size, int) and size > 0 for size in shape)

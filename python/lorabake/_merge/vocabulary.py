@@ -4,15 +4,13 @@ The core grows a target that is marked so. It never shrinks one, so a table is c
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from lorabake import _core
-from lorabake._adapters import Key, ModelTargets, OpenedAdapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import GGUF_EMBEDDING
-from lorabake._families.language.ties import VOCABULARY_SIZED
-from lorabake._families.layout import Layout, Placement, Span, Target
+from lorabake._core import Layout, OpenedAdapter, Target
 from lorabake._models.files import OpenedModel
 from lorabake._models.gguf_tokenizer import GgufTokenizer
 from lorabake._models.tokenizer import SavedTokenizer
@@ -24,7 +22,7 @@ _TOKEN_ROWS = ("token_rows", "trainable_tokens_delta")
 
 def is_vocabulary_sized(view: ModelView, name: str) -> bool:
     """Whether a tensor of this name has a row for each token."""
-    return bool((_GGUF_VOCABULARY_SIZED if view.kind == "llama.cpp" else VOCABULARY_SIZED).search(name))
+    return bool(_GGUF_VOCABULARY_SIZED.search(name)) if view.kind == "llama.cpp" else _core.is_vocabulary_sized(name)
 
 
 def fit_vocabulary(
@@ -32,15 +30,16 @@ def fit_vocabulary(
     views: Sequence[ModelView],
     layout: Layout,
     adapters: Sequence[OpenedAdapter],
+    shapes: Iterable[tuple[str, tuple[int, ...]]],
     build_layout: Callable[[Sequence[ModelView]], Layout],
 ) -> tuple[Sequence[ModelView], Layout]:
     """The views and the layout to bind with. They are the same objects unless an adapter holds rows of a table."""
-    keys = [(Key.parse(key).split(), shape) for one in adapters for key, shape in one.shapes.items() if len(shape) == 2]
+    keys = [(_core.split_key(key), shape) for key, shape in shapes if len(shape) == 2]
     saved = [(module, shape) for (module, suffix), shape in keys if suffix in ("weight", "set_weight")]
     if not saved and not any(suffix in _TOKEN_ROWS for (_, suffix), _ in keys):
         return views, layout
     tables = _tables(model, layout)
-    targets = ModelTargets(layout, views)
+    targets = _core.ModelTargets(layout)
     sizes = [
         (shape[0], target.shape[0])
         for module, shape in saved
@@ -53,7 +52,9 @@ def fit_vocabulary(
             layout = build_layout(views)
     if tables and model.view.format == "gguf":
         view = next(view for view in views if view.role == model.view.role)
-        layout = _growing(layout, view, tables, adapters, bool(sizes))
+        rows = view.tensors[GGUF_EMBEDDING].shape[0]
+        # The converter has cut the padding, of which new tokens may have taken rows.
+        layout = layout.with_growing_tables(view.role, tables, rows, bool(sizes) and _has_tokens_from(rows, adapters))
     return views, layout
 
 
@@ -62,7 +63,7 @@ def _tables(model: OpenedModel, layout: Layout) -> list[str]:
     view = model.view
     if view.format != "gguf":
         targets = (target for part in layout.components if part.role == view.role for target in part.targets)
-        names = {name for target in targets if target.grows == "rows" and (name := _table_of(target))}
+        names = {name for target in targets if target.grows_rows and (name := _table_of(target))}
         return sorted(names, key=lambda name: (name not in view.tensors, name))
     if view.kind != "llama.cpp" or GGUF_EMBEDDING not in view.tensors or not GgufTokenizer(model).can_change:
         return []
@@ -72,7 +73,7 @@ def _tables(model: OpenedModel, layout: Layout) -> list[str]:
 
 
 def _table_of(target: Target) -> str | None:
-    return target.placements[0].tensor if len(target.placements) == 1 else None
+    return target.tensors[0] if len(target.tensors) == 1 else None
 
 
 def _is_padding(model: OpenedModel, rows: range) -> bool:
@@ -94,28 +95,6 @@ def _cut(view: ModelView, rows: int, stored: int) -> ModelView:
         if tensor.shape[:1] == (stored,) and is_vocabulary_sized(view, name)
     }
     return replace(view, tensors={**view.tensors, **shorter})
-
-
-def _growing(
-    layout: Layout, view: ModelView, tables: Sequence[str], adapters: Sequence[OpenedAdapter], has_whole_tables: bool
-) -> Layout:
-    """A GGUF's layout, with tables that may grow."""
-    rows = view.tensors[GGUF_EMBEDDING].shape[0]
-
-    def marked(target: Target) -> Target:
-        if (name := _table_of(target)) is None or name not in tables:
-            return target
-        # The converter has cut the padding, of which new tokens may have taken rows.
-        is_padded = target.placements[0] == Placement(name, Span(0, rows))
-        if is_padded and has_whole_tables and _has_tokens_from(rows, adapters):
-            target = target._replace(shape=(rows, *target.shape[1:]), placements=(Placement(name),))
-        return target._replace(grows="rows") if target.placements[0] == Placement(name) else target
-
-    components = [
-        replace(part, targets=[*map(marked, part.targets)]) if part.role == view.role else part
-        for part in layout.components
-    ]
-    return replace(layout, components=components)
 
 
 def _has_tokens_from(first: int, adapters: Sequence[OpenedAdapter]) -> bool:

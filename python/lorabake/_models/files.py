@@ -1,24 +1,22 @@
 """Opening a model, whether it is one file, numbered shards or a folder."""
 
+import json
 import math
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lorabake import _core
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, allow_open_files, check_inside, real_path
-from lorabake._base.json_files import read_json
-from lorabake._base.open_inputs import open_input
+from lorabake._base.open_inputs import input_group, open_input
 from lorabake._models import folder
-from lorabake._models.hub import cached_name, locate
+from lorabake._models.hub import locate
 from lorabake._models.hub.models import model_files
 from lorabake._models.ollama import OLLAMA_PREFIX, StoredModel, ollama_name, read_stored
 from lorabake._models.pipeline import pipeline_folders
-from lorabake._models.shards import MODEL_SUFFIXES, ShardNames
 from lorabake._models.view import MAIN_ROLE, MMPROJ_ROLE, ROLES, ModelView
 
 Models: TypeAlias = PathLike | Mapping[str, PathLike]
@@ -37,7 +35,7 @@ class OpenedModel:
     path: Path  # the folder, or the first file; links are not resolved
     view: ModelView
     shards: Sequence[Shard]
-    index: folder.Index | None = None
+    index: _core.ShardIndex | None = None
     pipeline: Path | None = None  # the diffusers pipeline folder that this model was found in
     folder: Path | None = None  # the folder that it was given by, or that its index lies in
     ollama: StoredModel | None = None  # the model in Ollama's store whose file this is
@@ -48,12 +46,12 @@ class OpenedModel:
         if self.ollama:
             name = self.ollama.name
             return name.model if name.tag == "latest" else f"{name.model}-{name.tag}"
-        return name_of(self.path)
+        return _core.model_name(self.path)
 
     @property
     def whole_name(self) -> str:
         """That of its pipeline, if it was found in one."""
-        return name_of(self.pipeline) if self.pipeline else self.name
+        return _core.model_name(self.pipeline) if self.pipeline else self.name
 
     @property
     def title(self) -> str:
@@ -90,7 +88,9 @@ class OpenedModel:
     def _has_its_name(self, path: Path) -> bool:
         """As `NAME.ckpt` and `NAME.fp16.bin` have beside `NAME.safetensors`."""
         first = self.shards[0].path
-        return path.parent == first.parent and path.name.startswith((f"{name_of(first)}.", f"{name_of(first)}-0"))
+        return path.parent == first.parent and path.name.startswith(
+            (f"{_core.model_name(first)}.", f"{_core.model_name(first)}-0")
+        )
 
     def _has_its_size(self, path: Path) -> bool:
         """Whether it is as large as these weights in 16 or 32 bits, with a container around them."""
@@ -132,88 +132,10 @@ def read_shard(path: Path) -> Shard:
     return Shard(path, source, _core.read_header(source))
 
 
-def name_of(path: Path) -> str:
-    path = Path(os.path.abspath(path))  # noqa: PTH100 (names "." and "..", and follows no link)
-    if names := ShardNames.parse(path.name):
-        return names.prefix
-    return cached_name(path) or (path.stem if path.suffix.lower() in MODEL_SUFFIXES else path.name)
-
-
 def _open(path: Path, role: str, pipeline: Path | None = None) -> OpenedModel:
-    weights = folder.find_weights(path) if path.is_dir() else _index_of_shard(path) or path
-    index = folder.read_index(weights) if weights.name.lower().endswith(".json") else None
-    shards, tensors = _gathered(_indexed_shards(index) if index else _numbered_shards(read_shard(weights)))
-    header = shards[0].header
-    is_folder = header.format == "safetensors" and (path.is_dir() or index is not None)
-    home = weights.parent if is_folder or path.is_dir() else None
-    path = weights.parent if is_folder else shards[0].path
-    config_path = weights.parent / "config.json"
-    # A config that merely lies beside a file of another name may be another model's.
-    is_shard = header.format == "safetensors" and ShardNames.parse(weights.name) is not None
-    has_config = (is_folder or is_shard or weights.name.lower() in folder.STANDARD_WEIGHTS) and config_path.is_file()
-    config: dict[str, Any] = read_json(config_path) if has_config else {}
-    view = ModelView(role, str(path), header.format, tensors, header.metadata, config, is_folder)
-    return OpenedModel(path, view, shards, index, pipeline, home)
-
-
-def _index_of_shard(path: Path) -> Path | None:
-    names = ShardNames.parse(path.name)
-    index = path.with_name(names.prefix + folder.INDEX_SUFFIX) if names else None
-    return index if index and path.suffix.lower() == ".safetensors" and index.is_file() else None
-
-
-def _indexed_shards(index: folder.Index) -> Iterator[Shard]:
-    promised: dict[str, list[str]] = {}
-    for tensor, name in index.weight_map.items():
-        promised.setdefault(name, []).append(tensor)
-    allow_open_files(len(promised))
-    for name in sorted(promised):
-        shard = _read_member(index.path.parent / name, index.path)
-        stored = {tensor.name for tensor in shard.header.tensors} if shard.header.format == "safetensors" else set()
-        if lacking := [tensor for tensor in promised[name] if tensor not in stored]:
-            message = f"{index.path} puts {lacking[0]} in {name}, which does not hold it. Download the model again."
-            raise LorabakeError("invalid_file", message)
-        yield shard
-
-
-def _numbered_shards(given: Shard) -> list[Shard]:
-    names = ShardNames.parse(given.path.name)
-    count = given.header.metadata.get("split.count", 0)
-    is_gguf = given.header.format == "gguf"
-    if (is_gguf and count in (0, 1)) or (not is_gguf and not names):
-        return [given]
-    if not names or (is_gguf and names.length != count):
-        remedy = f"Give the parts their names again, from NAME-00001-of-{count!s:0>5}.gguf on"
-        raise LorabakeError("invalid_file", f"{given.path} is one of {count} parts of a split GGUF. {remedy}.")
-    if names.length > folder.MAX_SHARDS:
-        raise LorabakeError("invalid_file", f"{given.path} is over the limit of {folder.MAX_SHARDS:,} parts.")
-    allow_open_files(names.length)
-    shards = [_read_member(given.path.with_name(name), given.path) for name in names.names()]
-    total = sum(len(shard.header.tensors) for shard in shards)
-    for number, shard in enumerate(shards):
-        expected = {"split.no": number, "split.count": count, "split.tensors.count": total} if is_gguf else {}
-        found = {key: shard.header.metadata.get(key) for key in expected}
-        if found != expected or shard.header.format != given.header.format:
-            message = f"{shard.path} does not belong with the other parts: it says {found}, not {expected}."
-            raise LorabakeError("invalid_file", f"{message} Download all parts from one source.")
-    return shards
-
-
-def _read_member(path: Path, named_by: Path) -> Shard:
-    if not path.is_file():
-        _core.check_no_partial_download(path)
-        raise LorabakeError("not_found", f"{path} is missing, and {named_by.name} needs it. Download it too.")
-    return read_shard(path)
-
-
-def _gathered(found: Iterable[Shard]) -> tuple[list[Shard], dict[str, _core.Tensor]]:
-    shards: list[Shard] = []
-    tensors: dict[str, _core.Tensor] = {}
-    for shard in found:
-        shards.append(shard)
-        for tensor in shard.header.tensors:
-            if (earlier := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise LorabakeError(
-                    "invalid_file", f"{tensor.name} is in both {earlier.source.label} and {shard.path}."
-                )
-    return shards, tensors
+    files = _core.open_model(path, input_group(), allow_open_files)
+    shards = [Shard(header.source.path, header.source, header) for header in files.shards]
+    tensors = {tensor.name: tensor for shard in shards for tensor in shard.header.tensors}
+    first, config = shards[0].header, json.loads(files.config_text or "{}")
+    view = ModelView(role, str(files.path), first.format, tensors, first.metadata, config, files.is_folder)
+    return OpenedModel(files.path, view, shards, files.index, pipeline, files.folder)

@@ -1,32 +1,12 @@
-"""A model's folder: which files are its weights, and which of the others belong in a copy of it."""
+"""A model's folder: which of the files beside its weights belong in a copy of it."""
 
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
-from typing import Any, NamedTuple
+from pathlib import Path
 
-from lorabake._base.errors import LorabakeError
-from lorabake._base.files import real_path
-from lorabake._base.json_files import read_json
-from lorabake._base.text import listed, quoted
-from lorabake._core import check_no_partial_download
-from lorabake._models.shards import first_of_series
+from lorabake._core import INDEX_SUFFIX
 
-MAX_INDEX_BYTES = 48 * 2**20
-MAX_INDEX_ENTRIES = 400_000
-MAX_SHARDS = 4096
 MAX_DEPTH = 8  # of subfolders
-
-INDEX_SUFFIX = ".safetensors.index.json"
-
-# In the order in which transformers and diffusers look for them.
-STANDARD_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors",
-)
 
 # Of weights in other formats. A model may need further files of these kinds, such as a vocoder or a projection.
 OTHER_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".hdf5", ".keras", ".npz", ".pb", ".pkl", ".pdparams", ".sft")
@@ -41,92 +21,6 @@ _OTHER_COPIES = (
 )
 # transformers would apply an adapter that it finds in the folder, on top of the merged one.
 _NOT_CARRIED = (*_OTHER_COPIES, f"*{INDEX_SUFFIX}", "*.safetensors.index.*.json", "adapter_*", "optimizer.*")
-
-
-class Index(NamedTuple):
-    path: Path
-    document: dict[str, Any]
-
-    @property
-    def weight_map(self) -> dict[str, str]:
-        weight_map: dict[str, str] = self.document["weight_map"]
-        return weight_map
-
-
-def find_weights(folder: Path) -> Path:
-    """The index, the only weights file, or the first of a numbered series."""
-    for name in STANDARD_WEIGHTS:  # in any letter case, where the file system ignores it
-        if (folder / name).exists():
-            return folder / name
-    names = sorted(entry.name for entry in folder.iterdir())
-    if found := weights_among(folder, names):
-        return folder / found
-    check_no_partial_download(folder)
-    raise no_model(folder, names)
-
-
-def weights_among(folder: PurePath, names: Collection[str]) -> str | None:
-    """The one of a folder's entries that stands for its model. Refuses several, and PyTorch's format."""
-    if len(found := [name for name in STANDARD_WEIGHTS if name in names][:1] or _models_among(names)) > 1:
-        raise LorabakeError("invalid_file", f"{folder} holds several models ({listed(found)}). Name one of them.")
-    if not found and any(name.startswith(("pytorch_model", "diffusion_pytorch_model")) for name in names):
-        remedy = "Load the model and save it again with `save_pretrained`, which writes safetensors"
-        raise LorabakeError("unsupported", f"{folder} has its weights in PyTorch's format only. {remedy}.")
-    return found[0] if found else None
-
-
-def no_model(folder: PurePath, names: Collection[str]) -> LorabakeError:
-    if steps := [name for name in names if re.fullmatch(r"checkpoint-\d+", name)]:
-        last = folder / max(steps, key=lambda name: (len(name), name))
-        message = f"{folder} holds a trainer's checkpoints, and no model of its own. Give one, such as the last: {last}"
-        return LorabakeError("invalid_file", message)
-    return LorabakeError("not_found", f"{folder} holds no safetensors or GGUF model.")
-
-
-def would_open_otherwise(folder: Path, new_names: Collection[str]) -> bool:
-    """Whether `find_weights` would find other weights, or several, once the folder has these files too."""
-
-    def found(names: Collection[str]) -> list[str]:
-        return [name for name in STANDARD_WEIGHTS if name in names][:1] or _models_among(names)
-
-    names = {entry.name.lower() for entry in folder.iterdir()}  # some file systems ignore the case
-    return found(names) != found(names | {name.lower() for name in new_names})
-
-
-def _models_among(names: Iterable[str]) -> list[str]:
-    """The files of the first kind that there are any of, each series by its first."""
-    shown = [name for name in names if not name.startswith((".", "audiovae."))]
-    for suffix in (INDEX_SUFFIX, ".safetensors", ".gguf"):
-        if found := {first_of_series(name) for name in shown if name.lower().endswith(suffix)}:
-            return sorted(found)
-    return []
-
-
-def read_index(path: Path) -> Index:
-    document = read_json(path, MAX_INDEX_BYTES, MAX_INDEX_ENTRIES)
-    weight_map = document.get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
-        problem = f'{path} is no index of shards, which has a "weight_map" from tensor names to file names'
-        raise LorabakeError("invalid_config", f"{problem}. Give the model's folder, or its weights file.")
-    if len(given := set(weight_map.values())) > MAX_SHARDS:
-        raise LorabakeError("invalid_config", f"{path} is over the limit of {MAX_SHARDS:,} shards.")
-    shards = {name: _shard_name(path, name) for name in given}
-    if any(name != shard for name, shard in shards.items()):
-        document["weight_map"] = {tensor: shards[name] for tensor, name in weight_map.items()}
-    return Index(path, document)
-
-
-def _shard_name(index: Path, name: str) -> str:
-    """The shard itself may be a link, as in the hub's cache, since only the tensors that the index lists are taken."""
-    if len(name) <= 255 and name.isprintable() and name.count("/") <= MAX_DEPTH:
-        windows, shard = PureWindowsPath(name), PurePosixPath(name)  # the first reads both separators, and drives
-        # Windows drops dots and spaces from the end of a name.
-        is_relative = windows.parts and not windows.anchor and all(part.rstrip(". ") for part in windows.parts)
-        folder = index.parent
-        if is_relative and (not shard.parts[1:] or real_path(folder / shard.parent).is_relative_to(real_path(folder))):
-            return shard.as_posix()
-    message = f"{index} names the shard {quoted(name)}, which is not a file inside the model's folder."
-    raise LorabakeError("invalid_config", message)
 
 
 def side_files(folder: Path, own: set[Path], is_copy: Callable[[Path], bool]) -> tuple[list[str], list[str]]:

@@ -215,7 +215,7 @@ class SavedTokenizer:
 
     def _large_json(self, name: str) -> dict[str, Any]:
         path, limit = self.folder / name, MAX_VOCABULARY_BYTES
-        return read_json(path, limit, MAX_VOCABULARY_VALUES, max_unicode_bytes=limit) if path.is_file() else {}
+        return read_json(path, limit, MAX_VOCABULARY_VALUES) if path.is_file() else {}
 
 
 def read_template(path: Path) -> str:

@@ -8,12 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from lorabake._adapters.files import is_displaced
 from lorabake._base.adapter import Tensors
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, real_path, user_path
+from lorabake._core import is_displaced, would_open_otherwise
 from lorabake._models.files import Models, OpenedModel, open_model
-from lorabake._models.folder import would_open_otherwise
 from lorabake._models.hub import Choice, Listing, locate
 from lorabake._models.hub.models import model_files
 from lorabake._models.ollama import ollama_name

@@ -18,17 +18,13 @@ from lorabake._base.text import first_of
 from lorabake._merge.plan import Measured, Plan
 from lorabake._merge.report import Summary, build_report
 from lorabake._merge.tensors import ModelPlan, PlannedTensor
-from lorabake._models.files import OpenedModel, Shard
+from lorabake._models.files import OpenedModel
 from lorabake._models.pipeline import other_files
 from lorabake._models.view import TensorKey
 from lorabake._output import earlier, provenance
 from lorabake._output.destination import Destination, check_inputs_open_alike
-from lorabake._output.headers import MetadataEdits, OutputHeader, gguf_header, safetensors_header
+from lorabake._output.headers import OutputHeader, Part, output_header
 from lorabake._output.staging import SafeOutput, created
-
-_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
-# GGUF readers insist that these are numbers.
-_NUMERIC_KEYS = ("general.alignment", "general.file_type", "general.quantization_version", *_SPLIT_KEYS)
 
 
 class WeightsFile(NamedTuple):
@@ -104,17 +100,15 @@ class FileOutput:
         groups: list[list[PlannedTensor]] = [[] for _ in names]
         for tensor in model.tensors.values():
             groups[0 if is_joined else tensor.shard].append(tensor)
-        edits = {
-            **model.metadata,
-            **dict.fromkeys(_core.stale_keys()),
-            provenance.KEY: self._provenance.text(model.view, model.provenance),
-        }
+        edits = {**model.metadata, provenance.KEY: self._provenance.text(model.view, model.provenance)}
         files = []
         for number, (name, tensors) in enumerate(zip(names, groups, strict=True)):
+            original = shards[number].header
             if model.format == "gguf":
-                header = _gguf_header(model, shards, number, len(names) > 1, tensors, edits)
+                part = Part(original, number == 0, len(model.tensors) if len(names) > 1 else 0, is_joined)
+                header = output_header("gguf", tensors, edits, part)
             else:
-                header = _safetensors_header(model, shards[number], tensors, edits)
+                header = output_header("safetensors", tensors, edits, Part(original))
             files.append(WeightsFile(name, header, tensors))
         return files
 
@@ -203,34 +197,6 @@ def _prepare(file: BinaryIO, weights: WeightsFile, label: str) -> dict[TensorKey
             file.write(tensor.content)
     file.flush()
     return tasks
-
-
-def _safetensors_header(
-    model: ModelPlan, shard: Shard, tensors: Sequence[PlannedTensor], edits: MetadataEdits
-) -> OutputHeader:
-    own = shard.header.metadata
-    # transformers accepts a file with no metadata, and one whose metadata names the framework.
-    marked = {"format": "pt"} if model.is_converted or not own else {}
-    metadata = {key: value for key, value in {**marked, **own, **edits}.items() if isinstance(value, str)}
-    return safetensors_header(tensors, metadata)
-
-
-def _gguf_header(
-    model: ModelPlan,
-    shards: Sequence[Shard],
-    number: int,
-    is_split: bool,
-    tensors: Sequence[PlannedTensor],
-    edits: MetadataEdits,
-) -> OutputHeader:
-    shard = shards[number]
-    if model.is_converted:
-        carried = {key: value for key, value in shard.header.metadata.items() if key and key not in _NUMERIC_KEYS}
-        return gguf_header(tensors, None, {**carried, **edits})
-    own = dict(edits) if number == 0 else {}  # only the first shard has the model's metadata
-    if is_split:
-        return gguf_header(tensors, shard, own, split_tensors=len(model.tensors))
-    return gguf_header(tensors, shard, own | dict.fromkeys(_SPLIT_KEYS if shards[1:] else ()))
 
 
 def _index(original: Mapping[str, Any], weight_map: Mapping[str, str], plan: ModelPlan) -> dict[str, Any]:

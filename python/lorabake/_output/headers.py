@@ -1,21 +1,16 @@
-"""The headers of output files, and where each tensor's bytes go behind them."""
+"""The headers of output files. The core lays them out; this encodes the GGUF values that only Python's plans edit."""
 
-import json
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from lorabake._base.dtypes import byte_count, type_table
+from lorabake import _core
 from lorabake._merge.tensors import ArrayEdit, MetadataEdit
-from lorabake._models.files import Shard
 
 MetadataEdits: TypeAlias = Mapping[str, MetadataEdit]  # a number is written as a u32
 
-_GGUF_VERSION = 3
-_DEFAULT_ALIGNMENT = 32
-_U32, _I32, _STRING, _ARRAY = 4, 5, 8, 9
+_U32, _STRING, _ARRAY = 4, 8, 9
 _NUMBER_FORMATS = "BbHhIif?xxQqd"  # by the number of the type
-_SPLIT_TENSORS = "split.tensors.count"
 
 
 class Entry(Protocol):
@@ -32,81 +27,52 @@ class OutputHeader(NamedTuple):
     size: int
 
 
-def safetensors_header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> OutputHeader:
-    """Lays out a safetensors file: a u64 length, JSON padded to 8 bytes, then the data with no gaps.
+class Part(NamedTuple):
+    """One of the files that a model's output consists of."""
 
-    Wider types come first, so that every tensor is aligned.
-    """
-    document: dict[str, object] = {"__metadata__": dict(metadata)}
-    starts, end = {}, 0
-    for entry in sorted(entries, key=lambda entry: -type_table()[entry.type].block_bytes):
-        starts[entry.name], end = end, end + byte_count(entry.type, entry.shape)
-        document[entry.name] = {"dtype": entry.type, "shape": entry.shape, "data_offsets": (starts[entry.name], end)}
-    text = json.dumps(document, separators=(",", ":")).encode()
-    header = _sized(text.ljust(_padded(len(text), 8)))
-    return OutputHeader(header, {name: len(header) + start for name, start in starts.items()}, len(header) + end)
+    original: _core.Header | None = None  # the shard whose metadata it inherits
+    has_the_metadata: bool = True  # only the first part of a split GGUF has the model's
+    split_tensors: int = 0  # of all parts together, if it stays one of several
+    is_joined: bool = False  # it holds what were several
 
 
-def gguf_header(
-    entries: Sequence[Entry], original: Shard | None, edits: MetadataEdits, split_tensors: int | None = None
+def output_header(
+    format: Literal["gguf", "safetensors"], entries: Sequence[Entry], edits: MetadataEdits, part: Part | None = None
 ) -> OutputHeader:
-    """Lays out a GGUF file: the original's key-value records byte for byte, but for `edits`; then the tensors'."""
-    alignment = original.header.alignment if original else _DEFAULT_ALIGNMENT
-    records = {key: original.source.read(at, size) for key, at, size in original.header.records} if original else {}
-    records |= {key: _record(key, value, records.get(key, b"")) for key, value in edits.items()}
-    if split_tensors is not None:
-        records[_SPLIT_TENSORS] = _string(_SPLIT_TENSORS) + struct.pack("<Ii", _I32, split_tensors)
-    kept = [record for record in records.values() if record]
-    pieces = [struct.pack("<4sIQQ", b"GGUF", _GGUF_VERSION, len(entries), len(kept)), *kept]
-    starts, end = {}, 0
-    for entry in entries:
-        starts[entry.name], end = end, end + _padded(byte_count(entry.type, entry.shape), alignment)
-        sizes = entry.shape[::-1] or (1,)  # fastest axis first; GGUF has no scalars
-        ggml_id = type_table()[entry.type].ggml_id
-        pieces += (
-            _string(entry.name),
-            struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, ggml_id, starts[entry.name]),
-        )
-    header = b"".join(pieces)
-    data = _padded(len(header), alignment)
-    return OutputHeader(header, {name: data + start for name, start in starts.items()}, data + end)
+    part = part or Part()
+    encoded = {key: _encoded(key, value, part.original) for key, value in edits.items() if part.has_the_metadata}
+    content, offsets, size = _core.lay_out(format, entries, encoded, *part)
+    return OutputHeader(content, {entry.name: at for entry, at in zip(entries, offsets, strict=True)}, size)
 
 
-def _record(key: str, value: MetadataEdit, original: bytes) -> bytes:
-    if value is None:
-        return b""
-    if isinstance(value, ArrayEdit):
-        return _edited_array(original, value)
+def _encoded(key: str, value: MetadataEdit, original: _core.Header | None) -> str | bytes | None:
+    """Text stays text. Any other value becomes its u32 type and its bytes."""
+    if value is None or isinstance(value, str):
+        return value
     if isinstance(value, int):
-        return _string(key) + struct.pack("<II", _U32, value)
-    if isinstance(value, str):
-        return _string(key) + struct.pack("<I", _STRING) + _string(value)
-    return _string(key) + struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_string, value))
+        return struct.pack("<II", _U32, value)
+    if isinstance(value, ArrayEdit):
+        assert original is not None
+        record = next(original.source.read(at, size) for own, at, size in original.records if own == key)
+        return _edited_array(record[8 + int.from_bytes(record[:8], "little") :], value)
+    return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_string, value))
 
 
-def _edited_array(record: bytes, edit: ArrayEdit) -> bytes:
+def _edited_array(stored: bytes, edit: ArrayEdit) -> bytes:
     """The elements that stay keep their bytes, since a token need not be valid UTF-8."""
-    start = 8 + int.from_bytes(record[:8], "little") + 16  # past the key, two types and the count
-    kind, count = struct.unpack_from("<IQ", record, start - 12)
+    _, kind, count = struct.unpack_from("<IIQ", stored)
     number = None if kind == _STRING else struct.Struct(f"<{_NUMBER_FORMATS[kind]}")
-    elements, at = [], start
+    elements, at = [], 16
     for index in range(edit.length):
-        end = at + (number.size if number else 8 + int.from_bytes(record[at : at + 8], "little")) * (index < count)
+        end = at + (number.size if number else 8 + int.from_bytes(stored[at : at + 8], "little")) * (index < count)
         if index in edit.values:
             elements.append(number.pack(edit.values[index]) if number else _string(edit.values[index]))
         else:
-            elements.append(record[at:end])
+            elements.append(stored[at:end])
         at = end
-    return record[: start - 8] + struct.pack("<Q", edit.length) + b"".join(elements)
+    return stored[:8] + struct.pack("<Q", edit.length) + b"".join(elements)
 
 
 def _string(text: str) -> bytes:
-    return _sized(text.encode(errors="replace"))
-
-
-def _sized(content: bytes) -> bytes:
+    content = text.encode(errors="replace")
     return struct.pack("<Q", len(content)) + content
-
-
-def _padded(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment

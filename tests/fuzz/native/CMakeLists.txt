@@ -4,7 +4,8 @@
 #   cmake --build build/fuzz
 #   build/fuzz/fuzz --target=gguf -max_total_time=600 -max_len=8192 -timeout=10 -malloc_limit_mb=300
 #
-# The targets are gguf, safetensors, layout and adapter. With -DLORABAKE_PYTHON=ON there is also a `_core` for atheris.
+# The targets are gguf, safetensors, layout, adapter, adapter_config, model_config, metadata, index, imatrix, name_map and
+# pattern. With -DLORABAKE_PYTHON=ON there is also a `_core` for atheris.
 
 cmake_minimum_required(VERSION 3.24)
 project(lorabake-fuzz LANGUAGES C CXX)
@@ -16,7 +17,7 @@ option(LORABAKE_SHARED "" OFF)
 add_subdirectory(../../.. lorabake)
 target_compile_options(lorabake-settings INTERFACE -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS ${sanitizers})
 
-set(sources libfuzzer.cpp merging.cpp mutations.cpp samples.cpp targets.cpp)
+set(sources configs.cpp libfuzzer.cpp merging.cpp mutations.cpp samples.cpp targets.cpp)
 # Coverage of these, and of the rounding loops, would guide nothing and take most of the time.
 set_source_files_properties(${sources} ../../../csrc/quant/kernels/kernel_set.cpp
                             ../../../csrc/quant/kernels/feedback_set.cpp

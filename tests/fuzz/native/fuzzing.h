@@ -58,6 +58,7 @@ struct Parameter {
 using Tensors = std::vector<Stored>;
 using Metadata = std::vector<std::pair<std::string, std::string>>;
 
+Stored sample_tensor(const std::string& name, const std::string& type, const Shape& shape);
 // A small model, in types that `variant` picks, and a layout that has every kind of placement.
 const Tensors& sample_model(uint8_t variant);
 extern const std::string_view kSampleLayout;
@@ -83,13 +84,24 @@ void require(bool holds, const char* promise);
 // A file of this process's own, with this content. It is replaced by the next one of its name.
 std::string scratch_file(const std::string& name, std::string_view content);
 
+// What a user's files give.
+struct Downloads {
+  std::string model;  // its path; or empty, for the tensors below
+  std::string adapter;
+  const char* imatrix = nullptr;
+  Tensors tensors = {};
+  Metadata metadata = {};
+  const char* config = nullptr;
+};
+
 // Each returns whether a tensor was merged. The core has what the C library refuses, such as tensors that grow.
 bool merge_in_library(const Tensors& model, const char* layout_path, const Tensors& adapter, Choices& choices);
 bool merge_in_core(const Tensors& model, std::string_view layout, const Tensors& adapter, Choices& choices);
+bool merge_downloads(const Downloads& given, Choices& choices);
 bool merge_adapter_file(const std::string& path, Choices& choices);
 bool merge_into_model_file(const std::string& path, const Stored& base, const Tensors& adapter, Choices& choices);
 
-// ---- targets.cpp ----
+// ---- targets.cpp, and configs.cpp for those of the files that come with weights ----
 
 enum class Depth : uint8_t { kRefused, kRead, kMerged };
 
@@ -100,6 +112,7 @@ struct Target {
   Depth (*run)(const std::string& input);
 };
 
+const std::vector<Target>& config_targets();
 const Target& target_named(std::string_view name);
 
 }  // namespace fuzz

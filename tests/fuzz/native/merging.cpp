@@ -4,10 +4,11 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <set>
+#include <filesystem>
 
 #include "adapter/description.h"
 #include "fuzzing.h"
+#include "layout/layout_file.h"
 #include "merge/run.h"
 #include "quant/codec.h"
 
@@ -32,14 +33,10 @@ struct ScratchFolder {
   ScratchFolder() { require(mkdtemp(path.data()) != nullptr, "there is a folder for temporary files"); }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    for (const std::string& file : files) unlink(file.c_str());
-    rmdir(path.c_str());
-  }
+  ~ScratchFolder() { std::filesystem::remove_all(path); }
 
   std::string path =
       std::string(std::getenv("TMPDIR") != nullptr ? std::getenv("TMPDIR") : "/tmp") + "/lorabake-XXXXXX";
-  std::set<std::string> files;
 };
 
 void require_harmless(std::string_view text) {
@@ -98,9 +95,10 @@ bool create_adapter(const Tensors& tensors, Choices& choices, Adapter& adapter) 
       lorabake_adapter_create("adapter", described(tensors).data(), tensors.size(), entries.data(), &adapter.handle));
 }
 
-bool bind(const Model& model, const Adapter& adapter, Choices& choices, Merge& merge) {
+bool bind(const Model& model, const Adapter& adapter, Choices& choices, Merge& merge, const char* imatrix = nullptr) {
   const lorabake_use uses[] = {{adapter.handle, any_strength(choices)}, {adapter.handle, any_strength(choices)}};
-  const lorabake_merge_options options = {sizeof(options), static_cast<int32_t>(choices.below(3)), !choices.one_in(4)};
+  const lorabake_merge_options options = {sizeof(options), static_cast<int32_t>(choices.below(3)), !choices.one_in(4),
+                                          imatrix, nullptr};
   if (!succeeds(lorabake_merge_create(model.handle, uses, choices.one_in(4) ? 2 : 1, &options, &merge.handle)))
     return false;
   const char* reason = nullptr;
@@ -129,7 +127,7 @@ bool apply(const Merge& merge, const Stored& base, Choices& choices) {
 }
 
 bool merge(const Tensors& tensors, const char* layout_path, const Adapter& adapter, Choices& choices) {
-  const lorabake_model_options options = {sizeof(options), layout_path, nullptr};
+  const lorabake_model_options options = {sizeof(options), layout_path, nullptr, nullptr, nullptr, 0};
   Model model;
   Merge merge;
   if (!succeeds(lorabake_model_create(described(tensors).data(), tensors.size(), &options, &model.handle)) ||
@@ -176,7 +174,8 @@ void require(bool holds, const char* promise) {
 
 std::string scratch_file(const std::string& name, std::string_view content) {
   static ScratchFolder folder;
-  const std::string& path = *folder.files.insert(folder.path + "/" + name).first;
+  std::string path = folder.path + "/" + name;
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path());
   unlink(path.c_str());  // some file systems flush a file that is rewritten
   std::FILE* file = std::fopen(path.c_str(), "wb");
   require(file != nullptr && std::fwrite(content.data(), 1, content.size(), file) == content.size() &&
@@ -204,6 +203,28 @@ bool merge_in_core(const Tensors& tensors, std::string_view layout, const Tensor
     require(error.code() != lorabake::code::kOutOfMemory && error.code() != lorabake::code::kTruncated, error.what());
     return false;
   }
+}
+
+bool merge_downloads(const Downloads& given, Choices& choices) {
+  std::vector<const char*> entries;
+  for (const auto& [key, value] : given.metadata) entries.insert(entries.end(), {key.c_str(), value.c_str()});
+  entries.push_back(nullptr);
+  const lorabake_model_options options = {sizeof(options), nullptr, nullptr, entries.data(), given.config, 0};
+  Model model;
+  Adapter adapter;
+  Merge merge;
+  Owned<lorabake_report, lorabake_report_free> report;
+  const lorabake_run_options running = {sizeof(running), 1, nullptr, nullptr, "cpu"};
+  if (!succeeds(given.model.empty() ? lorabake_model_create(described(given.tensors).data(), given.tensors.size(),
+                                                            &options, &model.handle)
+                                    : lorabake_model_open(given.model.c_str(), nullptr, &model.handle)) ||
+      !succeeds(lorabake_adapter_open(given.adapter.c_str(), &adapter.handle)) ||
+      !bind(model, adapter, choices, merge, given.imatrix) ||
+      !succeeds(lorabake_merge_measure(merge.handle, &running, &report.handle))) {
+    return false;
+  }
+  require_harmless(lorabake_report_json(report.handle));
+  return true;
 }
 
 bool merge_adapter_file(const std::string& path, Choices& choices) {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "fuzzing.h"
-#include "layout/layout.h"
+#include "layout/layout_file.h"
 #include "quant/codec.h"
 
 namespace fuzz {
@@ -335,6 +335,10 @@ const std::string_view kSampleLayout = R"({"format":"lorabake-layout","version":
   {"tensor":"table.weight","rows":{"start":0,"length":16,"from":0}}]},
 {"names":["refused.weight"],"shape":[2,2],"placements":[],"refusal":"it is \u001b[31mrefused"}]},
 {"name":"encoder","role":"other","prefixes":["te."],"targets":[],"absent_flag":"--other","on_request":true}]})";
+
+Stored sample_tensor(const std::string& name, const std::string& type, const Shape& shape) {
+  return stored(name, type, shape, small_values(shape, name.size()));
+}
 
 const Tensors& sample_model(uint8_t variant) {
   static std::map<uint8_t, Tensors> models;

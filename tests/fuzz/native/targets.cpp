@@ -1,4 +1,5 @@
-// The four targets. An input of the file formats is a header alone, so that no mutation is spent on tensor data.
+// The targets for weights and layouts. An input of the file formats is a header alone, so that no mutation is spent on
+// tensor data.
 
 #include <cstdlib>
 
@@ -222,8 +223,9 @@ constexpr Target kTargets[] = {{"gguf", seed_gguf, mutate_bytes, run_gguf},
 }  // namespace
 
 const Target& target_named(std::string_view name) {
-  const auto* found = std::ranges::find(kTargets, name, &Target::name);
-  require(found != std::end(kTargets), "the target is gguf, safetensors, layout or adapter");
+  if (const auto* found = std::ranges::find(kTargets, name, &Target::name); found != std::end(kTargets)) return *found;
+  const auto found = std::ranges::find(config_targets(), name, &Target::name);
+  require(found != config_targets().end(), "the target is one that CMakeLists.txt lists");
   return *found;
 }
 

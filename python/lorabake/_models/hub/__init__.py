@@ -11,12 +11,12 @@ from urllib.parse import unquote
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import PathLike, is_path, os_errors, user_path
 from lorabake._core import check_no_partial_download
-from lorabake._models.hub.cache import cached_name, folder_of
+from lorabake._models.hub.cache import folder_of
 from lorabake._models.hub.client import Repository, reporting_downloads
 from lorabake._models.hub.listing import Choice, Chooser, Listing, named_file, tagged_gguf
 from lorabake._models.shards import MODEL_SUFFIXES
 
-__all__ = ["Choice", "Chooser", "Listing", "cached_name", "locate", "reporting_downloads"]
+__all__ = ["Choice", "Chooser", "Listing", "locate", "reporting_downloads"]
 
 _HUB_ID = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[\w.%+-]+))?"

@@ -16,14 +16,6 @@ from pathlib import Path
 _CHOICES = "lorabake"
 
 
-def cached_name(path: Path) -> str | None:
-    """The repository's name, if this is the top folder of one in the cache."""
-    folder = path.absolute().parent
-    if folder.name in ("snapshots", _CHOICES) and folder.parent.name.startswith("models--"):
-        return folder.parent.name.split("--", 2)[-1]
-    return None
-
-
 def folder_of(snapshot: Path, names: Sequence[str]) -> Path:
     """A folder that holds these files of the snapshot, and no others."""
     digest = hashlib.sha256("\0".join([snapshot.name, *names]).encode()).hexdigest()[:16]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from lorabake import _core
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import TOKENIZER_PATTERNS
 from lorabake._base.text import listed
@@ -40,17 +41,14 @@ def tokenizer_files(folder: Listing, name: str | None) -> Choice:
 
 
 def _weights(folder: Listing) -> str:
-    entries = [*folder.files, *folder.folders]
-    weights = on_disk.weights_among(folder.label, entries)
-    if weights is None:
-        raise on_disk.no_model(folder.label, entries)
-    return weights if weights in on_disk.STANDARD_WEIGHTS else folder.only(weights)
+    weights = _core.model_among(folder.label, [*folder.files, *folder.folders])
+    return weights if weights in _core.STANDARD_WEIGHTS else folder.only(weights)
 
 
 def _of_file(folder: Listing, name: str) -> list[str]:
     series = ShardNames.parse(name)
-    if series and name.lower().endswith(".safetensors") and series.prefix + on_disk.INDEX_SUFFIX in folder.sizes:
-        name = series.prefix + on_disk.INDEX_SUFFIX
+    if series and name.lower().endswith(".safetensors") and series.prefix + _core.INDEX_SUFFIX in folder.sizes:
+        name = series.prefix + _core.INDEX_SUFFIX
     if name.lower().endswith(".json"):
         return _of_folder(folder, name)
     return [*folder.with_series(name), *([] if name.lower().endswith(".gguf") else folder.matching(["config.json"]))]
@@ -59,7 +57,7 @@ def _of_file(folder: Listing, name: str) -> list[str]:
 def _of_folder(folder: Listing, weights: str) -> list[str]:
     own = folder.with_series(weights)
     if weights.lower().endswith(".json"):
-        own += folder.sizes.keys() & on_disk.read_index(folder.fetched(weights)).weight_map.values()
+        own += folder.sizes.keys() & _core.read_index(folder.fetched(weights)).shards
     stems = {_stem(name) for name in own}
     adapters = tuple(
         name.removesuffix("adapter_config.json") for name in folder.sizes if "/adapter_config.json" in name
@@ -76,7 +74,7 @@ def _of_folder(folder: Listing, weights: str) -> list[str]:
 def _of_pipeline(folder: Listing) -> Iterator[str]:
     for name in component_names(folder.fetched(PIPELINE_INDEX).parent) & set(folder.folders):
         component = folder.subfolder(name)
-        if weights := next(filter(component.sizes.__contains__, on_disk.STANDARD_WEIGHTS), None):
+        if weights := next(filter(component.sizes.__contains__, _core.STANDARD_WEIGHTS), None):
             names = _of_folder(component, weights)
         else:  # a tokenizer, a scheduler, or a model that has only a variant, or only PyTorch's format
             stored = component.matching(["*.safetensors*"]) or component.matching(["*pytorch_model*.bin*"])

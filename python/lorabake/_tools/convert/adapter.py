@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorabake import _core
-from lorabake._adapters import OpenedAdapter, open_adapter
+from lorabake._adapters import open_adapter
 from lorabake._base.adapter import Adapter
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
 from lorabake._base.remedies import Message, Remedy, advise, worded
 from lorabake._base.reports import UnmatchedKey
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import NameMap, bind
-from lorabake._merge.misfit import skipped_warnings
+from lorabake._merge.bind import bind
+from lorabake._merge.layouts import NameMap
 from lorabake._models.files import Models, OpenedModel
 from lorabake._output.destination import Destination, check_inputs_open_alike
-from lorabake._output.headers import OutputHeader, gguf_header, safetensors_header
+from lorabake._output.headers import OutputHeader, output_header
 from lorabake._output.staging import write_safely
 from lorabake._tools.convert import llama_cpp, self_contained
 from lorabake._tools.convert.outputs import input_files, output_path, write_tensors
@@ -35,7 +35,7 @@ class Conversion:
 @dataclass(frozen=True)
 class _Contents:
     format: str
-    sources: Sequence[OpenedAdapter]
+    sources: Sequence[_core.OpenedAdapter]
     tensors: Sequence[_core.Tensor]
     header: OutputHeader
     unmatched: list[UnmatchedKey]
@@ -86,7 +86,7 @@ def _for_llama_cpp(
     sources = [adapter.opened for adapter in bound.adapters]
     metadata = llama_cpp.metadata(bound, view, models[0].title)
     tensors = llama_cpp.tensors(bound, view, type)
-    header = gguf_header(tensors, None, metadata)
+    header = output_header("gguf", tensors, metadata)
     return _Contents("llama.cpp (GGUF)", sources, tensors, header, bound.unmatched, bound.warnings)
 
 
@@ -109,7 +109,7 @@ def _self_contained(
         bound = bind([model.view for model in models], [adapter], name_map, skip_unmatched)
         (only,) = bound.adapters
         opened, resolved, unmatched = only.opened, only.resolved, bound.unmatched
-        warnings = only.own_warnings + skipped_warnings(opened, only.binding)
+        warnings = bound.core.own_warnings(0) + bound.core.skipped_warnings(0)
     else:
         opened = open_adapter(adapter.source)
         resolved = opened.resolve()
@@ -119,5 +119,5 @@ def _self_contained(
             problem = "Without a model, no key is matched, renamed or skipped"
             warnings.append(advise(problem, Remedy("convert_for_model")))
     tensors = self_contained.tensors(opened, resolved, {entry.key for entry in unmatched})
-    header = safetensors_header(tensors, self_contained.metadata(opened))
+    header = output_header("safetensors", tensors, self_contained.metadata(opened))
     return _Contents("safetensors", [opened], tensors, header, unmatched, warnings)

@@ -8,20 +8,16 @@ differ between them, so every scale is folded into the factors and alpha is left
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorabake import _core
-from lorabake._adapters import ModelTargets, OpenedAdapter, ResolvedAdapter, lies_in
 from lorabake._base.dtypes import byte_count, is_decodable, most_noise
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import GGUF_EMBEDDING, TOKEN_TABLES
 from lorabake._base.remedies import Remedy, advise
-from lorabake._core import LowRankPiece, Touched
-from lorabake._families.language.gguf_model import MMPROJ_ARCHITECTURE
-from lorabake._families.layout import Layout
+from lorabake._core import MMPROJ_ARCHITECTURE, Layout, LowRankPiece, OpenedAdapter, ResolvedAdapter, Touched
 from lorabake._merge.bind import BindCache, Bound
 from lorabake._models.view import ModelView
 
@@ -144,22 +140,18 @@ class WithoutFrozenTables(BindCache):
 
     def resolve(self, adapter: OpenedAdapter, layout: Layout, views: Sequence[ModelView]) -> ResolvedAdapter:
         resolved = super().resolve(adapter, layout, views)
-        data = resolved.data
         if adapter.convention != "PEFT":
             return resolved
-        model, trained = ModelTargets(layout, views), tuple(adapter.config.get("modules_to_save") or ())
+        model, trained = _core.ModelTargets(layout), tuple(adapter.config.get("modules_to_save") or ())
         tables = [view.tensors[name] for view in views for name in TOKEN_TABLES if name in view.tensors]
 
         def is_frozen_copy(saved: _core.Tensor) -> bool:
             if saved.name.removesuffix(".weight").endswith(trained):
                 return False
             target = model.parameter(saved.name)
-            return any(lies_in(target, table.name) and _agree(saved, table) for table in tables)
+            return target is not None and any(table.name in target.tensors and _agree(saved, table) for table in tables)
 
-        needed = [tensor for tensor in data.tensors if not is_frozen_copy(tensor)]
-        return replace(
-            resolved, data=_core.AdapterData(data.name, needed, data.scales, data.scale_source, data.architecture)
-        )
+        return resolved.with_tensors([tensor for tensor in resolved.data.tensors if not is_frozen_copy(tensor)])
 
 
 def _agree(saved: _core.Tensor, stored: _core.Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from lorabake import _core
 from lorabake._base.files import user_path
-from lorabake._merge.bind import NameMap
+from lorabake._merge.layouts import NameMap
 from lorabake._models.files import OpenedModel
 from lorabake._output.headers import OutputHeader
 

@@ -4,11 +4,11 @@ import struct
 from collections.abc import Collection
 
 from lorabake import _core
-from lorabake._adapters import Key, OpenedAdapter, ResolvedAdapter, renamed
 from lorabake._base.dtypes import type_table
 from lorabake._base.errors import LorabakeError
 from lorabake._base.names import ADAPTER_VERSION, ADAPTER_VERSION_KEY, DIFFUSERS_CONFIG_KEY
 from lorabake._base.remedies import Remedy, advise
+from lorabake._core import OpenedAdapter, ResolvedAdapter
 
 
 def check_needs_no_model(adapter: OpenedAdapter, resolved: ResolvedAdapter) -> None:
@@ -19,7 +19,7 @@ def check_needs_no_model(adapter: OpenedAdapter, resolved: ResolvedAdapter) -> N
 
 def metadata(adapter: OpenedAdapter) -> dict[str, str]:
     """The trainer's own record, without the configs in it, which would state the scales a second time."""
-    own = adapter.metadata if adapter.weights.container == "safetensors" else {}
+    own = adapter.metadata if adapter.container == "safetensors" else {}
     configured = tuple(key.removesuffix("lora_alpha") for key in own if key.endswith(".lora_alpha"))
     entries = {
         key: str(value) for key, value in own.items() if key != DIFFUSERS_CONFIG_KEY and not key.startswith(configured)
@@ -32,12 +32,11 @@ def tensors(adapter: OpenedAdapter, resolved: ResolvedAdapter, skipped: Collecti
     """The tensors to write: the adapter's own, without the `skipped` keys, and with each module's scale."""
     _check_expressible(adapter, resolved)
     scales = resolved.data.scales
-    kept = [(tensor, Key.parse(tensor.name)) for tensor in resolved.data.tensors if tensor.name not in skipped]
-    data = _core.AdapterData(adapter.name, [tensor for tensor, _ in kept], scales)
-    kept = [(tensor, key) for tensor, key in kept if not (key.states_scale and key.module in scales)]
-    written = [_storable(tensor) for tensor, _ in kept]
-    if not any(key.suffix for _, key in kept):  # bare names alone would pass for a model
-        return [renamed(tensor, f"{tensor.name}.set_weight") for tensor in written]
+    kept = [(tensor, *_core.parse_key(tensor.name)) for tensor in resolved.data.tensors if tensor.name not in skipped]
+    data = _core.AdapterData(adapter.name, [tensor for tensor, *_ in kept], scales)
+    written = [_storable(one) for one, module, suffix in kept if not (_core.states_scale(suffix) and module in scales)]
+    if not any(_core.parse_key(tensor.name)[1] for tensor in written):  # bare names alone would pass for a model
+        return [tensor.renamed(f"{tensor.name}.set_weight") for tensor in written]
     wanted = {info.module: info for info in _core.describe(data) if info.module in scales}
     # Every loader knows alpha. But it cannot say 0, or serve without a rank, and alpha / rank may round differently.
     written += [_scalar(f"{name}.alpha", i.scale * i.rank) for name, i in wanted.items() if i.scale and i.rank]

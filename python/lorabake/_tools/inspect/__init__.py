@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from lorabake._adapters import OpenedAdapter, open_adapter
+from lorabake._adapters import open_adapter
 from lorabake._adapters.hub import adapter_files
 from lorabake._base.errors import LorabakeError
 from lorabake._base.files import os_errors
 from lorabake._base.names import MODEL_CONFIGS
-from lorabake._merge.bind import NameMap
+from lorabake._core import OpenedAdapter, parse_key
+from lorabake._merge.layouts import NameMap
 from lorabake._models.files import Models
 from lorabake._models.hub import Choice, Listing, locate
 from lorabake._models.hub.models import model_files
@@ -58,5 +59,5 @@ def _as_model(path: Path, name_map: NameMap, refusal_as_adapter: LorabakeError) 
 
 def _is_model_with_some_factors(adapter: OpenedAdapter) -> bool:
     """Whether so few keys are an adapter's that this is a model with low-rank layers of its own."""
-    patches = sum(bool(key.suffix) for key in adapter.weights.keys)
-    return not adapter.convention and 10 * patches < len(adapter.tensors)
+    suffixes = [parse_key(tensor.name)[1] for tensor in adapter.tensors]
+    return not adapter.convention and 10 * sum(map(bool, suffixes)) < len(suffixes)

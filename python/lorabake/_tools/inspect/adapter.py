@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lorabake import _core, _families
-from lorabake._adapters import OpenedAdapter, ResolvedAdapter
+from lorabake import _core
 from lorabake._base.adapter import Adapter
 from lorabake._base.dtypes import is_decodable
 from lorabake._base.errors import LorabakeError
@@ -14,10 +13,11 @@ from lorabake._base.json_files import json_or_none, object_or_empty
 from lorabake._base.remedies import worded
 from lorabake._base.reports import UnmatchedKey
 from lorabake._base.text import first_of
+from lorabake._core import OpenedAdapter, ResolvedAdapter
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import Bound, NameMap, bind
+from lorabake._merge.bind import Bound, bind
 from lorabake._merge.layers import type_label
-from lorabake._merge.misfit import check_fit
+from lorabake._merge.layouts import NameMap
 from lorabake._merge.scales import Scales
 from lorabake._models.files import Models
 from lorabake._models.view import HIGH_NOISE_ROLE, ModelView
@@ -88,7 +88,7 @@ def _try_on(adapter: OpenedAdapter, model: Models, name_map: NameMap) -> tuple[F
     problem, tensors, (tried,) = None, [], bound.adapters
     try:
         tensors = _landings(bound, views)
-        check_fit(request, tried.opened, tried.resolved, tried.binding, bound.layout, views, skip_unmatched=False)
+        bound.core.check_fit(0, skip_unmatched=False)
     except LorabakeError as refusal:
         problem = refusal_text(refusal)
     prefix = "{}: " if len(views) > 1 else ""
@@ -173,9 +173,9 @@ def adapter_facts(adapter: OpenedAdapter, model: Models | None, name_map: NameMa
         kind="adapter",
         name=adapter.name,
         path=str(adapter.path),
-        format=adapter.format,
+        format=f"{adapter.convention} ({adapter.container})" if adapter.convention else adapter.container,
         bytes=sum(path.stat().st_size for path in adapter.files),
-        family=_families.adapter_family({t.name: t.shape for t in data.tensors} if data else _shapes(adapter)),
+        family=_core.adapter_family({t.name: t.shape for t in data.tensors} if data else _shapes(adapter)),
         declared_base=adapter.declared_base,
         trainer=adapter.trainer,
         algorithms=dict(Counter(module.algorithm for module in modules if module.algorithm).most_common()),
@@ -191,9 +191,9 @@ def adapter_facts(adapter: OpenedAdapter, model: Models | None, name_map: NameMa
     )
 
 
-def _shapes(adapter: OpenedAdapter) -> Mapping[str, tuple[int, ...]]:
+def _shapes(adapter: OpenedAdapter) -> dict[str, tuple[int, ...]]:
     try:
-        return adapter.shapes
+        return adapter.shapes()
     except LorabakeError:  # reported with the refusal of the whole adapter
         return {}
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lorabake import _core, _families
+from lorabake import _core
 from lorabake._base.errors import LorabakeError, unworded
 from lorabake._base.remedies import worded
 from lorabake._base.text import displayable
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import NameMap
 from lorabake._merge.layers import dequantized, stored, type_label, unreadable_layers
+from lorabake._merge.layouts import NameMap, build_layout
 from lorabake._models.files import open_models
 from lorabake._output.provenance import recorded
 
@@ -53,9 +53,9 @@ def model_facts(path: Path | str, name_map: NameMap) -> ModelFacts:
     models = list(open_models(path).values())
     tensors = [tensor for model in models for tensor in dequantized(model.view).tensors.values()]
     try:
-        layout = _families.build_layout([dequantized(model.view) for model in open_bases(path).values()], name_map)
+        layout = build_layout([dequantized(model.view) for model in open_bases(path).values()], name_map)
         warnings = [worded(warning, "command") for warning in layout.warnings]
-        unreadable = [refusal for model in models for refusal in unreadable_layers(model.view).values()]
+        unreadable = [refusal for model in models for refusal in unreadable_layers(model.view)]
         warnings += map(refusal_text, unreadable[:1])
     except LorabakeError as refusal:
         layout, warnings = None, [refusal_text(refusal)]

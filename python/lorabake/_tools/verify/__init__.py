@@ -15,8 +15,9 @@ from lorabake._base.progress_bar import as_callback
 from lorabake._base.reports import AdapterReport, ProgressCallback, TensorReport, Verification
 from lorabake._base.text import first_of
 from lorabake._merge.bases import open_bases
-from lorabake._merge.bind import Bound, NameMap, bind
+from lorabake._merge.bind import Bound, bind
 from lorabake._merge.layers import stored
+from lorabake._merge.layouts import NameMap
 from lorabake._merge.options import Options
 from lorabake._merge.report import adapter_reports
 from lorabake._models.files import Models

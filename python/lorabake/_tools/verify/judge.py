@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from lorabake import _core
-from lorabake._merge.verdict import DOUBLED_ABOVE, LOST_BELOW, STANDARD_ERRORS
+from lorabake._core import DOUBLED_ABOVE, LOST_BELOW, STANDARD_ERRORS
 from lorabake._tools.verify.pairs import Pair
 
 Fault: TypeAlias = Literal["lost", "too weak", "too strong", "lost in some rows", "too strong in some rows"]

@@ -174,9 +174,8 @@ def _counterparts(
     if not others:
         problem = f"{merged.view.label} has none of the tensors of {base.view.label}"
         raise LorabakeError("wrong_model", f"{problem}. Give the file that the merge started from as the model.")
-    broken = bound.broken_ties()
     for tie in (tie for tie in bound.layout.ties if tie.role == role):
-        if tie not in broken:
+        if not bound.core.breaks(tie):
             if tie.head not in others or (role, tie.embedding) in bound.touched:
                 del tensors[tie.head]
         elif tie.embedding in others and (tie.head not in others or merged.view.config.get("tie_word_embeddings")):

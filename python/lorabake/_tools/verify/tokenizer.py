@@ -44,7 +44,7 @@ def check_tokenizer(
 def _stated_size(model: OpenedModel) -> int | None:
     if model.view.format == "gguf":
         return len(GgufTokenizer(model).texts) or None
-    return size if isinstance(size := model.view.text_config.get("vocab_size"), int) else None
+    return size if isinstance(size := model.view.for_core().text_config().get("vocab_size"), int) else None
 
 
 def _lacking(model: OpenedModel, tokens: Mapping[int, str]) -> dict[int, str]:
