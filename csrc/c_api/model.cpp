@@ -35,11 +35,12 @@ std::string choose_role(const Layout& layout, const lorabake_model_options& opti
 }
 
 // Empty if the weight can take a change. A scale's new values are computed from the model's own bytes.
-std::string scale_refusal(const Tensor& weight, const WeightScales& scales) {
-  const Tensor* scale = scales.tensor_for(weight);
+std::string scale_refusal(const Tensor& weight, const ModelView& view, const WeightScales& scales) {
+  const Tensor* scale = view.tensors.find(without_suffix(weight.name(), ".weight") + ".comfy_quant");
+  if (scale == nullptr || has_bytes(*scale)) scale = scales.tensor_for(weight);
   if (scale != nullptr && !(has_bytes(weight) && has_bytes(*scale))) {
     return cat(weight.name(), " is stored scaled, by ", scale->name(),
-               ". Give the data of both to lorabake_model_create, or use lorabake_model_open");
+               ". Give the data of all the layer's tensors to lorabake_model_create, or use lorabake_model_open");
   }
   const std::optional<Error> refusal = scales.refusal(weight);
   return refusal ? worded(*refusal) : "";
@@ -49,7 +50,7 @@ ByName<std::string> refused_tensors(const ModelView& view, bool has_layout_file)
   ByName<std::string> reasons;
   const WeightScales scales = view.scales();
   for (const auto& [name, tensor] : view.tensors) {
-    if (std::string reason = scale_refusal(tensor, scales); !reason.empty()) reasons.add(name, std::move(reason));
+    if (std::string reason = scale_refusal(tensor, view, scales); !reason.empty()) reasons.add(name, std::move(reason));
   }
   if (!has_layout_file && view.gguf_architecture().empty() && !view.tensors.contains(kGgufHead)) {
     const Warning doubt(cat(kGgufEmbedding, " may be both the embedding and the output head"));

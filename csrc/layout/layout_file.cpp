@@ -272,7 +272,7 @@ class LayoutWriter {
   template <class Items>
   static Value list(const Items& items) {
     Value::Array values;
-    for (const auto& item : items) values.push_back({item});
+    for (const auto& item : items) values.emplace_back().content = item;
     return {std::move(values)};
   }
 

@@ -93,7 +93,7 @@ step_link() {
     options+=(-DCMAKE_CXX_STANDARD_LIBRARIES="$here/runtime/lib/clang/22/lib/darwin/libclang_rt.osx.a")
   fi
   step_compile
-  cmake --build unoptimised --target _core lorabake-shared -- --quiet
+  cmake --build unoptimised --target _core lorabake-shared lorabake-merge -- --quiet
   local nm=(linker/bin/llvm-nm --extern-only) core=unoptimised/csrc/_core.so
   [ "$("${nm[@]}" --defined-only --just-symbol-name $core)" = _PyInit__core ]
   if "${nm[@]}" --defined-only --just-symbol-name unoptimised/csrc/c_api/liblorabake.dylib | grep -v ^_lorabake_; then exit 1; fi

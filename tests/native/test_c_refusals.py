@@ -44,14 +44,18 @@ def adapter(tmp_path):
         lora_pair("base_lm.layer", *SHAPE, suffixes=("lora_A", "lora_B"))[0],
         lora_pair("layer", *SHAPE, suffixes=("lora_a", "lora_b"))[0],
         {"base_model.model.layer.lokr_w1": normal(1, 4, 4), "base_model.model.layer.lokr_w2": normal(2, 4, 8)},
-        {"base_model.model.layer.oft_R.weight": normal(1, 8, 6)},
     ],
-    ids=["PEFT", "VoxCPM", "MLX", "PEFT LoKr", "PEFT OFT"],
+    ids=["PEFT", "VoxCPM", "MLX", "PEFT LoKr"],
 )
 def test_keys_whose_scale_is_in_a_config(library, model, tmp_path, tensors):
     path = write_safetensors(tmp_path / "renamed.safetensors", tensors)
     assert "config" in library.refusal("invalid_config", model, path)
     assert "config" in library.refusal("invalid_config", model, (read_tensors(path), {}))
+
+
+def test_oft_without_its_config_is_a_warning(library, model, tmp_path):
+    path = write_safetensors(tmp_path / "oft.safetensors", {"base_model.model.layer.oft_R.weight": normal(1, 8, 6)})
+    assert "no config says how its OFT rotations" in library.merge(model, path).warnings[0]
 
 
 def test_app_that_read_the_config_gives_the_scale(library, model, tmp_path):
@@ -165,8 +169,8 @@ def test_unmatched_keys_are_an_error_unless_skipped(library, model, adapter, tmp
     library.refusal("not_found", model, tmp_path / "absent")
 
 
-def test_gguf_adapter_of_another_architecture(library, model, tmp_path):
-    pair, _ = lora_pair("layer.weight", *SHAPE, suffixes=("lora_a", "lora_b"))
+def test_gguf_adapter_of_another_architecture(library, tmp_path):
+    model, (pair, _) = llama_gguf(tmp_path / "llama.gguf"), lora_pair(UP, 512, 256, suffixes=("lora_a", "lora_b"))
     assert "gemma" in library.refusal("wrong_model", model, write_gguf(tmp_path / "lora.gguf", pair, "gemma"))
 
 

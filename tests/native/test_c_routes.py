@@ -142,7 +142,7 @@ def test_comfyui_s_quantized_layers(library, tmp_path, kind):
         outcome = library.merge(given, [adapter, 3.0], tensors=base)
         assert outcome.data == expected
         assert {name for name in base if base[name].data != expected[name]} <= set(outcome.touched) < base.keys()
-    assert "Give the data of both" in library.refusal("unsupported", without_data(base), adapter)
+    assert "Give the data of all" in library.refusal("unsupported", without_data(base), adapter)
 
 
 @pytest.mark.parametrize("algorithm", ["lora", "dora-channels"])

@@ -207,7 +207,7 @@ other commands, each with its own --help:
   inspect   what an adapter or a model holds, and whether they fit
   verify    how much of an adapter is in a merged model, whoever merged it
   convert   write an adapter for llama.cpp's --lora, or as one safetensors file
-  layout    write the table of names that the C library needs for a model""",
+  layout    write a model's table of names, to override the C library's own""",
     ),
     "inspect": _Command(
         _add_inspect,
@@ -243,7 +243,7 @@ examples:
         _add_layout,
         "-m MODEL [-o OUTPUT] [options]",
         """Write a layout file: every name that adapters use for this model's weights, and
-where each lies. An app ships it, so that the C library can place any adapter.
+where each lies. The C library takes it in place of the one that it builds.
 
 example:
   lorabake layout -m flux-Q4_K_S.gguf -o flux.layout.json""",

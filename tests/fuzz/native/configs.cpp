@@ -243,7 +243,7 @@ Depth run_name_map(const std::string& input) {
   std::string json;
   try {
     const auto map = lorabake::families::read_name_map(lorabake::parse_config(input, "the map"), "the map");
-    json = layout_json(build_layout({view}, {}, &map));
+    json = lorabake::layout_json(lorabake::build_layout({view}, {}, &map));
   } catch (const lorabake::Error&) {
     return Depth::kRefused;
   }

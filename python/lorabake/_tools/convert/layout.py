@@ -1,4 +1,4 @@
-"""The layout file that a native app ships."""
+"""A layout file, with which a native app overrides the C library's own."""
 
 from dataclasses import dataclass
 
