@@ -37,6 +37,11 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_OBJC_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+# So that the linker can leave out what is never called.
+if(NOT APPLE AND NOT WIN32)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-ffunction-sections;-fdata-sections>")
+endif()
+
 # CUDA's libraries, or an installed ggml, may lie off the loader's path.
 if(NOT DEFINED CMAKE_INSTALL_RPATH_USE_LINK_PATH)
   set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)

@@ -8,32 +8,33 @@ target_include_directories(lorabake-settings INTERFACE "${CMAKE_CURRENT_SOURCE_D
 target_compile_definitions(lorabake-settings INTERFACE LORABAKE_VERSION="${PROJECT_VERSION}")
 target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 
-# Five folders handle names, not weights. Each is compiled as one unit, which takes a third of the time, except for
-# tools that need a command for every file.
-function(lorabake_add_folders_of_names target)
-  foreach(folder IN ITEMS tables models families trainers plan)
+# Gives a target the sources of these folders of csrc/, each folder as one unit. Most of a file's compile time is the
+# headers that it shares with the others.
+function(lorabake_add_folders target)
+  foreach(folder IN LISTS ARGN)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${folder}/*.cpp")
+    list(FILTER sources EXCLUDE REGEX "/(quant/kernels/(kernel|feedback|layer)_set|base/no_hooks)\\.cpp$") # compiled below
     target_sources(${target} PRIVATE ${sources})
+    # The systems' headers define common words, and the other two have definitions of their own in some builds.
+    list(FILTER sources EXCLUDE REGEX "/(base/os_[a-z]+|bindings/module|device/cuda/memory)\\.cpp$")
     set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
   endforeach()
-  if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     base/*.cpp formats/*.cpp layout/*.cpp quant/*.cpp device/*.cpp adapter/*.cpp checks/*.cpp merge/*.cpp output/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/(quant/kernels/(kernel|feedback|layer)_set|base/no_hooks)\\.cpp$") # compiled below
-add_library(lorabake-core STATIC EXCLUDE_FROM_ALL ${core_sources})
+# The library is to stay under 5 MB. The loops that matter are vectorised by hand, or simple enough for this.
+set(for_speed "$<$<CONFIG:Release>:-O2;-ftree-vectorize>")
+set(for_size "$<$<CONFIG:Release>:-Os>")
+
+add_library(lorabake-core STATIC EXCLUDE_FROM_ALL)
+lorabake_add_folders(lorabake-core base formats quant device adapter merge)
+target_compile_options(lorabake-core PRIVATE "${for_speed}")
 target_link_libraries(lorabake-core PUBLIC lorabake-settings lorabake-ggml Threads::Threads)
 
-# Most of a small file's compile time is these.
-set(standard_headers <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <sstream> <variant> <vector>)
-target_precompile_headers(lorabake-core PRIVATE ${standard_headers})
-
+# These handle names, not weights.
 add_library(lorabake-names OBJECT EXCLUDE_FROM_ALL)
-lorabake_add_folders_of_names(lorabake-names)
-target_compile_options(lorabake-names PRIVATE $<$<CONFIG:Release>:-O1>)
+lorabake_add_folders(lorabake-names layout checks output tables models families trainers plan)
+target_compile_options(lorabake-names PRIVATE "${for_size}")
 target_link_libraries(lorabake-names PRIVATE lorabake-settings lorabake-ggml)
 target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-names>)
 
@@ -45,7 +46,8 @@ function(lorabake_add_kernels name)
               quant/kernels/layer_set.cpp)
   target_link_libraries(lorabake-kernels-${name} PRIVATE lorabake-settings)
   target_compile_definitions(lorabake-kernels-${name} PRIVATE LORABAKE_ISA=${name})
-  target_compile_options(lorabake-kernels-${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
+  target_compile_options(lorabake-kernels-${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN}
+                         "${for_speed}")
   target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-kernels-${name}>)
 endfunction()
 
@@ -60,8 +62,14 @@ if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(lorabake-core PRIVATE LORABAKE_X86_KERNELS)
 endif()
 
+# Most of ggml is never called, and much of what the compiler writes for the standard library.
+function(lorabake_drop_unused target)
+  target_link_options(${target} PRIVATE "LINKER:$<IF:$<PLATFORM_ID:Darwin>,-dead_strip,--gc-sections>")
+endfunction()
+
 # Hidden visibility does not cover the standard library's templates, so the linker gets the list as well.
 function(lorabake_export_only target pattern)
+  lorabake_drop_unused(${target})
   if(APPLE)
     target_link_options(${target} PRIVATE "LINKER:-exported_symbol,_${pattern}")
   elseif(MINGW)
@@ -76,9 +84,8 @@ endfunction()
 
 if(LORABAKE_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
-  pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${binding_sources})
-  target_precompile_headers(_core PRIVATE ${standard_headers} <pybind11/pybind11.h> <pybind11/stl.h>)
+  pybind11_add_module(_core NO_EXTRAS OPT_SIZE)
+  lorabake_add_folders(_core bindings)
   target_link_libraries(_core PRIVATE lorabake-core)
   if(MINGW AND CMAKE_SIZEOF_VOID_P EQUAL 8)
     target_compile_definitions(_core PRIVATE MS_WIN64=) # older Pythons' headers define it for MSVC alone

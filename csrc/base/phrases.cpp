@@ -8,7 +8,7 @@ namespace lorabake {
 
 std::string grouped(int64_t number) {
   std::string digits = std::to_string(number);
-  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");
+  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3) digits.insert(digits.begin() + at, ',');
   return digits;
 }
 

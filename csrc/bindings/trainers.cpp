@@ -31,7 +31,7 @@ WeightsFile read_torch(const py::function& read, const std::shared_ptr<const Sou
   }
 }
 
-OpenedAdapter open_files(const py::object& path, const py::object& group, const py::function& read_torch_zip) {
+OpenedAdapter adapter_in_files(const py::object& path, const py::object& group, const py::function& read_torch_zip) {
   const AdapterOpener opener = {opener_for(group), std::bind_front(read_torch, std::cref(read_torch_zip))};
   const std::string name = path_from(path);
   const Interruptible interruptible;
@@ -62,7 +62,7 @@ void bind_opened(py::module_& module) {
           },
           "tensors"_a);
   py::class_<OpenedAdapter, std::shared_ptr<OpenedAdapter>>(module, "OpenedAdapter")
-      .def_static("file", open_files, "path"_a, "group"_a, "read_torch_zip"_a)
+      .def_static("file", adapter_in_files, "path"_a, "group"_a, "read_torch_zip"_a)
       .def_static(
           "memory",
           [](const py::str& name, const py::str& label, std::vector<Tensor> tensors, const py::object& metadata) {

@@ -11,10 +11,11 @@ option(LORABAKE_INSTALL "Install the shared library, its headers and its package
 include(GNUInstallDirs)
 get_filename_component(headers ../include ABSOLUTE)
 
-file(GLOB api_sources CONFIGURE_DEPENDS *.cpp)
-add_library(lorabake-api OBJECT EXCLUDE_FROM_ALL ${api_sources})
+add_library(lorabake-api OBJECT EXCLUDE_FROM_ALL)
+lorabake_add_folders(lorabake-api c_api)
 target_include_directories(lorabake-api PRIVATE "${headers}")
 target_link_libraries(lorabake-api PRIVATE lorabake-core)
+target_compile_options(lorabake-api PRIVATE "${for_size}")
 
 add_library(lorabake-shared SHARED $<TARGET_OBJECTS:lorabake-api>)
 add_library(lorabake-static STATIC EXCLUDE_FROM_ALL $<TARGET_OBJECTS:lorabake-api>)

@@ -1,8 +1,10 @@
 # lorabake-merge, the native command. It holds the library, so that an app ships one file.
 
-file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
-add_executable(lorabake-merge ${command_sources})
+add_executable(lorabake-merge)
+lorabake_add_folders(lorabake-merge command)
+target_compile_options(lorabake-merge PRIVATE "${for_size}")
 target_link_libraries(lorabake-merge PRIVATE lorabake-static lorabake-settings)
+lorabake_drop_unused(lorabake-merge)
 if(MINGW)
   target_link_options(lorabake-merge PRIVATE -static -municode)
 endif()

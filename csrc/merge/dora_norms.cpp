@@ -8,7 +8,7 @@
 namespace lorabake {
 namespace {
 
-constexpr int64_t kChunkWeights = 1 << 15;
+constexpr int64_t kNormChunkWeights = 1 << 15;
 constexpr int64_t kChunkRows = 16;  // one for each lane of the widest codec
 
 // Adds the squares of a rectangle of stored weights to the sums of the module's rows, or of its columns.
@@ -30,7 +30,7 @@ void add_squares(const Tile& values, const Placement& placement, Axis axis, std:
 
 void add_site(const PlacedGraph& inner, const Site& site, Axis axis, std::vector<double>& sums) {
   const Placement& placement = site.placement;
-  const int64_t chunk_rows = divide_up(kChunkWeights, kChunkRows * placement.width) * kChunkRows;
+  const int64_t chunk_rows = divide_up(kNormChunkWeights, kChunkRows * placement.width) * kChunkRows;
   std::unique_ptr<Term> term;
   for (int64_t begin = placement.rows.stored.begin; begin < placement.rows.stored.end; begin += chunk_rows) {
     cancellation_point();

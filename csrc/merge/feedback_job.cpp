@@ -19,7 +19,7 @@ namespace {
 
 constexpr int64_t kStripRows = 16;
 // A thread holds twelve bytes for each weight of its band. Fewer rows give the multiplier less choice.
-constexpr int64_t kMaxBandWeights = 1 << 21;
+constexpr int64_t kMaxFeedbackBandWeights = 1 << 21;
 constexpr int64_t kMinBandRows = 128;
 
 // A change of several percent of the weights costs more in noise to keep whole than its last part is worth. So `kept`
@@ -41,7 +41,8 @@ const FeedbackCodec* find_feedback_codec(const Type& type) {
 
 // The height that cuts the rows into the fewest bands, of whole panels and nearly equal.
 int64_t band_height(int64_t rows, int64_t width) {
-  const int64_t most = std::clamp(kMaxBandWeights / width / kPanelRows * kPanelRows, kMinBandRows, kMaxBandRows);
+  const int64_t most =
+      std::clamp(kMaxFeedbackBandWeights / width / kPanelRows * kPanelRows, kMinBandRows, kMaxBandRows);
   return divide_up(divide_up(rows, divide_up(rows, most)), kPanelRows) * kPanelRows;
 }
 

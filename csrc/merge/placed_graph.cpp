@@ -10,7 +10,7 @@ namespace lorabake {
 namespace {
 
 // Bounds the memory of one graph.
-constexpr int64_t kChunkWeights = 1 << 19;
+constexpr int64_t kGraphChunkWeights = 1 << 19;
 // Fewer are not worth a transfer, and may all be so small by chance that a sound device fails its check.
 constexpr int64_t kMinDeviceWeights = 32;
 
@@ -138,7 +138,7 @@ std::unique_ptr<Term> PlacedGraph::evaluate(const Placement& placement, float st
   const Range columns = placement.columns.stored;
   const int64_t group = bound.patch.footprint.row_group;
   const Range needed = placement.module_rows().sources().aligned(group);
-  const int64_t chunk_rows = divide_up(divide_up(kChunkWeights, bound.shape.columns), group) * group;
+  const int64_t chunk_rows = divide_up(divide_up(kGraphChunkWeights, bound.shape.columns), group) * group;
 
   Matrix result(rows.size(), columns.size());
   for (int64_t begin = needed.begin; begin < needed.end; begin += chunk_rows) {

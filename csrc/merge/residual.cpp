@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 
+#include "merge/statistics.h"
 #include "quant/quantized_layer.h"
 
 namespace lorabake {
@@ -44,8 +45,6 @@ Steps steps_of(const Type& type) {
   if (type.name == "F8_E5M2") return {0x1p-2F, 0x1p-16F};
   return {0x1p-20F, 0};  // a few roundings of f32 arithmetic
 }
-
-double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
 
 Values product(const float* first, const float* second, int64_t count) {
   Values result(count);

@@ -9,8 +9,6 @@ namespace {
 // the others, and `overlaps_` holds its product with the whole change.
 constexpr size_t kMostFittedTogether = 16;
 
-double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
-
 // Solves a symmetric, positive definite system, whose last columns are right-hand sides, into those columns.
 void solve(std::vector<std::vector<double>>& system) {
   for (size_t k = 0; k < system.size(); ++k) {
@@ -24,6 +22,8 @@ void solve(std::vector<std::vector<double>>& system) {
 }
 
 }  // namespace
+
+double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
 
 void Statistics::Sums::add_tile(const float* change, const float* moved, const float* error, int64_t count) {
   intended += dot(change, change, count);

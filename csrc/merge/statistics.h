@@ -8,6 +8,8 @@
 
 namespace lorabake {
 
+double dot(const float* first, const float* second, int64_t count);
+
 class Statistics {
  public:
   explicit Statistics(size_t adapter_count);

@@ -13,12 +13,12 @@ namespace {
 // Each file's size and time, by its path. Unlike inodes, these outlast a remount.
 using Stamps = std::map<std::string, std::pair<int64_t, int64_t>>;
 
-struct Entry {
+struct JournalEntry {
   std::string name;
   Stamps files;
 };
 
-using Journal = std::vector<Entry>;
+using Journal = std::vector<JournalEntry>;
 
 Stamps stamps_of(const Path& folder, const std::string& name) {
   const std::optional<os::Status> status = status_at(child(folder, name));
@@ -30,7 +30,7 @@ Stamps stamps_of(const Path& folder, const std::string& name) {
   return stamps;
 }
 
-int64_t size_of(const Entry& entry) {
+int64_t size_of(const JournalEntry& entry) {
   int64_t total = 0;
   for (const auto& [name, stamp] : entry.files) total += stamp.first;
   return total;
@@ -52,7 +52,7 @@ std::string json_string(const std::string& name) {
 
 void write_journal(const Path& path, const Journal& journal) {
   std::string entries;
-  for (const Entry& entry : journal) {
+  for (const JournalEntry& entry : journal) {
     std::string files;
     for (const auto& [name, stamp] : entry.files) {
       files += text(files.empty() ? "" : ",", json_string(name), ":[", stamp.first, ",", stamp.second, "]");
@@ -95,7 +95,7 @@ Journal read_journal(const Path& path) {
   Journal journal;
   for (const Member& member : members(parsed)) {
     if (!is_entry_name(member.key)) throw damaged();
-    Entry& entry = journal.emplace_back(Entry{member.key, {}});
+    JournalEntry& entry = journal.emplace_back(JournalEntry{member.key, {}});
     for (const Member& file : members(member.value)) {
       entry.files[file.key] = {number(file.value, 0), number(file.value, 1)};
     }
@@ -137,7 +137,7 @@ void swap_into_place(const Path& staging, const std::set<std::string>& names, co
   write_journal(staging / kJournal, journal);
   make_folder(staging / kOld);
   flush_folder(staging);
-  for (const Entry& entry : journal) {
+  for (const JournalEntry& entry : journal) {
     if (is_present(child(home, entry.name))) move(child(home, entry.name), child(staging / kOld, entry.name));
   }
   for (auto entry = journal.rbegin(); entry != journal.rend(); ++entry) {
@@ -151,10 +151,10 @@ std::vector<Move> plan_undo(const Path& staging, const std::function<bool(const 
   const Journal journal = read_journal(staging / kJournal);
   const std::set<std::string> waiting = names_in(staging / kNew);
   const std::set<std::string> earlier = names_in(staging / kOld);
-  if (std::ranges::none_of(journal, [&](const Entry& entry) { return waiting.contains(entry.name); })) return {};
+  if (std::ranges::none_of(journal, [&](const JournalEntry& entry) { return waiting.contains(entry.name); })) return {};
 
   std::vector<Move> moves;
-  for (const Entry& entry : journal) {
+  for (const JournalEntry& entry : journal) {
     const Path path = child(home, entry.name);
     if (!is_present(path)) continue;
     const bool is_placed = !waiting.contains(entry.name) && stamps_of(home, entry.name) == entry.files;

@@ -151,5 +151,7 @@ def test_the_commands_of_other_pages_are_well_formed(block):
 def test_the_example_of_a_name_map_is_one():
     (example,) = (block.text for block in blocks("docs/language-models.md") if block.language == "json")
     query = _core.Tensor("blk.3.attn_q.weight", "F32", (256, 2), _core.Source.memory(bytes(2048)))
-    layout = build_layout([ModelView("model", "model", "memory", {query.name: query})], json.loads(example))
+    key = _core.Tensor("blk.3.attn_k.weight", "F32", (64, 2), _core.Source.memory(bytes(512)))
+    view = ModelView("model", "model", "memory", {query.name: query, key.name: key})
+    layout = build_layout([view], json.loads(example))
     assert _core.ModelTargets(layout).weight("model.layers.3.self_attn.q_proj").tensors == [query.name]

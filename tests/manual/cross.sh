@@ -149,7 +149,7 @@ prepare_emulator() {
 step_compile() {
   cmake -S "$checkout" -B unoptimised -G Ninja --log-level=WARNING --toolchain "$checkout/$toolchain" "${options[@]}" \
     -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O0
-  ninja -C unoptimised -t targets all | sed -n -E 's/^(csrc\/.*\.cpp\.o(bj)?): .*/\1/p' |
+  ninja -C unoptimised -t targets all | sed -n -E 's/^(csrc\/.*\.c(pp|xx)\.o(bj)?): .*/\1/p' |
     xargs cmake --build unoptimised --target
 }
 

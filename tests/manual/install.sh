@@ -17,7 +17,6 @@ sample=(-m clone/examples/sample/model.gguf --lora clone/examples/sample/adapter
 mkdir -p tmp
 export TMPDIR=$PWD/tmp UV_CACHE_DIR=$PWD/tmp/uv CCACHE_BASEDIR=$PWD SKBUILD_BUILD_DIR=build
 export CMAKE_ARGS=-DGGML_NATIVE=OFF CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
-export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime # for precompiled headers
 "$checkout/cmake/toolchains/manylinux.sh" compiler > compiler.env
 while read -r variable; do export "${variable?}"; done < compiler.env
 unset PYTHONPATH

@@ -50,15 +50,14 @@ target_link_libraries(seeded PRIVATE lorabake-static lorabake-core)
 # ThreadSanitizer cannot be combined with the others, so the library is compiled once more: unoptimised, and with the
 # baseline kernels alone. ggml is reused as it is, since each of its graphs runs on one thread.
 get_filename_component(csrc ../../csrc ABSOLUTE)
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS "${csrc}/*.cpp")
-list(FILTER library_sources EXCLUDE REGEX "/csrc/(bindings|command|tables|models|families|trainers|plan)/")
-add_executable(threads threads.c ${library_sources})
-lorabake_add_folders_of_names(threads)
+file(GLOB compiled_apart "${csrc}/quant/kernels/*_set.cpp" "${csrc}/base/no_hooks.cpp")
+add_executable(threads threads.c ${compiled_apart})
+lorabake_add_folders(threads base formats layout quant device adapter checks merge output tables models families trainers
+                     plan c_api)
 target_compile_features(threads PRIVATE cxx_std_20)
 target_include_directories(threads PRIVATE "${csrc}" "${csrc}/include")
 target_compile_definitions(threads PRIVATE LORABAKE_ISA=baseline
                                            $<TARGET_PROPERTY:lorabake-settings,INTERFACE_COMPILE_DEFINITIONS>)
 target_compile_options(threads PRIVATE -O0 -g1 -fsanitize=thread)
-target_precompile_headers(threads PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}/precompiled.h>")
 target_link_libraries(threads PRIVATE lorabake-ggml Threads::Threads)
 set_target_properties(threads PROPERTIES LINK_OPTIONS -fsanitize=thread)

@@ -101,6 +101,14 @@ def note(outcome, **more):
         print(json.dumps({"outcome": outcome, "test": os.environ["PYTEST_CURRENT_TEST"], **more}), file=log)
 
 
+def compare_refusals(error, refusal):
+    is_of_output = refusal.code == "output_exists" or _OF_THE_OUTPUT.search(refusal.message)
+    is_listed = _NEEDS_PYTHON.search(error["message"]) or _ONLY_PYTHON_REFUSES.search(refusal.message)
+    is_same = refusal.code == error["code"]
+    assert is_same or is_listed or is_of_output, (refusal.code, refusal.message, error)
+    note("refused" if is_same else "other", message=error["message"])
+
+
 @pytest.fixture(autouse=True)
 def repeated_natively(monkeypatch):
     api = importlib.import_module("lorabake._api.apply_lora")
@@ -116,11 +124,7 @@ def repeated_natively(monkeypatch):
             try:
                 report = merge_files(model, adapters, output, options)
             except LorabakeError as refusal:
-                is_of_output = refusal.code == "output_exists" or _OF_THE_OUTPUT.search(refusal.message)
-                is_listed = needs_python or _ONLY_PYTHON_REFUSES.search(refusal.message)
-                is_same = refusal.code == error["code"]
-                assert is_same or is_listed or is_of_output, (refusal.code, refusal.message, error)
-                note("refused" if is_same else "other", message=error["message"])
+                compare_refusals(error, refusal)
                 raise
             if needs_python:
                 note("needs Python", message=error["message"])
