@@ -144,15 +144,22 @@ class FileSink final : public Sink {
   }
 
   bool write_back() override {
-    const Range range = take_written();
-    // The caller's final flush is what reports a failure.
-    if (!range.empty()) os::start_write_back(descriptor_, range);
-    return !range.empty();
+    if (const Range range = take_written(); !range.empty()) {
+      os::start_write_back(descriptor_, range);  // a later flush is what reports a failure
+      ++unflushed_chunks_;
+      return true;
+    }
+    // The disk has been given all there is, so this is brief. Its cache would otherwise be emptied only at the end.
+    if (unflushed_chunks_ < kChunksInAFlush) return false;
+    unflushed_chunks_ = 0;
+    if (!os::flush_early(descriptor_)) throw os::failure("write", label_, os::last_error());
+    return true;
   }
 
  private:
   // Write-back goes in whole, aligned chunks, so that no page is sent to the disk and then written to again.
   static constexpr int64_t kChunk = int64_t{4} << 20;
+  static constexpr int64_t kChunksInAFlush = 8;
 
   void note_written(Range range) {
     const std::scoped_lock lock(mutex_);
@@ -175,6 +182,7 @@ class FileSink final : public Sink {
   std::string label_;
   std::mutex mutex_;
   std::map<int64_t, int64_t> filled_;  // bytes written, by chunk
+  int64_t unflushed_chunks_ = 0;
 };
 
 class MemorySink final : public Sink {

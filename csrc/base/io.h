@@ -58,7 +58,7 @@ class Sink {
   virtual void copy(int64_t offset, int64_t size, const Source& source, int64_t source_offset);
   // Throws unless these bytes exist.
   virtual void check(int64_t offset, int64_t size) const = 0;
-  // Hands a little of what has been written to the disk, without waiting for it. False when there is no more.
+  // Hands a little of what has been written to the disk. False when there is no more. For one thread at a time.
   virtual bool write_back() { return false; }
   virtual const uint8_t* address() const { return nullptr; }
 };

@@ -71,8 +71,11 @@ bool set_size_sparsely(int descriptor, int64_t size);
 // A hint to start writing these bytes to the disk.
 void start_write_back(int descriptor, Range bytes);
 
-// These give false, and set last_error(), when they fail. The first two succeed where the system has no such call.
+// These give false, and set last_error(), when they fail. The first three succeed where the system has no such call.
 bool wait_for_write_back(int descriptor, Range bytes);
+// Empties the disk's cache of a file that is still being written, where write-back can be started. False if a write was
+// lost, which a later flush would not report again.
+bool flush_early(int descriptor);
 bool flush_folder(const std::filesystem::path& folder);
 bool flush(int descriptor);
 // Never replaces a file, and may leave the old name as well. Not every file system can do it.

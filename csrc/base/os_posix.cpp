@@ -163,6 +163,8 @@ bool wait_for_write_back(int descriptor, Range bytes) {
   return means_unsupported(errno) || errno == ESPIPE || errno == EPERM || errno == EINTR;
 }
 
+bool flush_early(int descriptor) { return ::fdatasync(descriptor) == 0 || means_unsupported(errno) || errno == EINTR; }
+
 #else
 
 int64_t copy_directly(int, int64_t, int, int64_t, int64_t) { return 0; }
@@ -170,6 +172,8 @@ int64_t copy_directly(int, int64_t, int, int64_t, int64_t) { return 0; }
 void start_write_back(int, Range) {}
 
 bool wait_for_write_back(int, Range) { return true; }
+
+bool flush_early(int) { return true; }
 
 #endif
 

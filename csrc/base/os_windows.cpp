@@ -191,6 +191,8 @@ void start_write_back(int, Range) {}
 
 bool wait_for_write_back(int, Range) { return true; }
 
+bool flush_early(int) { return true; }
+
 }  // namespace lorabake::os
 
 #endif
