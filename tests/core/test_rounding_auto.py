@@ -157,7 +157,7 @@ def test_only_the_proportions_of_the_importance_count():
 
 @pytest.mark.parametrize("strength", [0.25, 0.5, 1, 1.5, 2.5])
 def test_a_change_of_a_hundredth_of_the_weights_survives_in_the_outputs(strength):
-    stored = tensor("x.weight", normal(0, 256, 256), "Q4_0")
+    stored = tensor("x.weight", normal(0, 2048, 256), "Q4_0")  # the rows set the spread of the figures, not their size
     change = low_rank(stored.shape, 2e-4)
     merged = merge_one(stored, {"x.diff": change}, strength)
     movement, intended = merged.values - values_of(stored), strength * change
@@ -165,7 +165,7 @@ def test_a_change_of_a_hundredth_of_the_weights_survives_in_the_outputs(strength
     assert merged.result.share.kept == pytest.approx(1, abs=0.15)
 
     # The inputs that the adapter responds to.
-    inputs = np.linalg.svd(change)[2][:4].T
+    inputs = np.linalg.svd(change, full_matrices=False)[2][:4].T
     assert noise(movement @ inputs, intended @ inputs) < np.sum((intended @ inputs) ** 2)
 
 

@@ -181,12 +181,12 @@ class BlockKernel {
 
   LORABAKE_INLINE static Words add(const Launch& launch, const Words& old, const F (&delta)[QuantFormat::kWeights],
                                    int64_t index) {
-    Block<QuantFormat> block;
+    CodedBlock<QuantFormat> block;
     block.unpack(old.values);
     const I was_finite = block.is_finite();
     const Rng rng(launch.seed, static_cast<U>(index));
     if (launch.rounding == Rounding::kStochastic) {
-      round_stochastically(block, delta, rng);
+      block = rounded_stochastically<QuantFormat>(old.values, delta, rng);
     } else {
       round_by_delta_size(block, old.values, delta, rng, UniformImportance{},
                           launch.rounding == Rounding::kAutoForAlikeRows);

@@ -21,18 +21,19 @@ LORABAKE_INLINE int lanes_in_use(int64_t rows_left) {
   return rows_left < kLanes ? static_cast<int>(rows_left) : kLanes;
 }
 
-template <class QuantFormat>
+template <template <class> class AnyBlock, class QuantFormat>
 LORABAKE_INLINE void load_blocks(const uint8_t* data, int64_t row_bytes, int rows, U* words,
-                                 Block<QuantFormat>& block) {
+                                 AnyBlock<QuantFormat>& block) {
   static_assert(sizeof(uint32_t[kPaddedWords<QuantFormat>]) <= QuantFormat::kBytes + kBlockPadding);
   rows_to_lanes(data, row_bytes, rows, words, kPaddedWords<QuantFormat>);
   block.unpack(words);
 }
 
-template <class QuantFormat>
-LORABAKE_INLINE void store_blocks(const Block<QuantFormat>& block, I chosen, uint8_t* data, int64_t row_bytes,
+template <template <class> class AnyBlock, class QuantFormat>
+LORABAKE_INLINE void store_blocks(const AnyBlock<QuantFormat>& block, I chosen, uint8_t* data, int64_t row_bytes,
                                   int rows) {
-  U words[kPaddedWords<QuantFormat>] = {};
+  U words[kPaddedWords<QuantFormat>];
+  for (int word = QuantFormat::kBytes / 4; word < kPaddedWords<QuantFormat>; ++word) words[word] = U{};
   block.pack(words);
   uint32_t packed[kLanes][kPaddedWords<QuantFormat>];
   lanes_to_rows(words, kPaddedWords<QuantFormat>, packed);
@@ -78,24 +79,26 @@ template <class QuantFormat>
 bool encode_block_lanes(const EncodeArgs& args, int64_t row, int64_t column) {
   const int lanes = lanes_in_use(args.rows - row);
   F delta[QuantFormat::kWeights];
-  rows_to_lanes(args.delta + row * args.columns + column, args.columns * int64_t{sizeof(float)}, lanes, delta,
-                QuantFormat::kWeights);
-  const I largest = largest_magnitude_bits(delta);
-  const I is_changed = largest != 0;
+  const U any_bits = rows_to_lanes(args.delta + row * args.columns + column, args.columns * int64_t{sizeof(float)},
+                                   lanes, delta, QuantFormat::kWeights);
+  const I is_changed = as_signed(any_bits << 1U) != 0;
   if (!any(is_changed)) return true;
 
   uint8_t* data = args.data + row * args.row_bytes + column / QuantFormat::kWeights * QuantFormat::kBytes;
   U words[kPaddedWords<QuantFormat>];
-  Block<QuantFormat> block;
+  CodedBlock<QuantFormat> block;
   load_blocks(data, args.row_bytes, lanes, words, block);
-  const I can_fit = block.is_finite() & (from_bits(as_unsigned(largest)) <= kMaxBlockDelta);
+  I can_fit = block.is_finite();
+  // Without the top bit of the exponent, every change is under 2.
+  if (any(as_signed(any_bits << 1U) < 0))
+    can_fit &= from_bits(as_unsigned(largest_magnitude_bits(delta))) <= kMaxBlockDelta;
 
   const auto first_block =
       static_cast<uint32_t>((args.first_index + row * args.row_stride + column) / QuantFormat::kWeights);
   const Rng rng(args.seed,
                 first_block + lane_numbers() * static_cast<uint32_t>(args.row_stride / QuantFormat::kWeights));
   if (args.rounding == Rounding::kStochastic) {
-    round_stochastically(block, delta, rng);
+    block = rounded_stochastically<QuantFormat>(words, delta, rng);
   } else {
     round_auto(block, words, delta, rng, args.importance == nullptr ? nullptr : args.importance + column,
                args.rounding == Rounding::kAutoForAlikeRows);

@@ -36,7 +36,7 @@ LORABAKE_INLINE Grid grid_at(const FeedbackBand& band, int64_t block, int64_t su
 
 // Calls visit(a field of the block, its place in the band) for all the block's scales.
 template <class QuantFormat, class Visit>
-LORABAKE_INLINE void for_each_scale(const FeedbackBand& band, int64_t row, int64_t column, Block<QuantFormat>& block,
+LORABAKE_INLINE void for_each_scale(const FeedbackBand& band, int64_t row, int64_t column, Scales<QuantFormat>& block,
                                     Visit visit) {
   const int64_t own = place(row, column / QuantFormat::kWeights, band.columns / QuantFormat::kWeights);
   visit(block.scale, band.scales + own);
@@ -92,12 +92,12 @@ void unpack_rows(const FeedbackRows& rows, const FeedbackBand& band) {
 
       const int64_t byte = row * rows.row_bytes + column / kWeights * QuantFormat::kBytes;
       U words[kPaddedWords<QuantFormat>];
-      Block<QuantFormat> block;
+      CodedBlock<QuantFormat> block;
       load_blocks(rows.plain_blocks + byte, rows.row_bytes, lanes, words, block);
       if (rows.old_blocks != nullptr) {
         Block<QuantFormat> old;
         load_blocks(rows.old_blocks + byte, rows.row_bytes, lanes, words, old);
-        block.blend(~outgrows_scales(old, targets, changes), old);
+        block.blend_scales(~outgrows_scales(old, targets, changes), old);
       }
       for_each_scale(band, rows.first + row, column, block, put_lanes);
     }

@@ -20,6 +20,9 @@ struct UniformQuants {
   static constexpr bool kIsUniform = true;
   static constexpr float kMin = Min;
   static constexpr float kMax = Max;
+  // With the sign bit turned over, codes count up, and zero has this one.
+  static constexpr uint32_t kSignBit = 0;
+  static constexpr float kZeroCode = -Min;
 
   LORABAKE_INLINE static F quant_of(U code) { return to_float(as_signed(code) + Min); }
   LORABAKE_INLINE static U code_of(F quant) { return as_unsigned(to_int(quant) - Min); }
@@ -33,6 +36,9 @@ struct UniformQuants {
 // Every integer from Min to Max, stored as a byte in two's complement.
 template <int Min, int Max>
 struct Int8Quants : UniformQuants<Min, Max> {
+  static constexpr uint32_t kSignBit = 0x80;
+  static constexpr float kZeroCode = 128;
+
   LORABAKE_INLINE static F quant_of(U code) { return to_float(as_signed(code << 24U) >> 24); }
   LORABAKE_INLINE static U code_of(F quant) { return as_unsigned(to_int(quant)) & 0xFFU; }
 };
@@ -40,6 +46,7 @@ struct Int8Quants : UniformQuants<Min, Max> {
 // IQ4_NL and IQ4_XS: sixteen quants, closer together near zero.
 struct NonLinearQuants {
   static constexpr bool kIsUniform = false;
+  static constexpr uint32_t kSignBit = 0;
   static constexpr float kValues[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
   static constexpr float kMin = kValues[0];
   static constexpr float kMax = kValues[15];
@@ -72,6 +79,7 @@ struct NonLinearQuants {
 // MXFP4 and NVFP4: a sign bit, then twice a float of two exponent bits and one mantissa bit: 0 1 2 3 4 6 8 12.
 struct E2M1Quants {
   static constexpr bool kIsUniform = false;
+  static constexpr uint32_t kSignBit = 0;
   static constexpr float kMin = -12;
   static constexpr float kMax = 12;
 

@@ -30,15 +30,19 @@ class Rng {
 
   // The one number of a weight that is not in a block.
   LORABAKE_INLINE F first() const { return uniform(word_); }
-  LORABAKE_INLINE F operator[](int index) const {
+  LORABAKE_INLINE F operator[](int index) const { return uniform(word_at(index)); }
+  // The same as a whole number between ±2^31, which takes two steps less.
+  LORABAKE_INLINE F centred(int index) const { return to_float(as_signed(word_at(index))); }
+
+ private:
+  LORABAKE_INLINE U word_at(int index) const {
 #ifdef LORABAKE_ONE_LANE  // a GPU cannot read the host's table
-    return uniform(word_ * multiplier(index));
+    return word_ * multiplier(index);
 #else
-    return uniform(word_ * kMultipliers.values[index]);
+    return word_ * kMultipliers.values[index];
 #endif
   }
 
- private:
   // One of 2^22 values, centred in (0, 1): eight bits would leave a bias of a fifth of a trained change.
   LORABAKE_INLINE static F uniform(U word) { return to_float(as_signed(word >> 10U)) * 0x1p-22F + 0x1p-23F; }
 

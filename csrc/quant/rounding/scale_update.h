@@ -19,16 +19,16 @@ template <class Quants>
 inline constexpr float kQuantSpacing = Quants::kIsUniform ? 1 : (Quants::kMax - Quants::kMin) / 15;
 
 struct SubBlockSums {
-  F squares = {};             // <x, x>
-  F weighted_squares = {};    // <x, wx>
-  F abs_sum = {};             // Σ |x|
-  F weighted_abs_sum = {};    // Σ w·|x|
-  F clamped_dot = {};         // <x, x>, with one x clamped to the range of the quants
-  F flip_dot = {};            // the same, times the flip probabilities
-  F important_flip_dot = {};  // the same, times the columns' importance shares
-  F quant_dot = {};           // <v, x>
-  F weighted_quant_dot = {};  // <v, wx>
-  F weighted_norm = {};       // <v, wv>
+  F squares;             // <x, x>
+  F weighted_squares;    // <x, wx>
+  F abs_sum;             // Σ |x|
+  F weighted_abs_sum;    // Σ w·|x|
+  F clamped_dot;         // <x, x>, with one x clamped to the range of the quants
+  F flip_dot;            // the same, times the flip probabilities
+  F important_flip_dot;  // the same, times the columns' importance shares
+  F quant_dot;           // <v, x>
+  F weighted_quant_dot;  // <v, wx>
+  F weighted_norm;       // <v, wv>
 };
 
 // The relative growth of the step that gives the least noise in all.
@@ -52,14 +52,14 @@ LORABAKE_INLINE F clamp_growth(F growth, const SubBlockSums& sums) {
 // The quant that stays put when the step grows. Moving a sub-block's mean instead would be cheap in weight space, but
 // a layer's inputs have a mean too, and the model suffers.
 template <class QuantFormat>
-LORABAKE_INLINE F pivot_of(const Block<QuantFormat>& block) {
-  if constexpr (!Block<QuantFormat>::kHasMinimum) return F{};
-  return divide_or_zero(Block<QuantFormat>::kHasSubScales ? block.minimum : -block.minimum, block.scale);
+LORABAKE_INLINE F pivot_of(const Scales<QuantFormat>& block) {
+  if constexpr (!Scales<QuantFormat>::kHasMinimum) return F{};
+  return divide_or_zero(Scales<QuantFormat>::kHasSubScales ? block.minimum : -block.minimum, block.scale);
 }
 
 // Grows the block's f16 scale, which is as good as continuous. Returns the relative growth.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_scale(Block<QuantFormat>& block, const SubBlockSums& sums, F best, const Rng& rng) {
+LORABAKE_INLINE F grow_scale(Scales<QuantFormat>& block, const SubBlockSums& sums, F best, const Rng& rng) {
   const F growth = clamp_growth(best, sums);
   block.minimum += block.minimum * growth;
   block.scale += block.scale * growth;
@@ -72,7 +72,8 @@ LORABAKE_INLINE F grow_scale(Block<QuantFormat>& block, const SubBlockSums& sums
 // Like a quant's, its noise is then proportional to its share; it is the cheaper of the two if the best growth is over
 // half a unit.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_sub_scale(Block<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best, F random) {
+LORABAKE_INLINE F grow_sub_scale(Scales<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best,
+                                 F random) {
   using ScaleQuants = typename QuantFormat::ScaleQuants;
   F& sub_scale = block.sub_scale[sub_block];
   F& sub_minimum = block.sub_minimum[sub_block];
@@ -80,22 +81,22 @@ LORABAKE_INLINE F grow_sub_scale(Block<QuantFormat>& block, int sub_block, const
   const auto has_room = [move](F quant) { return move > 0.0F ? quant < ScaleQuants::kMax : quant > ScaleQuants::kMin; };
 
   I is_worthwhile = (abs(best * sub_scale) > 0.5F) & (abs(sub_scale) >= 4.0F) & has_room(sub_scale);
-  if constexpr (Block<QuantFormat>::kHasMinimum) is_worthwhile &= has_room(sub_minimum);
+  if constexpr (Scales<QuantFormat>::kHasMinimum) is_worthwhile &= has_room(sub_minimum);
   const F growth = is_worthwhile ? clamp_growth(move / sub_scale, sums) : F{};
   const F applied = abs(growth * sub_scale) > random ? move : F{};
   sub_scale += applied;
-  if constexpr (Block<QuantFormat>::kHasMinimum) sub_minimum += applied;
+  if constexpr (Scales<QuantFormat>::kHasMinimum) sub_minimum += applied;
   return growth;
 }
 
 // Updates whichever scale the format has for the sub-block, by about `best`. Returns the expected relative growth of
 // its step: none for MXFP4 and NVFP4, whose scales are too coarse to be of use.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_step(Block<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best,
+LORABAKE_INLINE F grow_step(Scales<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best,
                             const Rng& rng) {
-  if constexpr (Block<QuantFormat>::kHasSubScales)
+  if constexpr (Scales<QuantFormat>::kHasSubScales)
     return grow_sub_scale(block, sub_block, sums, best, rng[kScaleRngOffset + sub_block]);
-  if constexpr (!Block<QuantFormat>::kHasSubScales && QuantFormat::kScaleFormat == ScaleFormat::kF16)
+  if constexpr (!Scales<QuantFormat>::kHasSubScales && QuantFormat::kScaleFormat == ScaleFormat::kF16)
     return grow_scale(block, sums, best, rng);
   return F{};
 }

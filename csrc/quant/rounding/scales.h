@@ -30,7 +30,7 @@ LORABAKE_INLINE F round_scale(F scale, F random) {
 // Rounds the block's scales to storable ones. A value is a product of scale and quant, so rounding each without bias,
 // and independently, leaves it without bias.
 template <class QuantFormat>
-LORABAKE_INLINE void round_scales_stochastically(Block<QuantFormat>& block, const Rng& rng) {
+LORABAKE_INLINE void round_scales_stochastically(Scales<QuantFormat>& block, const Rng& rng) {
   if constexpr (QuantFormat::kScaleFormat == ScaleFormat::kE4M3PerSubBlock) {
     for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
       block.sub_scale[sub_block] = round_scale<QuantFormat>(block.step(sub_block), rng[kScaleRngOffset + sub_block]);
@@ -79,7 +79,7 @@ LORABAKE_INLINE void quantize_scales_up(const F (&needed)[QuantFormat::kSubBlock
 
 // Sets storable minimums under which no sub-block's least value is clamped.
 template <class QuantFormat>
-LORABAKE_INLINE void fit_minimum_to_range(Block<QuantFormat>& block, const MinMax<QuantFormat>& range) {
+LORABAKE_INLINE void fit_minimum_to_range(Scales<QuantFormat>& block, const MinMax<QuantFormat>& range) {
   if constexpr (Block<QuantFormat>::kHasSubScales) {
     F offsets[QuantFormat::kSubBlocks];
     for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block)
@@ -103,7 +103,7 @@ LORABAKE_INLINE F step_for_range(F least, F greatest) {
 
 // Sets the tightest storable scales under which none of `targets` is clamped.
 template <class QuantFormat>
-LORABAKE_RULE void fit_scales_to_range(Block<QuantFormat>& block, const F (&targets)[QuantFormat::kWeights]) {
+LORABAKE_RULE void fit_scales_to_range(Scales<QuantFormat>& block, const F (&targets)[QuantFormat::kWeights]) {
   const MinMax<QuantFormat> range(targets);
   if constexpr (Block<QuantFormat>::kHasMinimum) fit_minimum_to_range(block, range);
   F steps[QuantFormat::kSubBlocks];

@@ -9,27 +9,36 @@
 
 namespace lorabake::LORABAKE_ISA {
 
+// Among 64 quants or more, a move that was clamped once all but never passes the end again. Then the quant is not
+// needed.
 template <class Quants>
-LORABAKE_INLINE F nearest_move(F quant, F move) {
+inline constexpr bool kEndsAreFar = Quants::kIsUniform && Quants::kMax - Quants::kMin >= 63;
+
+template <class Quants>
+LORABAKE_INLINE F nearest_move(const F& quant, F move) {
+  if constexpr (kEndsAreFar<Quants>) return nearest(move);
   return nearest_quant<Quants>(quant + move) - quant;
 }
 
 // <result − weight, change>, if each quant moves by `move_of(i)`.
 template <class QuantFormat, class Move>
-LORABAKE_INLINE F kept_by(const Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights], Move move_of) {
+LORABAKE_INLINE F kept_by(const Scales<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights], Move move_of) {
   F kept = {};
   for (int sub_block = 0, i = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
-    F sum = {};
-    for (int n = 0; n < QuantFormat::kSubBlockWeights; ++n, ++i) sum += move_of(i) * delta[i];
-    kept += sum * block.step(sub_block);
+    F sums[4] = {};  // so that none waits for the last
+    for (int n = 0; n < QuantFormat::kSubBlockWeights; n += 4, i += 4) {
+      LORABAKE_UNROLL(4)
+      for (int k = 0; k < 4; ++k) sums[k] += move_of(i + k) * delta[i + k];
+    }
+    kept += (sums[0] + sums[1] + (sums[2] + sums[3])) * block.step(sub_block);
   }
   return kept;
 }
 
 // Interpolates `moves`, in steps, towards whole numbers: not at all for a `sharpness` of 0, and fully for 1.
 template <class QuantFormat>
-LORABAKE_RULE void sharpen(const Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights], F sharpness,
-                           F (&moves)[QuantFormat::kWeights]) {
+LORABAKE_OUTLINE void sharpen(const Scales<QuantFormat>& block, const F (&quants)[QuantFormat::kWeights],
+                              const F (&delta)[QuantFormat::kWeights], F sharpness, F (&moves)[QuantFormat::kWeights]) {
   using Quants = typename QuantFormat::Quants;
   constexpr int kHalvings = 6;
   const F wanted = kept_by(block, delta, [&](int i) { return moves[i]; });
@@ -43,7 +52,7 @@ LORABAKE_RULE void sharpen(const Block<QuantFormat>& block, const F (&delta)[Qua
   float stride = 0.375F;
   for (int halving = 0; halving < kHalvings; ++halving, stride /= 2) {
     const F gain = 1.0F / inverse;
-    const F kept = kept_by(block, delta, [&](int i) { return nearest_move<Quants>(block.quant[i], gain * moves[i]); });
+    const F kept = kept_by(block, delta, [&](int i) { return nearest_move<Quants>(quants[i], gain * moves[i]); });
     const I is_enough = kept >= wanted;
     low_gain = is_enough ? low_gain : gain;
     low_kept = is_enough ? low_kept : kept;
@@ -56,8 +65,8 @@ LORABAKE_RULE void sharpen(const Block<QuantFormat>& block, const F (&delta)[Qua
   const F high_share = divide_or_zero(wanted - low_kept, high_kept - low_kept);
   sharpness = high_kept > low_kept ? sharpness : F{};
   for (int i = 0; i < QuantFormat::kWeights; ++i) {
-    const F low = nearest_move<Quants>(block.quant[i], low_gain * moves[i]);
-    const F high = nearest_move<Quants>(block.quant[i], high_gain * moves[i]);
+    const F low = nearest_move<Quants>(quants[i], low_gain * moves[i]);
+    const F high = nearest_move<Quants>(quants[i], high_gain * moves[i]);
     moves[i] += sharpness * (low + high_share * (high - low) - moves[i]);
   }
 }

@@ -44,16 +44,16 @@ LORABAKE_INLINE I widen_scales(Block<QuantFormat>& block, const F (&targets)[Qua
 }
 
 template <class QuantFormat>
-LORABAKE_RULE void round_stochastically(Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights],
-                                        const Rng& rng) {
+LORABAKE_OUTLINE void round_stochastically(Block<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights],
+                                           const Rng& rng) {
   F targets[QuantFormat::kWeights];
   block.values(targets);
   for (int i = 0; i < QuantFormat::kWeights; ++i) targets[i] += delta[i];
 
   if (const I needs_new_scales = widen_scales(block, targets); any(needs_new_scales)) {
-    Block<QuantFormat> refitted = block;
+    Scales<QuantFormat> refitted = block;
     fit_scales_to_range(refitted, targets);
-    block.blend(needs_new_scales, refitted);
+    block.blend_scales(needs_new_scales, refitted);
   }
   for (int sub_block = 0, i = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
     const F inverse_step = divide_or_zero(splat(1), block.step(sub_block));

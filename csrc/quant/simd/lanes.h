@@ -18,9 +18,10 @@
 #include <arm_neon.h>
 #endif
 
-// Every function of the rules begins with one of these two, which CUDA needs.
+// Every function of the rules begins with one of these three, which CUDA needs.
 #define LORABAKE_INLINE [[gnu::always_inline]] inline
 #define LORABAKE_RULE
+#define LORABAKE_OUTLINE [[gnu::noinline]]  // long, and called from several places
 #define LORABAKE_PRAGMA(words) _Pragma(#words)
 #define LORABAKE_UNROLL(most) LORABAKE_PRAGMA(GCC unroll most)  // NOLINT(bugprone-macro-parentheses)
 

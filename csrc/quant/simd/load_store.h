@@ -92,46 +92,52 @@ LORABAKE_INLINE void transpose_squares(U* rows) {
   }
 }
 
-LORABAKE_INLINE void transpose(U (&rows)[kLanes]) {
+// Loads and transposes the square whose rows are at `row_at(0)` and so on.
+template <class RowAt>
+LORABAKE_INLINE void load_transposed(U (&rows)[kLanes], RowAt row_at) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // AVX2 interleaves only within each half of a register. So two quarters change places, and each is turned in itself.
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    const auto upper = __builtin_bit_cast(__m256i, rows[i]);
-    const auto lower = __builtin_bit_cast(__m256i, rows[i + 4]);
-    rows[i] = __builtin_bit_cast(U, _mm256_permute2x128_si256(upper, lower, 0x20));
-    rows[i + 4] = __builtin_bit_cast(U, _mm256_permute2x128_si256(upper, lower, 0x31));
+  // AVX2 interleaves only within each half of a register. So two quarters change places as they are loaded, and each is
+  // turned in itself.
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) {
+    const __m256i upper = _mm256_castsi128_si256(load<__m128i>(row_at(i % 4) + i / 4 * 16));
+    rows[i] = __builtin_bit_cast(U, _mm256_inserti128_si256(upper, load<__m128i>(row_at(i % 4 + 4) + i / 4 * 16), 1));
   }
   transpose_squares<4>(rows);
   transpose_squares<4>(rows + 4);
 #else
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = load<U>(row_at(lane));
   transpose_squares<kLanes>(rows);
 #endif
 }
 
 // Word w of row r goes to lane r of columns[w]. Lanes past the last row repeat it. `words` is a multiple of kLanes.
-[[gnu::noinline]] inline void rows_to_lanes(const void* from, int64_t row_bytes, int rows, void* columns, int words) {
+// Returns the bits that are set in any word of each row.
+[[gnu::noinline]] inline U rows_to_lanes(const void* from, int64_t row_bytes, int rows, void* columns, int words) {
   const uint8_t* starts[kLanes];
+#pragma GCC unroll 16
   for (int lane = 0; lane < kLanes; ++lane) {
     starts[lane] = static_cast<const uint8_t*>(from) + (lane < rows ? lane : rows - 1) * row_bytes;
   }
+  U any_bits = {};
   for (int64_t word = 0; word < words; word += kLanes) {
     U square[kLanes];
+    load_transposed(square, [&](int lane) { return starts[lane] + 4 * word; });
 #pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) square[lane] = load<U>(starts[lane] + 4 * word);
-    transpose(square);
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) store(static_cast<U*>(columns) + word + i, square[i]);
+    for (int i = 0; i < kLanes; ++i) {
+      store(static_cast<U*>(columns) + word + i, square[i]);
+      any_bits |= square[i];
+    }
   }
+  return any_bits;
 }
 
 // The reverse, into kLanes rows of `words` words, one after another.
 [[gnu::noinline]] inline void lanes_to_rows(const void* columns, int words, void* to) {
   for (int64_t word = 0; word < words; word += kLanes) {
     U square[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = load<U>(static_cast<const U*>(columns) + word + i);
-    transpose(square);
+    load_transposed(square, [&](int i) { return static_cast<const uint8_t*>(columns) + (word + i) * sizeof(U); });
 #pragma GCC unroll 16
     for (int64_t lane = 0; lane < kLanes; ++lane) store(static_cast<uint32_t*>(to) + lane * words + word, square[lane]);
   }

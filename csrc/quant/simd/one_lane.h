@@ -13,6 +13,7 @@
 #define LORABAKE_INLINE inline
 #define LORABAKE_UNROLL(most)
 #endif
+#define LORABAKE_OUTLINE LORABAKE_RULE
 
 namespace lorabake::LORABAKE_ISA {
 
