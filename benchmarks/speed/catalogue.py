@@ -62,7 +62,7 @@ def catalogue(tiny: bool = False) -> dict[str, Workload]:
         ),
         "flux": Workload(
             "Flux, Q4_K, split qkv",
-            models.flux(256, 1) if tiny else models.flux(3072, 19),
+            models.flux(256, 1) if tiny else models.flux(3072, 8),
             (Adapter(dialect="diffusers"),),
             (TorchLoop(64),),
         ),
@@ -72,6 +72,7 @@ def catalogue(tiny: bool = False) -> dict[str, Workload]:
             (Adapter(dialect="diffusers"),),
             runs=5,
         ),
-        "layers": Workload("Q4_K_M, ten times the layers", models.llama("Q4_K_M", 2 if tiny else 10 * layers)),
-        "shards": Workload("F16 folder in shards", models.llama_folder("F16", 1 if tiny else 66), runs=1),
+        "few-layers": Workload("Q4_K_M, 8 layers", models.llama("Q4_K_M", 1 if tiny else 8), runs=5),
+        "layers": Workload("Q4_K_M, 80 layers", models.llama("Q4_K_M", 2 if tiny else 80)),
+        "shards": Workload("F16 folder in shards", models.llama_folder("F16", 1 if tiny else 24)),
     }

@@ -32,23 +32,21 @@ def _machine(results: Results) -> str:
 
 
 def _floors(results: Results) -> str:
-    columns = "Workload | Model | lorabake | Copy | Product + encoder | Against the floor | Peak memory"
+    columns = "Workload | Model | lorabake | Copy | Product | Against the floor | Peak memory | Kept"
     rows = (
         (
             row.title,
             f"{row.model_bytes / 1e9:.2f} GB",
             f"{figure(row.lorabake.seconds)} s" + (" (one run)" if len(row.runs) == 1 else ""),
             f"{figure(row.copy.seconds)} s",
-            f"{figure(row.product_seconds)} + {figure(row.encoder_seconds)} s",
+            f"{figure(row.product_seconds)} s",
             f"{figure(row.over_floor)}×",
             _memory(row.lorabake.peak_bytes),
+            f"{row.kept:.3f}",
         )
         for row in results.rows.values()
     )
-    table = _table("Against the floor", columns, rows)
-    if any(row.encoder_seconds == 0 for name, row in results.rows.items() if name != "int8"):
-        table += '\n\nThe floor leaves out the encoder: to time it, build with `CMAKE_ARGS="-DLORABAKE_TEST_HOOKS=ON"`.'
-    return table
+    return _table("Against the floor", columns, rows)
 
 
 def _peers(results: Results) -> str:

@@ -16,17 +16,13 @@ class Row:
     lorabake: Measure
     copy: Measure
     product_seconds: float
-    encoder_seconds: float
+    kept: float  # the least share of an adapter that was found in an output
     runs: list[tuple[float, float]]  # the seconds of lorabake and of the copy, in each turn
     peers: dict[str, Measure] = field(default_factory=dict)
 
     @property
-    def arithmetic(self) -> float:
-        return self.product_seconds + self.encoder_seconds
-
-    @property
     def floor(self) -> float:
-        return max(self.copy.seconds, self.arithmetic)
+        return max(self.copy.seconds, self.product_seconds)
 
     @property
     def over_floor(self) -> float:

@@ -1,8 +1,10 @@
 """Runs one workload: lorabake and the copy in turn, then the peers."""
 
+import json
 import platform
 import re
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +36,32 @@ def input_paths(bench: Bench, workload: Workload) -> list[Path]:
     return [bench.inputs.model(workload.model), *adapters]
 
 
-def merge_command(bench: Bench, workload: Workload) -> Command:
+def _files(bench: Bench, workload: Workload) -> list[str | Path]:
+    """The arguments that name the inputs and, last, the output."""
     model, *adapters = input_paths(bench, workload)
-    arguments = ["-q", "-m", model, "--lora", ",".join(map(str, adapters))]
-    if workload.becomes:
-        arguments += ["--type", "Q4_K_M"]
-    return timing.module("lorabake", *arguments, "-o", bench.scratch / f"merged{model.suffix}")
+    return ["-m", model, "--lora", ",".join(map(str, adapters)), "-o", bench.scratch / f"merged{model.suffix}"]
+
+
+def merge_command(bench: Bench, workload: Workload) -> Command:
+    conversion = ["--type", "Q4_K_M"] if workload.becomes else []
+    return timing.module("lorabake", "-q", *conversion, *_files(bench, workload))
+
+
+def _kept(bench: Bench, workload: Workload) -> float:
+    """The least share of an adapter in the output. `verify` fails if one is lost or doubled."""
+    report = json.loads(
+        timing.run_for_output(timing.module("lorabake", "verify", "--json", *_files(bench, workload)))[1]
+    )
+    return min(adapter["kept"] for adapter in report["adapters"])
+
+
+def _checksum(output: Path) -> int:
+    checksum = 0
+    for file in sorted(timing.files_of(output)):
+        with file.open("rb") as stream:
+            while piece := stream.read(1 << 22):
+                checksum = zlib.crc32(piece, checksum)
+    return checksum
 
 
 def measure(bench: Bench, workload: Workload, peak: float, runs: int | None) -> Row:
@@ -48,10 +70,12 @@ def measure(bench: Bench, workload: Workload, peak: float, runs: int | None) -> 
     timing.clear(bench.scratch)
     timing.warm(model, *adapters)
     timing.run([*command, "--dry-run"])  # compiles Python's files
-    merges, copies = [], []
+    merges, copies, kept_by_checksum = [], [], {}
     for _ in range(runs or workload.runs):
         timing.clear(bench.scratch)
         merges.append(timing.run(command))
+        if (checksum := _checksum(Path(command[-1]))) not in kept_by_checksum:
+            kept_by_checksum[checksum] = _kept(bench, workload)
         timing.clear(bench.scratch)
         copies.append(timing.run(["cp", "-r", model, bench.scratch / "copy"]).then(timing.run(["sync"])))
     timing.clear(bench.scratch)
@@ -62,7 +86,7 @@ def measure(bench: Bench, workload: Workload, peak: float, runs: int | None) -> 
         lorabake=timing.median(merges),
         copy=timing.median(copies),
         product_seconds=floor.product_seconds(workload, peak),
-        encoder_seconds=floor.encoder_seconds(workload),
+        kept=min(kept_by_checksum.values()),
         runs=[(merge.seconds, copy.seconds) for merge, copy in zip(merges, copies, strict=True)],
     )
 

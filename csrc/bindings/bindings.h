@@ -24,7 +24,6 @@ void bind_trainers(py::module_& module);
 void bind_merging(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_output(py::module_& module);
-void bind_timing(py::module_& module);  // in tests/hooks
 void bind_devices(py::module_& module);
 
 // Text from a file or a path need not be UTF-8.

@@ -93,7 +93,8 @@ PYBIND11_MODULE(_core, module) {
   bind_output(module);
   bind_devices(module);
 #ifdef LORABAKE_TEST_HOOKS
-  bind_timing(module);
+  module.attr("has_test_hooks") = true;
+#else
+  module.attr("has_test_hooks") = false;
 #endif
-  module.attr("has_test_hooks") = pybind11::hasattr(module, "repeat_encoder");
 }

@@ -45,8 +45,6 @@ OWNERS = {"_core": (STUB, _core)} | {
 def test_the_stub_has_the_same_names_and_parameters(owner):
     node, compiled = OWNERS[owner]
     stated = members(node)
-    if owner == "_core" and not _core.has_test_hooks:
-        del stated["repeat_encoder"]
     assert public(stated) == public(vars(compiled))
     for name, function in stated.items():
         if isinstance(function, ast.FunctionDef):

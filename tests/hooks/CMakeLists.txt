@@ -1,4 +1,4 @@
-# What LORABAKE_TEST_HOOKS adds to a build: the hooks of csrc/base/hooks.h, and the speed benchmark's timer.
+# What LORABAKE_TEST_HOOKS adds to a build: the hooks of csrc/base/hooks.h.
 
 target_sources(lorabake-core PRIVATE hooks.cpp)
 
@@ -10,7 +10,6 @@ set_source_files_properties(emulator.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-st
 target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-emulator>)
 
 if(LORABAKE_PYTHON)
-  target_sources(_core PRIVATE timing.cpp)
   set_property(SOURCE "${PROJECT_SOURCE_DIR}/csrc/bindings/module.cpp" TARGET_DIRECTORY _core
                APPEND PROPERTY COMPILE_DEFINITIONS LORABAKE_TEST_HOOKS)
 endif()
