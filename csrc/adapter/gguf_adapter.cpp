@@ -11,8 +11,8 @@
 namespace lorabake {
 namespace {
 
-constexpr std::string_view kDown = ".lora_a";
-constexpr std::string_view kUp = ".lora_b";
+constexpr std::string_view kDownSuffix = ".lora_a";
+constexpr std::string_view kUpSuffix = ".lora_b";
 
 // A quantized tensor as F32. It is decoded as it is read, since it may be thirty times the size of its file.
 class Decoded final : public Source {
@@ -75,12 +75,12 @@ AdapterData gguf_adapter(std::string name, const Header& header) {
 
   adapter.tensors.reserve(header.tensors.size());
   for (const Tensor& tensor : header.tensors) {
-    const bool is_up = tensor.name().ends_with(kUp);
-    if (!is_up && !tensor.name().ends_with(kDown)) {
+    const bool is_up = tensor.name().ends_with(kUpSuffix);
+    if (!is_up && !tensor.name().ends_with(kDownSuffix)) {
       adapter.tensors.push_back(tensor);
       continue;
     }
-    const std::string module = tensor.name().substr(0, tensor.name().size() - kUp.size());
+    const std::string module = tensor.name().substr(0, tensor.name().size() - kUpSuffix.size());
     const bool is_embedding = module.ends_with("token_embd.weight");
     const Tensor factor = is_embedding && is_up ? transposed(tensor) : tensor;
     adapter.tensors.push_back(factor.renamed(module + (is_up == is_embedding ? ".lora_A" : ".lora_B")));

@@ -65,7 +65,7 @@ class ByName {
   }
 
   template <class Test>
-  bool any_name(Test test) const {
+  bool any_name(const Test& test) const {
     for (const Entry& entry : entries_) {
       if (test(entry.first)) return true;
     }

@@ -194,9 +194,9 @@ Match Pattern::search(std::string_view text, size_t from) const {
 
 std::vector<Match> Pattern::find_all(std::string_view text) const {
   std::vector<Match> matches;
-  for (size_t from = 0; Match found = search(text, from);) {
+  for (size_t from = 0; const Match found = search(text, from);) {
     from = std::max(found.bounds[1], found.bounds[0] + 1);
-    if (!found[0].empty()) matches.push_back(std::move(found));
+    if (!found[0].empty()) matches.push_back(found);
   }
   return matches;
 }

@@ -82,7 +82,8 @@ class Parser {
   std::optional<int> number() {
     const size_t digits = std::min(rest_.find_first_not_of("0123456789"), rest_.size());
     int value = kEndless;
-    std::from_chars(rest_.data(), rest_.data() + digits, value);
+    const char* first = rest_.data();
+    std::from_chars(first, first + digits, value);
     rest_.remove_prefix(digits);
     return digits == 0 ? std::nullopt : std::optional(std::min(value, kEndless));
   }
@@ -155,8 +156,9 @@ class Parser {
     if (const size_t at = std::string_view("abtnvfr").find(static_cast<char>(point)); at < 7) return '\a' + at;
     const size_t digits = point == 'x' ? 2 : point == 'u' ? 4 : 0;
     if (digits == 0) throw point <= '9' ? extension() : invalid();
-    const char* end = rest_.data() + std::min(digits, rest_.size());
-    if (rest_.size() < digits || std::from_chars(rest_.data(), end, point, 16).ptr != end) throw invalid();
+    const char* first = rest_.data();
+    const char* end = first + std::min(digits, rest_.size());
+    if (rest_.size() < digits || std::from_chars(first, end, point, 16).ptr != end) throw invalid();
     rest_.remove_prefix(digits);
     return point;
   }

@@ -71,7 +71,7 @@ lorabake_model make_model(ModelFiles files, const lorabake_model_options& option
   }
   Model model = {files, view, std::move(layout_file)};
   for (Tensor& layer : quantized_layers(view).dequantized) model.view.tensors.set(layer.name(), layer);
-  if (model.layout_file) {
+  if (options.layout_path != nullptr && model.layout_file) {
     // A file may have either size of a layer that packs two codes in a byte.
     TensorList plain = view.tensor_list();
     std::erase_if(plain,

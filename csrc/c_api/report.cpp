@@ -34,6 +34,7 @@ lorabake_report measure(const lorabake_merge& merge, const lorabake_run_options&
   const Plan& plan = *merge.plan;
   Measurement measurement(plan);
   std::vector<size_t> tensors;
+  tensors.reserve(plan.tasks.size());
   for (const auto& [index, task] : plan.tasks) tensors.push_back(index);
   RunOptions options = run_options(plan, given);
   options.mode = Mode::kSample;

@@ -71,6 +71,7 @@ class ModelOutput {
       edits.add(kProvenanceKey).text = provenance_text(plan.bound, merge_.model->view.role, plan.rounding_name, hash);
     }
     std::vector<output::FileLayout> all;
+    all.reserve(files_.size());
     for (const OutputFile& file : files_)
       all.push_back(lay_out(file.part.original->format, file.entries, file.part, edits));
     return all;
@@ -88,7 +89,7 @@ std::vector<output::Input> inputs_of(const Plan& plan) {
   const auto add = [&](const Source& file) { inputs.push_back({file.label(), file.descriptor()}); };
   for (const auto& model : plan.models) {
     for (const Header& shard : model->files.shards) add(*shard.source);
-    if (model->files.index) inputs.push_back({model->files.index->path});
+    if (const auto& index = model->files.index) inputs.push_back({index->path});
     if (model->files.config_text.empty()) continue;
     inputs.push_back({paths::child(paths::parent(model->files.shards.front().source->label()), "config.json")});
   }

@@ -55,11 +55,12 @@ Outputs::Outputs(const Flags& flags) {
   }
   if (is_file) throw bad_usage("Several models were given, so the output must be a folder.");
   std::vector<std::string> names;
+  names.reserve(flags.models.size());
   for (const auto& [role, model] : flags.models) names.push_back(in_lower_case(own_name(model)));
   for (const auto& [role, model] : flags.models) {
     const std::string name = own_name(model);
-    const bool is_shared = std::ranges::count(names, in_lower_case(name)) > 1;
-    paths_.push_back(name_of(output / path_of((is_shared ? role + '-' : "") + name)));
+    std::string prefix = std::ranges::count(names, in_lower_case(name)) > 1 ? role + '-' : "";
+    paths_.push_back(name_of(output / path_of(prefix.append(name))));
   }
   if (std::error_code reported_by_the_library; fs::create_directory(output, reported_by_the_library)) made_ = output;
 }

@@ -90,6 +90,7 @@ const Type& fitting_type(const Shape& shape, const Type& wanted) {
 }
 
 const Type& widened(const Shape& shape, const Type& own, const Type& wanted) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): every type lives in a static table
   return wanted.bits() <= own.bits() || (shape.size() < 2 && wanted.is_blocked()) ? own : fitting_type(shape, wanted);
 }
 

@@ -91,6 +91,7 @@ std::optional<ModelLayout> pipeline_layout(const Views& views, const Hints& hint
   };
   ModelLayout layout = of_llm.empty() ? ModelLayout() : language_layout(of_llm, hints);
   std::vector<Component> all;
+  all.reserve(contents.denoisers.size() + layout.components.size());
   for (const Part* part : contents.denoisers)
     all.push_back(denoiser_component(*part, view_in_role(views, part->role), hints));
   for (Component& component : layout.components) all.push_back(language_encoder(std::move(component)));

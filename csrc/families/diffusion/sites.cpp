@@ -121,6 +121,7 @@ std::vector<int64_t> piece_lengths(const Layer& layer, const Form& form, int64_t
   const int64_t squares = std::ranges::count_if(form.pieces, is_square);
   const int64_t share = (rows - squares * width) / std::max<int64_t>(std::ssize(form.pieces) - squares, 1);
   std::vector<int64_t> lengths;
+  lengths.reserve(form.pieces.size());
   for (const int64_t piece : form.pieces) lengths.push_back(is_square(piece) ? width : share);
   const bool fits =
       std::ranges::min(lengths) > 0 && std::accumulate(lengths.begin(), lengths.end(), int64_t{0}) == rows;
