@@ -34,7 +34,7 @@ Error wrong_entry(const NameMap& map, const Value& value, const std::string& wha
   return map.invalid(cat("has ", quoted(value), " for the ", what, ", which must be ", expected));
 }
 
-const Value::Object& section_of(const NameMap& map, const Value& document, const std::string& field, int64_t most) {
+const Value::Object& section_of(const NameMap& map, const Value& document, std::string_view field, int64_t most) {
   const Value& section = document[field];
   if (!section.is_null() && !section.is_object())
     throw wrong_entry(map, section, "field " + quoted_name(field), "an object, {\"name\": ...}");
