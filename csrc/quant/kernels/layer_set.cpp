@@ -69,7 +69,7 @@ template <Kind LevelKind>
 LORABAKE_INLINE F levels_at(const Levels& levels, const uint8_t* codes, float block_scale) {
   if constexpr (LevelKind == Kind::kInteger) return integers_at(codes);
   if constexpr (LevelKind == Kind::kE4M3) return E4M3::value_of(load_codes(codes)) * block_scale;
-  F entries;
+  F entries = {};
   for (int lane = 0; lane < kLanes; ++lane) entries[lane] = levels.codebook[codes[lane]];
   return scaled_entries(levels, entries, block_scale);
 }
