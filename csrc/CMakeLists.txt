@@ -13,7 +13,7 @@ target_compile_options(lorabake-settings INTERFACE -Wall -Wextra -Wshadow)
 function(lorabake_add_folders target)
   foreach(folder IN LISTS ARGN)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${folder}/*.cpp")
-    list(FILTER sources EXCLUDE REGEX "/(quant/kernels/(kernel|feedback|layer)_set|base/no_hooks)\\.cpp$") # compiled below
+    list(FILTER sources EXCLUDE REGEX "/(quant/kernels/[a-z]+_set|base/no_hooks)\\.cpp$") # compiled below
     target_sources(${target} PRIVATE ${sources})
     # The systems' headers define common words, and the other two have definitions of their own in some builds.
     list(FILTER sources EXCLUDE REGEX "/(base/os_[a-z]+|bindings/module|device/cuda/memory)\\.cpp$")
@@ -40,10 +40,10 @@ target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-names>)
 
 add_subdirectory(device/cuda)
 
-# Three sources, compiled once for each instruction set. quant/kernels/dispatch.cpp picks among them at run time.
-function(lorabake_add_kernels name)
-  add_library(lorabake-kernels-${name} OBJECT EXCLUDE_FROM_ALL quant/kernels/kernel_set.cpp quant/kernels/feedback_set.cpp
-              quant/kernels/layer_set.cpp)
+# These sources are compiled once for each instruction set. quant/kernels/dispatch.cpp picks among them at run time.
+function(lorabake_add_kernels name sets)
+  list(TRANSFORM sets REPLACE ".+" "quant/kernels/\\0_set.cpp")
+  add_library(lorabake-kernels-${name} OBJECT EXCLUDE_FROM_ALL ${sets})
   target_link_libraries(lorabake-kernels-${name} PRIVATE lorabake-settings)
   target_compile_definitions(lorabake-kernels-${name} PRIVATE LORABAKE_ISA=${name})
   target_compile_options(lorabake-kernels-${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN}
@@ -51,14 +51,18 @@ function(lorabake_add_kernels name)
   target_sources(lorabake-core PRIVATE $<TARGET_OBJECTS:lorabake-kernels-${name}>)
 endfunction()
 
-lorabake_add_kernels(baseline) # NEON on ARM64, SSE2 on x86-64, and whatever the compiler makes of it elsewhere
+# NEON on ARM64, SSE2 on x86-64, and whatever the compiler makes of it elsewhere.
+lorabake_add_kernels(baseline "kernel;feedback;layer")
 set(architecture "${CMAKE_SYSTEM_PROCESSOR}")
 if(CMAKE_OSX_ARCHITECTURES)
   set(architecture "${CMAKE_OSX_ARCHITECTURES}")
 endif()
 if(architecture MATCHES "^(x86_64|AMD64|amd64)$")
-  lorabake_add_kernels(avx2 -mavx2 -mfma -mf16c)
-  lorabake_add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  lorabake_add_kernels(avx2 "kernel;feedback;layer;integer" ${avx2})
+  lorabake_add_kernels(avx512 "kernel;feedback;layer" ${avx512})
+  lorabake_add_kernels(vnni integer ${avx512} -mavx512vnni)
   target_compile_definitions(lorabake-core PRIVATE LORABAKE_X86_KERNELS)
 endif()
 

@@ -1,6 +1,6 @@
 #include "adapter/term.h"
 
-#include "quant/kernels/kernels.h"
+#include "adapter/packed_piece.h"
 
 namespace lorabake {
 namespace {
@@ -8,69 +8,37 @@ namespace {
 class LowRankTerm final : public Term {
  public:
   explicit LowRankTerm(std::vector<LowRankPiece> pieces) {
-    for (LowRankPiece& piece : pieces) {
-      const Range columns = {piece.columns.aligned(kPanelColumns).begin, piece.columns.end};
-      pieces_.push_back(
-          {piece.rows, columns, std::move(piece.up), pack(piece.down, piece.columns.begin - columns.begin)});
-    }
+    for (LowRankPiece& piece : pieces) pieces_.emplace_back(std::move(piece));
   }
 
   void add(const Tile& delta, const float* /*weights*/) const override {
-    for (const Packed& piece : pieces_) {
-      const Range rows = piece.rows.intersect(delta.rows);
-      const Range columns = piece.columns.intersect(delta.columns);
-      if (rows.empty() || columns.empty()) continue;
-      const int64_t rank = piece.up.columns;
-      kernels().add_product(piece.up.row(rows.begin - piece.rows.begin),
-                            piece.panels[(columns.begin - piece.columns.begin) / kPanelColumns * rank].values, rank,
-                            delta.at(rows.begin, columns.begin), delta.columns.size(), rows.size(), columns.size());
-    }
+    sum_up(pieces_, kernels().multiply, Combine::kAdd, delta);
   }
+
+  void write(const Tile& delta, const float* /*weights*/) const override {
+    sum_up(pieces_, kernels().multiply, Combine::kReplace, delta);
+  }
+
+  const std::vector<PackedPiece>* pieces() const override { return &pieces_; }
 
  private:
-  // Aligned, so that no vector load crosses a cache line.
-  struct alignas(64) PanelRow {
-    float values[kPanelColumns];
-  };
-
-  struct Packed {
-    Range rows;
-    Range columns;  // from the start of a panel
-    Matrix up;
-    std::vector<PanelRow> panels;
-  };
-
-  static std::vector<PanelRow> pack(const Matrix& down, int64_t leading_zeros) {
-    const Range columns = {leading_zeros, leading_zeros + down.columns};
-    std::vector<PanelRow> panels(divide_up(columns.end, kPanelColumns) * down.rows);
-    for (int64_t start = 0; start < columns.end; start += kPanelColumns) {
-      const Range part = columns.intersect({start, start + kPanelColumns});
-      for (int64_t k = 0; k < down.rows; ++k) {
-        std::copy_n(down.row(k) + (part.begin - leading_zeros), part.size(),
-                    panels[start / kPanelColumns * down.rows + k].values + (part.begin - start));
-      }
-    }
-    return panels;
-  }
-
-  std::vector<Packed> pieces_;
+  std::vector<PackedPiece> pieces_;
 };
 
 class HadamardTerm final : public Term {
  public:
-  HadamardTerm(std::unique_ptr<Term> first, std::unique_ptr<Term> second)
-      : first_(std::move(first)), second_(std::move(second)) {}
+  HadamardTerm(LowRankPiece first, LowRankPiece second) : first_(std::move(first)), second_(std::move(second)) {}
 
-  void add(const Tile& delta, const float* /*weights*/) const override {
-    Matrix both(2, delta.size());
-    first_->add(delta.over(both.row(0)), nullptr);
-    second_->add(delta.over(both.row(1)), nullptr);
-    kernels().add_multiplied(delta.values, both.row(0), both.row(1), delta.size());
+  void add(const Tile& delta, const float* weights) const override { add_written(delta, weights); }
+
+  void write(const Tile& delta, const float* /*weights*/) const override {
+    multiply(first_, kernels().multiply, Combine::kReplace, delta);
+    multiply(second_, kernels().multiply, Combine::kMultiply, delta);
   }
 
  private:
-  std::unique_ptr<Term> first_;
-  std::unique_ptr<Term> second_;
+  PackedPiece first_;
+  PackedPiece second_;
 };
 
 class DenseTerm final : public Term {
@@ -94,11 +62,22 @@ class DenseTerm final : public Term {
 
 }  // namespace
 
+void Term::write(const Tile& delta, const float* weights) const {
+  delta.clear();
+  add(delta, weights);
+}
+
+void Term::add_written(const Tile& delta, const float* weights) const {
+  std::vector<float> own(delta.size());
+  write(delta.over(own.data()), weights);
+  kernels().add_scaled(delta.values, own.data(), 1, delta.size());
+}
+
 std::unique_ptr<Term> low_rank_term(std::vector<LowRankPiece> pieces) {
   return std::make_unique<LowRankTerm>(std::move(pieces));
 }
 
-std::unique_ptr<Term> hadamard_term(std::unique_ptr<Term> first, std::unique_ptr<Term> second) {
+std::unique_ptr<Term> hadamard_term(LowRankPiece first, LowRankPiece second) {
   return std::make_unique<HadamardTerm>(std::move(first), std::move(second));
 }
 

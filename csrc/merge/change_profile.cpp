@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "adapter/packed_piece.h"
 #include "base/hash.h"
 #include "quant/kernels/kernels.h"
 
@@ -14,10 +15,6 @@ namespace {
 constexpr double kMinSpread = 1.0 / 8;
 constexpr double kMinPicksPerAdapter = 4;
 constexpr int64_t kProjectedRows = 64;
-
-struct alignas(64) PanelRow {
-  float values[kPanelColumns];
-};
 
 // (Σx)² / (n Σx²): 1 if all are equal, 1/n if one holds everything, and NaN for zeros.
 template <class Number>
@@ -96,7 +93,7 @@ void ChangeProfile::add(size_t adapter, const LowRankPiece& piece) {
   const int64_t width = piece.columns.size();
   if (rank == 0 || width <= 0) return;
   const std::vector<float> multipliers = random_multipliers(width);
-  std::vector<PanelRow> folded(rank);
+  std::vector<PanelRow<float>> folded(rank);
   for (int64_t k = 0; k < rank; ++k) {
     const float* down = piece.down.row(k);
     kernel.add_multiplied(&own.columns[piece.columns.begin], down, down, width);
@@ -106,9 +103,9 @@ void ChangeProfile::add(size_t adapter, const LowRankPiece& piece) {
   }
   for (int64_t first = 0; first < piece.rows.size(); first += kProjectedRows) {
     const int64_t count = std::min(kProjectedRows, piece.rows.size() - first);
-    alignas(64) std::array<float, kProjectedRows * kPanelColumns> projected{};
-    kernel.add_product(piece.up.row(first), folded.front().values, rank, projected.data(), kPanelColumns, count,
-                       kPanelColumns);
+    alignas(64) std::array<float, kProjectedRows * kPanelColumns> projected;
+    kernel.multiply({piece.up.row(first), folded.front().values, rank}, Combine::kReplace, projected.data(),
+                    kPanelColumns, count, kPanelColumns);
     for (int64_t row = 0; row < count; ++row) {
       const float* values = projected.data() + row * kPanelColumns;
       own.rows[piece.rows.begin + first + row] += kernel.dot(values, values, kPanelColumns);

@@ -1,7 +1,6 @@
 #include "merge/dora_norms.h"
 
-#include <cmath>
-
+#include "adapter/algorithms/algorithms.h"
 #include "base/cancellation.h"
 #include "quant/kernels/kernels.h"
 
@@ -9,7 +8,8 @@ namespace lorabake {
 namespace {
 
 constexpr int64_t kNormChunkWeights = 1 << 15;
-constexpr int64_t kChunkRows = 16;  // one for each lane of the widest codec
+constexpr int64_t kChunkRows = 16;        // one for each lane of the widest codec
+constexpr int64_t kWidestTile = 1 << 15;  // each thread holds three tiles of 16 rows
 
 // Adds the squares of a rectangle of stored weights to the sums of the module's rows, or of its columns.
 void add_squares(const Tile& values, const Placement& placement, Axis axis, std::vector<double>& sums) {
@@ -47,6 +47,15 @@ void add_site(const PlacedGraph& inner, const Site& site, Axis axis, std::vector
 
 }  // namespace
 
+bool has_norms_in_rows(const BoundPatch& bound) {
+  return bound.patch.magnitude && bound.patch.magnitude->axis == Axis::kRows &&
+         std::ranges::all_of(bound.sites, [&](const Site& site) {
+           const Placement& placement = site.placement;
+           return !placement.transposed && placement.columns.is_identity(bound.shape.columns) &&
+                  placement.width <= kWidestTile;
+         });
+}
+
 std::vector<float> dora_factors(const PlacedGraph& inner, const DoraMagnitude& magnitude, const Matrix& magnitudes) {
   const ModuleShape& shape = inner.bound.shape;
   std::vector<double> sums(magnitude.axis == Axis::kRows ? shape.rows : shape.columns);
@@ -58,10 +67,7 @@ std::vector<float> dora_factors(const PlacedGraph& inner, const DoraMagnitude& m
   for (size_t i = 0; i < magnitudes.values.size(); ++i) {
     double squares = 0;
     for (size_t k = 0; k < shared; ++k) squares += sums[i * shared + k];
-    const double norm = std::sqrt(squares) + magnitude.epsilon;
-    // Squares that overflow would give a factor of zero, and so weights of zero. The encoder refuses what NaN gives.
-    const double factor = std::isinf(norm) ? NAN : magnitudes.values[i] / norm;
-    std::fill_n(&factors[i * shared], shared, norm == 0 ? 1.0F : static_cast<float>(factor));
+    std::fill_n(&factors[i * shared], shared, dora_factor(magnitudes.values[i], squares, magnitude.epsilon));
   }
   return factors;
 }

@@ -142,6 +142,7 @@ Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
       stored_(*delta.weights().stored),
       type_(output_type(task, stored_)),
       row_length_(delta.weights().row_length()),
+      needs_whole_rows_(delta.needs_whole_rows()),
       requantizes_(requantizes(task, stored_)),
       rounding_(choose_rounding(delta, rounding)),
       codec_(type_.is_blocked() && rounding_ == Rounding::kNearest ? nullptr : find_codec(type_)),
@@ -211,7 +212,10 @@ Tiling Encoder::tiling() const {
   if (type_.is_blocked() && !task_.importance.empty() && (codec_ == nullptr || stored_.width != row_length_)) {
     return {stored_.rows(), stored_.width, row_length_, true, bits};
   }
-  return {stored_.rows(), stored_.width, std::max(input.block_weights, type_.block_weights), false, bits};
+  const int64_t block_weights = std::max(input.block_weights, type_.block_weights);
+  if (needs_whole_rows_ && stored_.width % block_weights == 0)
+    return {stored_.rows(), stored_.width, stored_.width, true, bits};
+  return {stored_.rows(), stored_.width, block_weights, false, bits};
 }
 
 const float* Encoder::importance(const std::vector<float>& columns, const CodecTile& tile) const {
@@ -240,6 +244,15 @@ bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights,
     std::memset(data + row * row_bytes, 0, type_.bytes(tile.columns));
   return codec_->encode({data, row_bytes, input_values, tile.rows, tile.columns, seed_, tile.first_index,
                          tile.row_stride, importance(relative_importance_, tile), rounding_});
+}
+
+bool Encoder::takes(const Product& change) const {
+  return type_.is_blocked() && !reads_weights() && !task_.scale_out && change.rank <= kMaxFusedRank;
+}
+
+bool Encoder::encode(const CodecTile& tile, uint8_t* data, const Product& change) const {
+  return codec_->encode({data, type_.bytes(tile.row_stride), nullptr, tile.rows, tile.columns, seed_, tile.first_index,
+                         tile.row_stride, importance(relative_importance_, tile), rounding_, &change});
 }
 
 bool Encoder::encode_with_ggml(const CodecTile& tile, uint8_t* data, const float* values, const float* delta) const {

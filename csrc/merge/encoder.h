@@ -35,6 +35,9 @@ class Encoder {
   // Rounds `delta` into `data`, which holds the tile's old blocks unless the task requantizes. False if a result does
   // not fit the type.
   [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const float* weights, const float* delta) const;
+  // The same for a change that is a product, if the encoder `takes` it.
+  [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const Product& change) const;
+  bool takes(const Product& change) const;
 
  private:
   Rounding choose_rounding(const TensorDelta& delta, Rounding asked) const;
@@ -46,6 +49,7 @@ class Encoder {
   const ModelTensor& stored_;
   const Type& type_;
   int64_t row_length_;
+  bool needs_whole_rows_;
   bool requantizes_;
   Rounding rounding_;
   const Codec* codec_;  // null: ggml's quantizer

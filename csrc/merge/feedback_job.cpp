@@ -122,8 +122,7 @@ class FeedbackJob final : public Job {
       const CodecTile tile = {rows.size(), width_, rows.begin * width_, width_};
       decode_scaled(tile, input_type, band.input + input_type.bytes(first * width_), task_.scale_in, weights.row(0));
       Matrix by_adapter(parts_adapters ? static_cast<int64_t>(context_.adapter_count) : 0, tile.size());
-      std::ranges::fill(changes.values, 0);
-      band.delta.add_to({rows, {0, width_}, changes.row(0)}, weights.row(0), parts_adapters ? &by_adapter : nullptr);
+      band.delta.write({rows, {0, width_}, changes.row(0)}, weights.row(0), parts_adapters ? &by_adapter : nullptr);
       visit(Strip{tile, first, weights.row(0), changes.row(0), by_adapter});
     }
   }

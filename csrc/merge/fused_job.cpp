@@ -194,7 +194,7 @@ class HostSample {
     if (adapter_count_ == 1) return {};
     Matrix sum(run.size(), stored_.width);
     Matrix parts(static_cast<int64_t>(adapter_count_), std::ssize(sum.values));
-    delta_.band(run).add_to({run, {0, stored_.width}, sum.values.data()}, nullptr, &parts);
+    delta_.band(run).write({run, {0, stored_.width}, sum.values.data()}, nullptr, &parts);
     return parts;
   }
 

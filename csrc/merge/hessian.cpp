@@ -52,8 +52,8 @@ Hessian::Hessian(const Tensor& table, int64_t columns, int64_t sub_block_weights
       std::copy_n(u + rank_, rank_, &chunk_p_[(first + j) * rank_]);
     }
     // K[i][j] = u_i · p_j. The chunk's u are one panel.
-    kernels().add_product(&chunk_p_[first * rank_], &chunk_u_[first * rank_], rank_, &chunk_k_[first * kChunkColumns],
-                          kChunkColumns, kChunkColumns, kChunkColumns);
+    kernels().multiply({&chunk_p_[first * rank_], &chunk_u_[first * rank_], rank_}, Combine::kAdd,
+                       &chunk_k_[first * kChunkColumns], kChunkColumns, kChunkColumns, kChunkColumns);
   }
 }
 

@@ -4,7 +4,6 @@
 // write the codes. The scales are written last, so that a merge in place can read the old ones until then.
 
 #include <cmath>
-#include <cstring>
 #include <map>
 #include <utility>
 
@@ -89,8 +88,7 @@ class LayerJob final : public Job {
                       Matrix* by_adapter = nullptr) const {
     cancellation_point();
     if (is_measured || delta.reads_weights()) layer_.decode(band, change.rows, weights);
-    std::memset(change.values, 0, change.size() * sizeof(float));
-    delta.add_to(change, weights, by_adapter);
+    delta.write(change, weights, by_adapter);
   }
 
   // Rotates a row's change, and finds where it takes the row.

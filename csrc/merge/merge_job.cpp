@@ -1,7 +1,6 @@
 // A tensor that changes: read a band, then for each tile the delta and the encoder, then write the band.
 
 #include <cmath>
-#include <cstring>
 
 #include "base/cancellation.h"
 #include "merge/encoder.h"
@@ -34,6 +33,7 @@ class MergeJob final : public Job {
         output_type_(output_type(task, stored_)),
         has_output_buffer_(task.compare || requantizes(task, stored_)),
         encoder_(task, delta_, task.compare ? Rounding::kNearest : context.options.rounding),
+        in_integers_(!task.compare && output_type_.is_blocked() ? delta_.in_integers() : nullptr),
         tiling_(encoder_.tiling()),
         measured_(delta_, tiling_, scope_of(task, stored_), context.adapter_count),
         statistics_(band_count(), Statistics(context.adapter_count)) {
@@ -113,19 +113,34 @@ class MergeJob final : public Job {
     if (merged != nullptr || encoder_.reads_weights() || band.delta.reads_weights()) {
       decode_scaled(codec_tile, input_type_, input, task_.scale_in, weights);
     }
-    const bool measures_each_adapter = merged != nullptr && context_.adapter_count > 1;
-    Matrix by_adapter(measures_each_adapter ? static_cast<int64_t>(context_.adapter_count) : 0, delta.size());
-    std::memset(delta.values, 0, delta.size() * sizeof(float));
-    band.delta.add_to(delta, weights, measures_each_adapter ? &by_adapter : nullptr);
-
-    if (!task_.compare && !encoder_.encode(codec_tile, output, weights, delta.values))
+    if (!task_.compare && !encode(band.delta, delta, codec_tile, weights, output))
       throw encode_error(delta_.weights(), delta.rows, output_type_);
     if (merged == nullptr) return;
+
+    // The result is measured against a change that is computed anew, in f32, whichever way the encoder got its own.
+    const bool measures_each_adapter = context_.adapter_count > 1;
+    Matrix by_adapter(measures_each_adapter ? static_cast<int64_t>(context_.adapter_count) : 0, delta.size());
+    band.delta.write(delta, weights, measures_each_adapter ? &by_adapter : nullptr);
     decode_scaled(codec_tile, output_type_, output, task_.scale_out, merged);
     if (residual_ && band.residual != nullptr) residual_->add_tile(*band.residual, delta, weights, by_adapter, merged);
     Statistics own(context_.adapter_count);
     own.add_tile(weights, delta.values, by_adapter, merged, delta.size());
     band.statistics.add(own, factor);
+  }
+
+  // By the quickest way. `delta` is room for the change.
+  bool encode(const BandDelta& terms, const Tile& delta, const CodecTile& codec_tile, const float* weights,
+              uint8_t* output) const {
+    const bool is_reshaped = codec_tile.columns != delta.columns.size();
+    if (const std::optional<Product> product = terms.product(delta);
+        product && !is_reshaped && encoder_.takes(*product))
+      return encoder_.encode(codec_tile, output, *product);
+    if (in_integers_) {
+      in_integers_->write(delta, weights);
+    } else {
+      terms.write(delta, weights);
+    }
+    return encoder_.encode(codec_tile, output, weights, delta.values);
   }
 
   void decode_scaled(const CodecTile& codec_tile, const Type& type, const uint8_t* data,
@@ -144,6 +159,7 @@ class MergeJob final : public Job {
   const Type& output_type_;
   bool has_output_buffer_;  // the output has a buffer of its own
   Encoder encoder_;
+  std::unique_ptr<Term> in_integers_;  // its error is far below the noise of rounding to blocks
   Tiling tiling_;
   MeasuredRows measured_;
   std::vector<Statistics> statistics_;  // for each band, and added in order, so that threads change no digit

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "adapter/algorithms/algorithms.h"
+#include "adapter/integer_term.h"
 #include "base/cancellation.h"
 #include "base/hooks.h"
 #include "merge/dora_norms.h"
@@ -79,23 +80,28 @@ std::map<size_t, std::vector<Applications>> needed_patches(const std::vector<Wei
   return needed;
 }
 
-std::shared_ptr<const LoadedPatch> load(const BoundPatch& bound, Hash& hash, const RowReader& read) {
-  FactorLoader loader(hash);
-  std::shared_ptr<const LoadedPatch> loaded = bound.patch.load(loader, bound.shape);
-  const std::optional<DoraMagnitude>& magnitude = bound.patch.magnitude;
-  if (!magnitude) return loaded;
-  const Matrix magnitudes = loader.matrix(magnitude->vector, 1);
-  return with_dora(loaded, magnitude->axis, dora_factors({bound, *loaded, false, read}, *magnitude, magnitudes));
-}
-
 }  // namespace
 
 bool BandDelta::reads_weights() const {
   return std::ranges::any_of(parts_, [](const Part& part) { return part.term->reads_weights(); });
 }
 
-void BandDelta::add_to(const Tile& delta, const float* weights, Matrix* by_adapter, size_t before) const {
+void BandDelta::write(const Tile& delta, const float* weights, Matrix* by_adapter, size_t before) const {
   add_parts(0, delta, weights, by_adapter, before);
+}
+
+std::optional<Product> BandDelta::product(const Tile& tile) const {
+  std::optional<Product> found;
+  for (const Part& part : parts_) {
+    if (!part.rows.overlaps(tile.rows)) continue;
+    if (part.term->pieces() == nullptr) return std::nullopt;
+    for (const PackedPiece& piece : *part.term->pieces()) {
+      if (!reaches(piece, tile)) continue;
+      if (found || !covers(piece, tile)) return std::nullopt;
+      found = piece.product_at(tile.rows.begin, tile.columns.begin);
+    }
+  }
+  return found;
 }
 
 void BandDelta::add_parts(size_t first, const Tile& delta, const float* weights, Matrix* by_adapter,
@@ -106,15 +112,20 @@ void BandDelta::add_parts(size_t first, const Tile& delta, const float* weights,
   for (const Part& part : std::span(parts_).subspan(first)) {
     if (part.bound->order >= before || !part.rows.overlaps(delta.rows)) continue;
     const float* current = weights;
-    if (!std::exchange(is_first, false) && part.term->reads_weights()) {
+    if (!is_first && part.term->reads_weights()) {
       patched.assign(weights, weights + delta.size());
       add_scaled(patched.data(), delta.values, 1, delta.size());
       current = patched.data();
     }
     if (by_adapter != nullptr)
       part.term->add(delta.over(by_adapter->row(static_cast<int64_t>(part.bound->adapter))), current);
-    part.term->add(delta, current);
+    if (std::exchange(is_first, false)) {
+      part.term->write(delta, current);
+    } else {
+      part.term->add(delta, current);
+    }
   }
+  if (is_first) delta.clear();
 }
 
 TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, Device* device)
@@ -131,7 +142,7 @@ TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, Dev
   };
   for (const auto& [order, applications] : needed_patches(model, own)) {
     const BoundPatch& bound = *applications.front().patches.front().bound;
-    std::shared_ptr<const LoadedPatch> loaded;
+    Loaded loaded;
     for (const Applications& each : applications) {  // this tensor's come first
       const RowReader read = [&](size_t tensor, Range rows) {
         if (tensor != each.tensor && !bound.spans_tensors) return Matrix();
@@ -141,7 +152,7 @@ TensorDelta::TensorDelta(const std::vector<Weights>& model, Weights weights, Dev
       };
       TensorDelta& delta = delta_of(each.tensor);
       // Unless it spans them, a DoRA has norms of its own in each tensor.
-      if (!loaded || !bound.spans_tensors) loaded = load(bound, delta.hash_, read);
+      if (!loaded.patch || !bound.spans_tensors) loaded = delta.load(bound, read);
       delta.add_patch(each.patches, loaded, read);
     }
   }
@@ -158,34 +169,55 @@ void TensorDelta::sum_if_long() {
   for (int64_t begin = 0; begin < all.end; begin += chunk_rows) {
     cancellation_point();
     const Range rows = all.intersect({begin, begin + chunk_rows});
-    band(rows).add_to({rows, {0, sum.columns}, sum.row(begin)}, weights_.values(rows).values.data());
+    band(rows).write({rows, {0, sum.columns}, sum.row(begin)}, weights_.values(rows).values.data());
   }
   sum_ = dense_term(all, {0, weights_.stored->width}, std::move(sum));
   summed_steps_ = steps_.size();
   unsummed_patches_ = 0;
 }
 
-void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const std::shared_ptr<const LoadedPatch>& loaded,
-                            const RowReader& read) {
+bool TensorDelta::uses_graphs() const { return device_ != nullptr || hooks::forces_graph(); }
+
+TensorDelta::Loaded TensorDelta::load(const BoundPatch& bound, const RowReader& read) {
+  FactorLoader loader(hash_);
+  const std::shared_ptr<const LoadedPatch> patch = bound.patch.load(loader, bound.shape);
+  const std::optional<DoraMagnitude>& magnitude = bound.patch.magnitude;
+  if (!magnitude) return {patch, std::nullopt};
+  Matrix magnitudes = loader.matrix(magnitude->vector, 1);
+  if (!uses_graphs() && has_norms_in_rows(bound)) return {patch, std::move(magnitudes)};
+  return {with_dora(patch, magnitude->axis, dora_factors({bound, *patch, false, read}, *magnitude, magnitudes)),
+          std::nullopt};
+}
+
+void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const Loaded& loaded, const RowReader& read) {
   const BoundPatch& bound = *patches.front().bound;
   const auto resident = device_ != nullptr ? std::make_shared<ResidentFactors>(*device_) : nullptr;
   for (const AppliedPatch& applied : patches) {
     hash_.add_float(applied.strength * (bound.patch.scaling ? bound.patch.scaling->value : 1));
-    const bool uses_graph = device_ != nullptr || hooks::forces_graph();
-    std::optional<std::vector<LowRankPiece>> pieces = loaded->low_rank(applied.placement(), applied.strength);
-    Step step = {applied, nullptr, nullptr, nullptr, pieces.has_value()};
+    const Placement& placement = applied.placement();
+    if (loaded.magnitudes && bound.patch.magnitude) {
+      const std::shared_ptr<const Term> inner = loaded.patch->tuned_term(placement, 1);
+      steps_.push_back(
+          {applied, nullptr, nullptr,
+           whole_row_dora_term(inner, placement, *loaded.magnitudes, bound.patch.magnitude->epsilon, applied.strength),
+           inner});
+      needs_whole_rows_ = true;
+      continue;
+    }
+    std::optional<std::vector<LowRankPiece>> pieces = loaded.patch->low_rank(placement, applied.strength);
+    Step step = {applied, nullptr, nullptr, nullptr, nullptr, pieces.has_value()};
     if (pieces) {
       for (const LowRankPiece& piece : *pieces) profile_.add(bound.adapter, piece);
     }
-    if (!uses_graph)
-      step.term =
-          pieces ? low_rank_term(std::move(*pieces)) : loaded->tuned_term(applied.placement(), applied.strength);
+    if (!uses_graphs())
+      step.term = pieces ? low_rank_term(std::move(*pieces)) : loaded.patch->tuned_term(placement, applied.strength);
     if (!step.term && is_computed_whole(applied)) {
-      step.term = PlacedGraph{bound, *loaded, reads_weights(bound), read, resident.get()}.evaluate(applied.placement(),
-                                                                                                   applied.strength);
+      step.term = PlacedGraph{bound, *loaded.patch, reads_weights(bound), read, resident.get()}.evaluate(
+          placement, applied.strength);
     }
+    step.probed = step.term;
     if (!step.term) {
-      step.loaded = loaded;
+      step.loaded = loaded.patch;
       step.resident = resident;
     }
     steps_.push_back(std::move(step));
@@ -259,11 +291,20 @@ BandDelta TensorDelta::band(Range rows, size_t before) const {
   return result;
 }
 
+std::unique_ptr<Term> TensorDelta::in_integers() const {
+  std::vector<const PackedPiece*> pieces;
+  for (const Step& step : steps_) {
+    if (!step.term || step.term->pieces() == nullptr) return nullptr;
+    for (const PackedPiece& piece : *step.term->pieces()) pieces.push_back(&piece);
+  }
+  return integer_term(pieces);
+}
+
 Matrix TensorDelta::current(Range rows, const BandDelta& band, size_t before) const {
   Matrix values = weights_.values(rows);
   if (band.parts_.empty()) return values;
   Matrix delta(values.rows, values.columns);
-  band.add_to({rows, {0, values.columns}, delta.values.data()}, values.values.data(), nullptr, before);
+  band.write({rows, {0, values.columns}, delta.values.data()}, values.values.data(), nullptr, before);
   values.add(delta, 1);
   return values;
 }
@@ -273,7 +314,7 @@ Matrix TensorDelta::by_adapter(Range rows) const {
   const Matrix weights = terms.reads_weights() ? weights_.values(rows) : Matrix();
   Matrix sum(rows.size(), weights_.stored->width);
   Matrix parts(static_cast<int64_t>(*weights_.stored->adapters().rbegin()) + 1, std::ssize(sum.values));
-  terms.add_to({rows, {0, sum.columns}, sum.values.data()}, weights.values.data(), &parts);
+  terms.write({rows, {0, sum.columns}, sum.values.data()}, weights.values.data(), &parts);
   return parts;
 }
 
@@ -289,7 +330,7 @@ std::vector<double> TensorDelta::probe_columns(const Step& step) const {
   for (int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
     const Range some = rows.intersect({first, first + kRowsAtOnce});
     Matrix change = zeros;
-    step.term->add({some, columns, change.values.data()}, zeros.values.data());
+    step.probed->add({some, columns, change.values.data()}, zeros.values.data());
     for (int64_t row = 0; row < some.size(); ++row)
       squares.push_back(factor * kernels().dot(change.row(row), change.row(row), change.columns));
   }
@@ -381,7 +422,7 @@ RowSample TensorDelta::sample(int64_t run_count) const {
   rows = 0;
   for (const Range run : result.runs) {
     std::ranges::copy(weights_.values(run).values, result.weights.row(rows));
-    band(run).add_to({run, {0, stored.width}, result.delta.row(rows)}, result.weights.row(rows));
+    band(run).write({run, {0, stored.width}, result.delta.row(rows)}, result.weights.row(rows));
     rows += run.size();
   }
   return result;

@@ -3,9 +3,11 @@
 
 #include <limits>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "adapter/packed_piece.h"
 #include "merge/change_profile.h"
 #include "merge/placed_graph.h"
 #include "merge/weights.h"
@@ -18,9 +20,11 @@ inline constexpr size_t kAllPatches = std::numeric_limits<size_t>::max();
 class BandDelta {
  public:
   bool reads_weights() const;
-  // Adds the change to a tile of zeros. `weights` is the same rectangle of the base, if a term reads it. With
-  // `by_adapter`, each adapter's own change is added to the row of its index as well.
-  void add_to(const Tile& delta, const float* weights, Matrix* by_adapter = nullptr, size_t before = kAllPatches) const;
+  // Fills the tile with the change. `weights` is the same rectangle of the base, if a term reads it. With `by_adapter`,
+  // each adapter's own change is added to the row of its index as well.
+  void write(const Tile& delta, const float* weights, Matrix* by_adapter = nullptr, size_t before = kAllPatches) const;
+  // The change in the tile's rectangle, if it is one product there.
+  std::optional<Product> product(const Tile& tile) const;
 
  private:
   friend class TensorDelta;
@@ -57,8 +61,12 @@ class TensorDelta {
   const Weights& weights() const { return weights_; }
   // Of the patches' factors and strengths, whatever their names.
   uint64_t content_hash() const { return hash_.value(); }
+  // If so, a band's terms must be given tiles that are as wide as the tensor.
+  bool needs_whole_rows() const { return needs_whole_rows_; }
   bool touches(Range rows) const;
   BandDelta band(Range rows, size_t before = kAllPatches) const;
+  // The whole change as `integer_term` gives it, or null.
+  std::unique_ptr<Term> in_integers() const;
   // The weights with the patches applied, not yet rounded.
   Matrix current(Range rows, size_t before = kAllPatches) const { return current(rows, band(rows, before), before); }
   // About `run_count` runs, or several times as many where the change is uneven.
@@ -73,15 +81,22 @@ class TensorDelta {
     std::shared_ptr<const LoadedPatch> loaded;
     std::shared_ptr<ResidentFactors> resident;  // those of `loaded`, if there is a device
     std::shared_ptr<const Term> term;           // null: its graph is run for each band
+    std::shared_ptr<const Term> probed;         // the term, or what stands in for it on a part of a row
     bool is_low_rank = false;
+  };
+
+  struct Loaded {
+    std::shared_ptr<const LoadedPatch> patch;
+    std::optional<Matrix> magnitudes;  // of a DoRA that is still to be put around it, row by row
   };
 
   // Without patches.
   TensorDelta(Weights weights, Device* device)
       : weights_(std::move(weights)), device_(device), profile_(weights_.stored->rows(), weights_.stored->width) {}
 
-  void add_patch(std::span<const AppliedPatch> patches, const std::shared_ptr<const LoadedPatch>& loaded,
-                 const RowReader& read);
+  bool uses_graphs() const;
+  Loaded load(const BoundPatch& bound, const RowReader& read);
+  void add_patch(std::span<const AppliedPatch> patches, const Loaded& loaded, const RowReader& read);
   void sum_if_long();
   std::vector<Range> rows_to_compute(Range rows, size_t before) const;
   Matrix current(Range rows, const BandDelta& band, size_t before) const;
@@ -96,6 +111,7 @@ class TensorDelta {
   Device* device_;
   std::vector<Step> steps_;
   Hash hash_;
+  bool needs_whole_rows_ = false;
   // Only while it is being made: the change of the first `summed_steps_`, whole, for the passes that read the weights.
   std::shared_ptr<const Term> sum_;
   size_t summed_steps_ = 0;

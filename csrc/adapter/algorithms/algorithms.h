@@ -33,7 +33,13 @@ inline constexpr Recogniser kRecognisers[] = {
 // scaling · tensor, added to a parameter of the same shape.
 Patch difference_patch(std::string algorithm, Parameter parameter, const Tensor& tensor, float scaling = 1);
 
-// DoRA around `inner`, once the factor magnitude / ‖W + D‖ of each row, or each column, is known.
+// magnitude / ‖W + D‖, from the sum of the squares.
+float dora_factor(float magnitude, double squares, float epsilon);
+// DoRA by rows around `inner`, which is at strength 1. The placement must leave the columns as they are, and every tile
+// that the term is given must have them all.
+std::unique_ptr<Term> whole_row_dora_term(std::shared_ptr<const Term> inner, const Placement& placement,
+                                          const Matrix& magnitudes, float epsilon, float strength);
+// DoRA around `inner`, once the factor of each row, or each column, is known.
 std::unique_ptr<LoadedPatch> with_dora(std::shared_ptr<const LoadedPatch> inner, Axis axis, std::vector<float> factors);
 
 }  // namespace lorabake

@@ -1,7 +1,9 @@
 // DoRA wraps an additive patch: with V = W + D, the trained weight is V ⊙ g / ‖V‖, row by row or channel by channel.
 // Strength m gives W + m · (V ⊙ g / ‖V‖ − W), the one convention that is linear and returns the base at 0.
-// The norms come from a pass over the weights (merge/dora_norms.cpp), which leaves the factors f = g / ‖V‖.
+// The factors f = g / ‖V‖ are found tile by tile where tiles can hold whole rows of V. Otherwise they come from a pass
+// over the weights (merge/dora_norms.cpp).
 
+#include <cmath>
 #include <limits>
 
 #include "adapter/algorithms/algorithms.h"
@@ -31,7 +33,7 @@ class DoraTerm final : public Term {
   void add(const Tile& delta, const float* weights) const override {
     if (!rows_.overlaps(delta.rows) || !columns_.overlaps(delta.columns)) return;
     std::vector<float> inner(delta.size());
-    inner_->add(delta.over(inner.data()), nullptr);
+    inner_->write(delta.over(inner.data()), nullptr);
     add_gained(delta, inner.data(), inner_gains_);
     add_gained(delta, weights, weight_gains_);
   }
@@ -58,6 +60,47 @@ class DoraTerm final : public Term {
   bool is_by_row_;  // of the stored tensor
   std::vector<float> inner_gains_;
   std::vector<float> weight_gains_;
+};
+
+class WholeRowDoraTerm final : public Term {
+ public:
+  WholeRowDoraTerm(std::shared_ptr<const Term> inner, const Placement& placement, const Matrix& magnitudes,
+                   float epsilon, float strength)
+      : inner_(std::move(inner)),
+        rows_(placement.rows.stored),
+        width_(placement.columns.stored.size()),
+        epsilon_(epsilon),
+        strength_(strength) {
+    for (int64_t row = rows_.begin; row < rows_.end; ++row)
+      magnitudes_.push_back(magnitudes.values[placement.rows.source(row)]);
+  }
+
+  bool reads_weights() const override { return true; }
+
+  void add(const Tile& delta, const float* weights) const override {
+    if (rows_.overlaps(delta.rows)) add_written(delta, weights);
+  }
+
+  void write(const Tile& delta, const float* weights) const override {
+    inner_->write(delta, nullptr);
+    const Kernels& table = kernels();
+    const Range rows = rows_.intersect(delta.rows);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      float* change = delta.at(row, 0);
+      const float* base = weights + delta.offset(row, 0);
+      const float factor =
+          dora_factor(magnitudes_[row - rows_.begin], table.squared_norm_of_sum(base, change, width_), epsilon_);
+      table.mix(change, strength_ * factor, base, strength_ * (factor - 1), width_);
+    }
+  }
+
+ private:
+  std::shared_ptr<const Term> inner_;
+  Range rows_;
+  int64_t width_;
+  float epsilon_;
+  float strength_;
+  std::vector<float> magnitudes_;
 };
 
 class Dora final : public LoadedPatch {
@@ -148,6 +191,18 @@ void recognise_dora(Module& module, std::vector<Patch>& patches) {
   inner->algorithm = inner->algorithm == "LoRA" ? "DoRA" : inner->algorithm + "+DoRA";
   inner->footprint.reads = Footprint::Reads::kElement;
   if (rest) patches.push_back(std::move(*rest));
+}
+
+float dora_factor(float magnitude, double squares, float epsilon) {
+  const double norm = std::sqrt(squares) + epsilon;
+  // Squares that overflow would give a factor of zero, and so weights of zero. The encoder refuses what NaN gives.
+  if (std::isinf(norm)) return NAN;
+  return norm == 0 ? 1.0F : static_cast<float>(magnitude / norm);
+}
+
+std::unique_ptr<Term> whole_row_dora_term(std::shared_ptr<const Term> inner, const Placement& placement,
+                                          const Matrix& magnitudes, float epsilon, float strength) {
+  return std::make_unique<WholeRowDoraTerm>(std::move(inner), placement, magnitudes, epsilon, strength);
 }
 
 std::unique_ptr<LoadedPatch> with_dora(std::shared_ptr<const LoadedPatch> inner, Axis axis,

@@ -19,7 +19,9 @@ Matrix pick_rows(const Matrix& matrix, const Span& span, float scaling) {
 Matrix pick_columns(const Matrix& matrix, const Span& span) {
   Matrix result(matrix.rows, span.stored.size());
   for (int64_t i = 0; i < result.rows; ++i) {
-    for (int64_t j = 0; j < result.columns; ++j) result.row(i)[j] = matrix.row(i)[span.source(span.stored.begin + j)];
+    if (!span.order) std::copy_n(matrix.row(i) + span.from, result.columns, result.row(i));
+    for (int64_t j = 0; j < result.columns && span.order; ++j)
+      result.row(i)[j] = matrix.row(i)[span.source(span.stored.begin + j)];
   }
   return result;
 }

@@ -17,8 +17,7 @@ class Loha final : public LoadedPatch {
   }
 
   std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const override {
-    return hadamard_term(low_rank_term({first_.fold(placement, strength * scaling_)}),
-                         low_rank_term({second_.fold(placement, 1)}));
+    return hadamard_term(first_.fold(placement, strength * scaling_), second_.fold(placement, 1));
   }
 
  private:

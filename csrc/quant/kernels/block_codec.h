@@ -5,6 +5,7 @@
 #pragma once
 
 #include "quant/kernels/kernels.h"
+#include "quant/kernels/products.h"
 #include "quant/rounding/auto.h"
 #include "quant/rounding/block.h"
 #include "quant/rounding/nearest.h"
@@ -36,7 +37,7 @@ LORABAKE_INLINE void store_blocks(const AnyBlock<QuantFormat>& block, I chosen, 
   for (int word = QuantFormat::kBytes / 4; word < kPaddedWords<QuantFormat>; ++word) words[word] = U{};
   block.pack(words);
   uint32_t packed[kLanes][kPaddedWords<QuantFormat>];
-  lanes_to_rows(words, kPaddedWords<QuantFormat>, packed);
+  lanes_to_rows(words, kPaddedWords<QuantFormat>, packed, sizeof(packed[0]), kLanes);
   for (int row = 0; row < rows; ++row) {
     if (chosen[row] != 0) std::memcpy(data + row * row_bytes, packed[row], QuantFormat::kBytes);
   }
@@ -53,11 +54,8 @@ void decode_blocks(const uint8_t* data, int64_t row_bytes, float* values, int64_
                   words, block);
       F weights[QuantFormat::kWeights];
       block.values(weights);
-      float decoded[kLanes][QuantFormat::kWeights];
-      lanes_to_rows(weights, QuantFormat::kWeights, decoded);
-      for (int lane = 0; lane < lanes; ++lane) {
-        std::memcpy(values + (row + lane) * columns + column, decoded[lane], sizeof(decoded[lane]));
-      }
+      lanes_to_rows(weights, QuantFormat::kWeights, values + row * columns + column, columns * int64_t{sizeof(float)},
+                    lanes);
     }
   }
 }
@@ -76,11 +74,13 @@ LORABAKE_INLINE I largest_magnitude_bits(const F (&values)[Count]) {
 
 // Rounds the change into up to kLanes blocks, one below the other. False if a result does not fit.
 template <class QuantFormat>
-bool encode_block_lanes(const EncodeArgs& args, int64_t row, int64_t column) {
+bool encode_block_lanes(const EncodeArgs& args, const ProductInLanes& product, int64_t row, int64_t column) {
   const int lanes = lanes_in_use(args.rows - row);
   F delta[QuantFormat::kWeights];
-  const U any_bits = rows_to_lanes(args.delta + row * args.columns + column, args.columns * int64_t{sizeof(float)},
-                                   lanes, delta, QuantFormat::kWeights);
+  const U any_bits = args.product != nullptr
+                         ? product.columns(column, QuantFormat::kWeights, delta)
+                         : rows_to_lanes(args.delta + row * args.columns + column,
+                                         args.columns * int64_t{sizeof(float)}, lanes, delta, QuantFormat::kWeights);
   const I is_changed = as_signed(any_bits << 1U) != 0;
   if (!any(is_changed)) return true;
 
@@ -109,9 +109,12 @@ bool encode_block_lanes(const EncodeArgs& args, int64_t row, int64_t column) {
 
 template <class QuantFormat>
 bool encode_blocks(const EncodeArgs& args) {
+  static_assert(QuantFormat::kWeights % kPanelColumns == 0);
+  ProductInLanes product;
   for (int64_t row = 0; row < args.rows; row += kLanes) {
+    if (args.product != nullptr) product.take_rows(*args.product, row, lanes_in_use(args.rows - row));
     for (int64_t column = 0; column < args.columns; column += QuantFormat::kWeights) {
-      if (!encode_block_lanes<QuantFormat>(args, row, column)) return false;
+      if (!encode_block_lanes<QuantFormat>(args, product, row, column)) return false;
     }
   }
   return true;

@@ -10,7 +10,7 @@ namespace lorabake {
 
 // Columns are rounded in chunks of this many. Every block is a whole number of them.
 inline constexpr int64_t kChunkColumns = 32;
-// Rows lie in panels of this many, which are the right-hand factors of `add_product`.
+// Rows lie in panels of this many, which are the right-hand factors of a `Product`.
 inline constexpr int64_t kPanelRows = kPanelColumns;
 inline constexpr int64_t kMaxBandRows = 256;
 inline constexpr int64_t kMaxSubBlocks = 16;

@@ -32,7 +32,7 @@ constexpr Codec kCodecs[] = {
 
 }  // namespace
 
-extern const Kernels kKernels = {add_product, add_scaled, add_multiplied,
-                                 dot,         kCodecs,    sizeof(kCodecs) / sizeof(Codec)};
+extern const Kernels kKernels = {multiply<Product>,   add_scaled, add_multiplied, dot,
+                                 squared_norm_of_sum, mix,        kCodecs,        sizeof(kCodecs) / sizeof(Codec)};
 
 }  // namespace lorabake::LORABAKE_ISA

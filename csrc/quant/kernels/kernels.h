@@ -11,6 +11,20 @@ namespace lorabake {
 // The right-hand factor of a product is packed as [panel][rank][kPanelColumns], padded with zeros.
 inline constexpr int64_t kPanelColumns = 32;
 
+// left[rows][rank] · panels
+struct Product {
+  const float* left;
+  const float* panels;
+  int64_t rank;
+};
+
+// Up to this rank, the codec of a block type can take the change as a product, and so never stores it row by row. It
+// may read kBlockPadding bytes past `left`.
+inline constexpr int64_t kMaxFusedRank = 32;
+
+// What a product does to the values that are there.
+enum class Combine : uint8_t { kReplace, kAdd, kMultiply };
+
 // Codecs may read, but never write, this far past the last block.
 inline constexpr int64_t kBlockPadding = 64;
 
@@ -31,6 +45,7 @@ struct EncodeArgs {
   const float* importance;  // [columns], 1 for the tensor's average column; or null
   // Blocks take all but kNearest, which is quantize(); floats take kNearest or kStochastic.
   Rounding rounding;
+  const Product* product = nullptr;  // in place of `delta`
 };
 
 // Decodes rows of a type to f32, and rounds a change into them.
@@ -43,12 +58,15 @@ struct Codec {
 };
 
 struct Kernels {
-  // out[rows][columns], `stride` apart, += left[rows][rank] · panels
-  void (*add_product)(const float* left, const float* panels, int64_t rank, float* out, int64_t stride, int64_t rows,
-                      int64_t columns);
+  // Into out[rows][columns], `stride` apart.
+  void (*multiply)(const Product& product, Combine combine, float* out, int64_t stride, int64_t rows, int64_t columns);
   void (*add_scaled)(float* out, const float* values, float factor, int64_t count);
   void (*add_multiplied)(float* out, const float* first, const float* second, int64_t count);
   float (*dot)(const float* first, const float* second, int64_t count);
+  // Σ (first + second)²
+  float (*squared_norm_of_sum)(const float* first, const float* second, int64_t count);
+  // out = out_factor · out + factor · values
+  void (*mix)(float* out, float out_factor, const float* values, float factor, int64_t count);
   const Codec* codecs;
   int codec_count;
 };

@@ -175,10 +175,10 @@ struct CodedBlock : Scales<QuantFormat> {
     return quad ^ kEachByte * Quants::kSignBit;
   }
 
-  LORABAKE_OUTLINE void get_quants(F* __restrict quants) const {
+  LORABAKE_OUTLINE void get_quants(F* __restrict quants, float bias = 0) const {
     for (int j = 0; j < kQuads; ++j) {
       LORABAKE_UNROLL(4)
-      for (int k = 0; k < 4; ++k) quants[4 * j + k] = quant_in(quads[j], k, F{});
+      for (int k = 0; k < 4; ++k) quants[4 * j + k] = quant_in(quads[j], k, splat(-bias));
     }
   }
 

@@ -14,9 +14,16 @@ namespace lorabake::LORABAKE_ISA {
 template <class Quants>
 inline constexpr bool kEndsAreFar = Quants::kIsUniform && Quants::kMax - Quants::kMin >= 63;
 
+// Added to uniform quants. Floats of this size are whole numbers, so adding to one rounds.
+template <class Quants>
+inline constexpr float kQuantBias = Quants::kIsUniform ? 0x1.8p23F : 0;
+
+// `quant` has the bias.
 template <class Quants>
 LORABAKE_INLINE F nearest_move(const F& quant, F move) {
-  if constexpr (kEndsAreFar<Quants>) return nearest(move);
+  constexpr float kBias = kQuantBias<Quants>;
+  if constexpr (kEndsAreFar<Quants>) return move + kBias - kBias;
+  if constexpr (Quants::kIsUniform) return clamp(quant + move, Quants::kMin + kBias, Quants::kMax + kBias) - quant;
   return nearest_quant<Quants>(quant + move) - quant;
 }
 
@@ -36,6 +43,7 @@ LORABAKE_INLINE F kept_by(const Scales<QuantFormat>& block, const F (&delta)[Qua
 }
 
 // Interpolates `moves`, in steps, towards whole numbers: not at all for a `sharpness` of 0, and fully for 1.
+// `quants` have the bias.
 template <class QuantFormat>
 LORABAKE_OUTLINE void sharpen(const Scales<QuantFormat>& block, const F (&quants)[QuantFormat::kWeights],
                               const F (&delta)[QuantFormat::kWeights], F sharpness, F (&moves)[QuantFormat::kWeights]) {

@@ -172,13 +172,14 @@ class SmallDeltaRounder {
                          : rate - rate * applied_by_scale_[sub_block] * importance_.importance_share(i);
       }
     }
+    constexpr float kBias = kQuantBias<Quants>;
     F quants[QuantFormat::kWeights];
-    block.get_quants(quants);
+    block.get_quants(quants, kBias);
     if (any(share > 0.0F)) sharpen(block, quants, delta_, share, moves_);
     for (int i = 0; i < QuantFormat::kWeights; ++i) {
       if constexpr (Quants::kIsUniform) {  // just short of the ends, since a tie may be rounded either way
-        moves_[i] =
-            min(max(moves_[i], (Quants::kMin - quants[i]) * kAlmostOne), (Quants::kMax - quants[i]) * kAlmostOne);
+        moves_[i] = min(max(moves_[i], (Quants::kMin + kBias - quants[i]) * kAlmostOne),
+                        (Quants::kMax + kBias - quants[i]) * kAlmostOne);
       } else {
         quants[i] = round_to_quant<Quants>(quants[i] + moves_[i], rng[i]);
       }

@@ -133,13 +133,15 @@ LORABAKE_INLINE void load_transposed(U (&rows)[kLanes], RowAt row_at) {
   return any_bits;
 }
 
-// The reverse, into kLanes rows of `words` words, one after another.
-[[gnu::noinline]] inline void lanes_to_rows(const void* columns, int words, void* to) {
+// The reverse, for the first `rows` lanes.
+[[gnu::noinline]] inline void lanes_to_rows(const void* columns, int words, void* to, int64_t row_bytes, int rows) {
   for (int64_t word = 0; word < words; word += kLanes) {
     U square[kLanes];
     load_transposed(square, [&](int i) { return static_cast<const uint8_t*>(columns) + (word + i) * sizeof(U); });
 #pragma GCC unroll 16
-    for (int64_t lane = 0; lane < kLanes; ++lane) store(static_cast<uint32_t*>(to) + lane * words + word, square[lane]);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (lane < rows) store(static_cast<uint8_t*>(to) + lane * row_bytes + 4 * word, square[lane]);
+    }
   }
 }
 

@@ -1,0 +1,24 @@
+#include "adapter/packed_piece.h"
+
+namespace lorabake {
+
+PackedPiece::PackedPiece(LowRankPiece piece)
+    : rows_(piece.rows),
+      columns_{piece.columns.aligned(kPanelColumns).begin, piece.columns.end},
+      up_(std::move(piece.up)) {
+  if (rank() <= kMaxFusedRank) up_.values.resize(up_.values.size() + kBlockPadding / sizeof(float));
+  panels_.reserve(divide_up(columns_.size(), kPanelColumns) * rank());
+  for (int64_t start = columns_.begin; start < columns_.end; start += kPanelColumns) {
+    const Range part = piece.columns.intersect({start, start + kPanelColumns});
+    for (int64_t k = 0; k < rank(); ++k) {
+      std::copy_n(piece.down.row(k) + (part.begin - piece.columns.begin), part.size(),
+                  panels_.emplace_back().values + (part.begin - start));
+    }
+  }
+}
+
+Product PackedPiece::product_at(int64_t row, int64_t column) const {
+  return {up_.row(row - rows_.begin), panels_[(column - columns_.begin) / kPanelColumns * rank()].values, rank()};
+}
+
+}  // namespace lorabake

@@ -1,0 +1,69 @@
+// A product of two factors, laid out for the kernels.
+#pragma once
+
+#include <vector>
+
+#include "adapter/term.h"
+#include "quant/kernels/kernels.h"
+
+namespace lorabake {
+
+// One row of a panel. Aligned, so that no vector load crosses a cache line.
+template <class Word>
+struct alignas(64) PanelRow {
+  Word values[kPanelColumns];
+};
+
+class PackedPiece {
+ public:
+  explicit PackedPiece(LowRankPiece piece);
+
+  Range rows() const { return rows_; }
+  // From the start of a panel.
+  Range columns() const { return columns_; }
+  int64_t rank() const { return up_.columns; }
+  // From this row and this column on. The column starts a panel.
+  Product product_at(int64_t row, int64_t column) const;
+
+ private:
+  Range rows_;
+  Range columns_;
+  Matrix up_;
+  std::vector<PanelRow<float>> panels_;
+};
+
+// The rest is for any kind of piece with `rows`, `columns` and `product_at`.
+
+template <class Piece>
+bool reaches(const Piece& piece, const Tile& tile) {
+  return piece.rows().overlaps(tile.rows) && piece.columns().overlaps(tile.columns);
+}
+
+template <class Piece>
+bool covers(const Piece& piece, const Tile& tile) {
+  return piece.rows().contains(tile.rows) && piece.columns().contains(tile.columns);
+}
+
+// Combines the piece with the tile where they meet. kReplace also clears the rest of the tile.
+template <class Piece, class Kernel>
+void multiply(const Piece& piece, Kernel kernel, Combine combine, const Tile& tile) {
+  if (combine == Combine::kReplace && !covers(piece, tile)) tile.clear();
+  if (!reaches(piece, tile)) return;
+  const Range rows = piece.rows().intersect(tile.rows);
+  const Range columns = piece.columns().intersect(tile.columns);
+  kernel(piece.product_at(rows.begin, columns.begin), combine, tile.at(rows.begin, columns.begin), tile.columns.size(),
+         rows.size(), columns.size());
+}
+
+// Adds the pieces to the tile, or with kReplace puts their sum in it.
+template <class Piece, class Kernel>
+void sum_up(const std::vector<Piece>& pieces, Kernel kernel, Combine combine, const Tile& tile) {
+  for (const Piece& piece : pieces) {
+    if (!reaches(piece, tile)) continue;
+    multiply(piece, kernel, combine, tile);
+    combine = Combine::kAdd;
+  }
+  if (combine == Combine::kReplace) tile.clear();
+}
+
+}  // namespace lorabake
