@@ -47,9 +47,10 @@ if(NOT DEFINED CMAKE_INSTALL_RPATH_USE_LINK_PATH)
   set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 
-# On 64-bit Windows, GCC aligns the stack to 16 bytes and yet spills AVX registers with moves that need 32.
+# On 64-bit Windows, GCC aligns the stack to 16 bytes and yet spills AVX registers with moves that need 32. And a
+# folder's unit can have more sections than the ordinary object format holds.
 if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  add_compile_options(-Wa,-muse-unaligned-vector-move)
+  add_compile_options(-Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
 endif()
 
 if(LORABAKE_PYTHON AND CMAKE_CROSSCOMPILING AND NOT SKBUILD)
