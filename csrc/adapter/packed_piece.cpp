@@ -21,4 +21,14 @@ Product PackedPiece::product_at(int64_t row, int64_t column) const {
   return {up_.row(row - rows_.begin), panels_[(column - columns_.begin) / kPanelColumns * rank()].values, rank()};
 }
 
+LowRankPiece PackedPiece::unpacked(int64_t width) const {
+  Matrix down(rank(), width);
+  auto from = panels_.begin();
+  for (int64_t start = columns_.begin; start < columns_.end; start += kPanelColumns) {
+    for (int64_t k = 0; k < rank(); ++k, ++from)
+      std::copy_n(from->values, std::min(kPanelColumns, columns_.end - start), down.row(k) + start);
+  }
+  return {rows_, {0, width}, up_.slice({0, up_.rows}), std::move(down)};
+}
+
 }  // namespace lorabake

@@ -24,6 +24,8 @@ class PackedPiece {
   int64_t rank() const { return up_.columns; }
   // From this row and this column on. The column starts a panel.
   Product product_at(int64_t row, int64_t column) const;
+  // The same change, over all the columns of a tensor of this width.
+  LowRankPiece unpacked(int64_t width) const;
 
  private:
   Range rows_;

@@ -1,7 +1,8 @@
 // A quantized layer that keeps its format. Its tiles are whole rows, since a row's scale depends on all of its change.
 //
-// The change is computed against the real weights, whatever the algorithm, and then rotated like the codes. Bands
-// write the codes. The scales are written last, so that a merge in place can read the old ones until then.
+// The change is computed against the real weights, whatever the algorithm, and then rotated like the codes; of
+// a product, only the right factor is. Bands write the codes. The scales are written last, so that a merge in place can
+// read the old ones until then.
 
 #include <cmath>
 #include <map>
@@ -37,6 +38,7 @@ class LayerJob final : public Job {
         layer_(*layer_behind(delta_.weights().tensor)),
         width_(layer_.columns()),
         tiling_(layer_.rows(), width_, width_, true, 8),
+        rotated_(rotated_products()),
         seed_(seed_of(delta_)),
         scales_(bytes_of(layer_.scales)),
         block_scales_(bytes_of(layer_.block_scales)),
@@ -83,17 +85,29 @@ class LayerJob final : public Job {
     return Range{band, band + 1}.scaled(tiling_.tile_rows_per_band()).intersect({0, tiling_.tile_row_count()});
   }
 
-  // The real change of some rows. `weights` is filled if a term reads it, or if it `is_measured`.
-  void compute_change(LayerRows& band, const BandDelta& delta, const Tile& change, float* weights, bool is_measured,
-                      Matrix* by_adapter = nullptr) const {
-    cancellation_point();
-    if (is_measured || delta.reads_weights()) layer_.decode(band, change.rows, weights);
-    delta.write(change, weights, by_adapter);
+  std::unique_ptr<Term> rotated_products() const {
+    std::vector<LowRankPiece> pieces;
+    for (const PackedPiece* piece : delta_.pieces()) {
+      Matrix& down = pieces.emplace_back(piece->unpacked(width_)).down;
+      layer_.rotate(down.values.data(), std::ssize(down.values));
+    }
+    return pieces.empty() ? nullptr : low_rank_term(std::move(pieces));
   }
 
-  // Rotates a row's change, and finds where it takes the row.
-  Extent rotated_extent(LayerRows& band, int64_t row, float* change) const {
-    layer_.rotate(change, width_);
+  // The change of some rows, rotated like the codes. `weights` is room for the base.
+  void compute_change(LayerRows& band, const BandDelta& delta, const Tile& change, float* weights) const {
+    cancellation_point();
+    if (rotated_) {
+      rotated_->write(change, nullptr);
+      return;
+    }
+    if (delta.reads_weights()) layer_.decode(band, change.rows, weights);
+    delta.write(change, weights);
+    layer_.rotate(change.values, change.size());
+  }
+
+  // Where its change takes a row.
+  Extent extent_of(LayerRows& band, int64_t row, const float* change) const {
     const Extent extent = layer_kernels().extent(layer_.row_of(band, row), change);
     if (!extent.is_finite) throw encode_error(delta_.weights(), {row, row + 1}, layer_.codes.type());
     return extent;
@@ -128,9 +142,9 @@ class LayerJob final : public Job {
       const BandDelta delta = delta_.band(band.rows);
       for (int64_t tile_row = tile_rows.begin; tile_row < tile_rows.end; ++tile_row) {
         const Tile change = {tiling_.rows({tile_row, tile_row + 1}), {0, width_}, values};
-        compute_change(band, delta, change, weights, false);
+        compute_change(band, delta, change, weights);
         for (int64_t row = change.rows.begin; row < change.rows.end; ++row)
-          whole = joined(whole, rotated_extent(band, row, change.at(row, 0)));
+          whole = joined(whole, extent_of(band, row, change.at(row, 0)));
       }
       workspace.input = std::move(band.codes);
     }
@@ -144,13 +158,16 @@ class LayerJob final : public Job {
                   Statistics& statistics) const {
     const auto [values, weights, merged] = reserve_tiles(workspace.tiles, tiling_.largest_tile());
     const Tile change = {rows, {0, width_}, values};
+    compute_change(band, delta, change, weights);
     const bool is_measured = factor > 0;
-    const bool measures_each_adapter = is_measured && context_.adapter_count > 1;
-    Matrix by_adapter(measures_each_adapter ? static_cast<int64_t>(context_.adapter_count) : 0, change.size());
-    compute_change(band, delta, change, weights, is_measured, measures_each_adapter ? &by_adapter : nullptr);
-    if (is_measured) std::copy_n(values, change.size(), merged);  // the statistics need the change before its rotation
-    round_rows(band, change.over(is_measured ? merged : values));
+    if (is_measured) layer_.decode(band, rows, weights);
+    round_rows(band, change);
     if (!is_measured) return;
+
+    // The statistics need the real change.
+    const bool measures_each_adapter = context_.adapter_count > 1;
+    Matrix by_adapter(measures_each_adapter ? static_cast<int64_t>(context_.adapter_count) : 0, change.size());
+    delta.write(change, weights, measures_each_adapter ? &by_adapter : nullptr);
     layer_.decode(band, rows, merged);
     Statistics own(context_.adapter_count);
     own.add_tile(weights, values, by_adapter, merged, change.size());
@@ -160,7 +177,7 @@ class LayerJob final : public Job {
   void round_rows(LayerRows& band, const Tile& change) const {
     RowRounding rounding = {0, layer_.block_scales.grid(), context_.options.rounding != Rounding::kNearest, seed_, 0};
     for (int64_t row = change.rows.begin; row < change.rows.end; ++row) {
-      const Extent extent = rotated_extent(band, row, change.at(row, 0));
+      const Extent extent = extent_of(band, row, change.at(row, 0));
       float& scale = band.scales[row - band.rows.begin];
       rounding.new_scale = shared_scale_ ? *shared_scale_ : scale_for(extent, scale);
       rounding.first_index = row * width_;
@@ -188,6 +205,7 @@ class LayerJob final : public Job {
   const QuantizedLayer& layer_;
   int64_t width_;
   Tiling tiling_;
+  std::unique_ptr<Term> rotated_;  // null: each row of the change is rotated
   uint64_t seed_;
   // The bytes of the result's scale tensors, of which each band writes its own. Empty where the format has none.
   std::vector<uint8_t> scales_;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "adapter/integer_term.h"
 #include "base/cancellation.h"
 #include "merge/encoder.h"
 #include "merge/job.h"
@@ -33,7 +34,7 @@ class MergeJob final : public Job {
         output_type_(output_type(task, stored_)),
         has_output_buffer_(task.compare || requantizes(task, stored_)),
         encoder_(task, delta_, task.compare ? Rounding::kNearest : context.options.rounding),
-        in_integers_(!task.compare && output_type_.is_blocked() ? delta_.in_integers() : nullptr),
+        in_integers_(!task.compare && output_type_.is_blocked() ? integer_term(delta_.pieces()) : nullptr),
         tiling_(encoder_.tiling()),
         measured_(delta_, tiling_, scope_of(task, stored_), context.adapter_count),
         statistics_(band_count(), Statistics(context.adapter_count)) {

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "adapter/algorithms/algorithms.h"
-#include "adapter/integer_term.h"
 #include "base/cancellation.h"
 #include "base/hooks.h"
 #include "merge/dora_norms.h"
@@ -291,13 +290,13 @@ BandDelta TensorDelta::band(Range rows, size_t before) const {
   return result;
 }
 
-std::unique_ptr<Term> TensorDelta::in_integers() const {
+std::vector<const PackedPiece*> TensorDelta::pieces() const {
   std::vector<const PackedPiece*> pieces;
   for (const Step& step : steps_) {
-    if (!step.term || step.term->pieces() == nullptr) return nullptr;
+    if (!step.term || step.term->pieces() == nullptr) return {};
     for (const PackedPiece& piece : *step.term->pieces()) pieces.push_back(&piece);
   }
-  return integer_term(pieces);
+  return pieces;
 }
 
 Matrix TensorDelta::current(Range rows, const BandDelta& band, size_t before) const {

@@ -65,8 +65,8 @@ class TensorDelta {
   bool needs_whole_rows() const { return needs_whole_rows_; }
   bool touches(Range rows) const;
   BandDelta band(Range rows, size_t before = kAllPatches) const;
-  // The whole change as `integer_term` gives it, or null.
-  std::unique_ptr<Term> in_integers() const;
+  // The products whose sum the whole change is. None if it has another form, or if a device computes it.
+  std::vector<const PackedPiece*> pieces() const;
   // The weights with the patches applied, not yet rounded.
   Matrix current(Range rows, size_t before = kAllPatches) const { return current(rows, band(rows, before), before); }
   // About `run_count` runs, or several times as many where the change is uneven.

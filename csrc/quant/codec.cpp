@@ -87,6 +87,10 @@ bool quantize(const Type& type, const float* values, uint8_t* data, int64_t rows
 
 void read_values(const Tensor& tensor, Range elements, float* out) {
   const Type& type = tensor.type();
+  if (type.name == "F32") {
+    tensor.read_bytes(elements, reinterpret_cast<uint8_t*>(out));
+    return;
+  }
   const Range blocks = elements.aligned(type.block_weights);
   std::vector<uint8_t> data(type.bytes(blocks.size()));
   tensor.read_bytes(blocks, data.data());
