@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "adapter/packed_piece.h"
+#include "adapter/term.h"
 
 namespace lorabake {
 

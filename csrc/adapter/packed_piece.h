@@ -1,12 +1,21 @@
-// A product of two factors, laid out for the kernels.
+// A product of two factors, and its layout for the kernels.
 #pragma once
 
 #include <vector>
 
-#include "adapter/term.h"
+#include "adapter/matrix.h"
+#include "adapter/tile.h"
 #include "quant/kernels/kernels.h"
 
 namespace lorabake {
+
+// up · down, at these rows and columns of the stored tensor.
+struct LowRankPiece {
+  Range rows;
+  Range columns;
+  Matrix up;
+  Matrix down;
+};
 
 // One row of a panel. Aligned, so that no vector load crosses a cache line.
 template <class Word>

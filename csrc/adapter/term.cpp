@@ -1,7 +1,5 @@
 #include "adapter/term.h"
 
-#include "adapter/packed_piece.h"
-
 namespace lorabake {
 namespace {
 

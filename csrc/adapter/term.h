@@ -1,31 +1,12 @@
 // One patch's change to one stored tensor, ready to be added to any tile of it.
 #pragma once
 
-#include <algorithm>
 #include <memory>
 #include <vector>
 
-#include "adapter/matrix.h"
-#include "base/range.h"
+#include "adapter/packed_piece.h"
 
 namespace lorabake {
-
-// A rectangle of a stored tensor, as contiguous f32. Its first column is a multiple of kPanelColumns.
-struct Tile {
-  Range rows;
-  Range columns;
-  float* values = nullptr;
-
-  int64_t size() const { return rows.size() * columns.size(); }
-  int64_t offset(int64_t row, int64_t column) const {
-    return (row - rows.begin) * columns.size() + column - columns.begin;
-  }
-  float* at(int64_t row, int64_t column) const { return values + offset(row, column); }
-  void clear() const { std::fill_n(values, size(), 0.0F); }
-  Tile over(float* other_values) const { return {rows, columns, other_values}; }
-};
-
-class PackedPiece;
 
 class Term {
  public:
@@ -45,14 +26,6 @@ class Term {
  protected:
   // An `add` for terms that have their own `write`.
   void add_written(const Tile& delta, const float* weights) const;
-};
-
-// up · down, at these rows and columns of the stored tensor.
-struct LowRankPiece {
-  Range rows;
-  Range columns;
-  Matrix up;
-  Matrix down;
 };
 
 std::unique_ptr<Term> low_rank_term(std::vector<LowRankPiece> pieces);

@@ -14,6 +14,8 @@ namespace lorabake::hooks {
 
 // Whether every delta comes from its ggml graph, even where there is a tuned kernel.
 bool forces_graph();
+// Whether no product is computed in integers.
+bool forces_f32();
 // Which of the instruction sets that this processor can run is used; 0 is the best.
 int kernel_set();
 // Whether devices count as lacking the ggml operation of this name.

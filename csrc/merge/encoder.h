@@ -32,6 +32,9 @@ class Encoder {
   Rounding rounding() const { return rounding_; }
   uint64_t seed() const { return seed_; }
   bool reads_weights() const { return requantizes_ || codec_ == nullptr; }
+  // Whether the change may be computed in integers. Their error is far below the noise of blocks, but floats and ggml's
+  // quantization are promised to the bit.
+  bool allows_integers() const { return type_.is_blocked() && rounding_ != Rounding::kNearest; }
   // Rounds `delta` into `data`, which holds the tile's old blocks unless the task requantizes. False if a result does
   // not fit the type.
   [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const float* weights, const float* delta) const;

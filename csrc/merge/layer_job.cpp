@@ -8,6 +8,7 @@
 #include <map>
 #include <utility>
 
+#include "adapter/integer_term.h"
 #include "base/cancellation.h"
 #include "merge/encoder.h"
 #include "merge/job.h"
@@ -91,7 +92,12 @@ class LayerJob final : public Job {
       Matrix& down = pieces.emplace_back(piece->unpacked(width_)).down;
       layer_.rotate(down.values.data(), std::ssize(down.values));
     }
-    return pieces.empty() ? nullptr : low_rank_term(std::move(pieces));
+    if (pieces.empty()) return nullptr;
+    std::unique_ptr<Term> exact = low_rank_term(std::move(pieces));
+    std::vector<const PackedPiece*> packed;
+    for (const PackedPiece& piece : *exact->pieces()) packed.push_back(&piece);
+    std::unique_ptr<Term> quick = context_.options.rounding == Rounding::kNearest ? nullptr : integer_term(packed);
+    return std::move(quick ? quick : exact);
   }
 
   // The change of some rows, rotated like the codes. `weights` is room for the base.

@@ -34,7 +34,7 @@ class MergeJob final : public Job {
         output_type_(output_type(task, stored_)),
         has_output_buffer_(task.compare || requantizes(task, stored_)),
         encoder_(task, delta_, task.compare ? Rounding::kNearest : context.options.rounding),
-        in_integers_(!task.compare && output_type_.is_blocked() ? integer_term(delta_.pieces()) : nullptr),
+        in_integers_(encoder_.allows_integers() ? integer_term(delta_.pieces()) : nullptr),
         tiling_(encoder_.tiling()),
         measured_(delta_, tiling_, scope_of(task, stored_), context.adapter_count),
         statistics_(band_count(), Statistics(context.adapter_count)) {
@@ -160,7 +160,7 @@ class MergeJob final : public Job {
   const Type& output_type_;
   bool has_output_buffer_;  // the output has a buffer of its own
   Encoder encoder_;
-  std::unique_ptr<Term> in_integers_;  // its error is far below the noise of rounding to blocks
+  std::unique_ptr<Term> in_integers_;  // or null
   Tiling tiling_;
   MeasuredRows measured_;
   std::vector<Statistics> statistics_;  // for each band, and added in order, so that threads change no digit

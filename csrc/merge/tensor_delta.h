@@ -7,7 +7,6 @@
 #include <span>
 #include <vector>
 
-#include "adapter/packed_piece.h"
 #include "merge/change_profile.h"
 #include "merge/placed_graph.h"
 #include "merge/weights.h"

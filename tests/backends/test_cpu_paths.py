@@ -5,10 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from lorabake import _core
-from support.core import CODEC_TYPES, exact_case, merge_one
+from support.core import CODEC_TYPES, awkward_case, exact_case, merge_one, values_of
 
 CORE_TESTS = Path(__file__).parents[1] / "core"
 
@@ -25,10 +26,23 @@ def rerun(tests, **environment):
 @pytest.mark.parametrize("type_name", CODEC_TYPES)
 def test_the_tuned_path_rounds_as_the_graph_does(type_name, rank, rounding, monkeypatch):
     """The sums are exact, since a last bit can give a block other scales."""
+    monkeypatch.setenv("LORABAKE_FORCE_F32", "1")
     stored, adapter, _ = exact_case(type_name, rank)
     tuned = merge_one(stored, adapter, rounding=rounding)
     monkeypatch.setenv("LORABAKE_FORCE_GRAPH", "1")
     assert merge_one(stored, adapter, rounding=rounding).data == tuned.data
+
+
+@pytest.mark.parametrize("rank", [33, 130])
+def test_integers_move_few_quants_from_where_f32_puts_them(rank, monkeypatch):
+    """With the same random numbers, a quant differs with a probability of the error in steps."""
+    stored, adapter, change = awkward_case("Q4_0", rank)
+    in_integers = merge_one(stored, adapter, rounding="stochastic").values
+    monkeypatch.setenv("LORABAKE_FORCE_F32", "1")
+    difference = in_integers - merge_one(stored, adapter, rounding="stochastic").values
+    step = np.abs(values_of(stored)).max() / 8
+    assert np.abs(change).mean() > step / 4
+    assert np.mean(np.abs(difference) > step / 4) < 0.002
 
 
 def test_the_graph_passes_the_tests_of_the_tuned_path():
@@ -38,5 +52,6 @@ def test_the_graph_passes_the_tests_of_the_tuned_path():
 @pytest.mark.parametrize("name", _core.kernel_sets()[1:])
 def test_the_other_instruction_sets(name):
     against_the_graph = f"{__file__}::{test_the_tuned_path_rounds_as_the_graph_does.__name__}"
-    files = [CORE_TESTS / f"test_{each}.py" for each in ("kernels", "rounding", "feedback")]
-    rerun([*files, against_the_graph], LORABAKE_KERNELS=name)
+    files = [CORE_TESTS / f"test_{each}.py" for each in ("kernels", "products", "rounding", "feedback")]
+    against_f32 = f"{__file__}::{test_integers_move_few_quants_from_where_f32_puts_them.__name__}"
+    rerun([*files, against_the_graph, against_f32], LORABAKE_KERNELS=name)

@@ -51,7 +51,8 @@ def awkward_shape(type_name):
 @pytest.mark.parametrize("rounding", ["auto", "stochastic"])
 @pytest.mark.parametrize(("rank", "size"), [(1, 2e-5), (16, 3e-4), (130, 0.002), (3, 0.03)])
 @pytest.mark.parametrize("type_name", TYPES)
-def test_the_kernel_rounds_as_the_cpu_does(cuda, type_name, rank, size, rounding):
+def test_the_kernel_rounds_as_the_cpu_does(cuda, type_name, rank, size, rounding, monkeypatch):
+    monkeypatch.setenv("LORABAKE_FORCE_F32", "1")
     shape = awkward_shape(type_name)
     pair, change = lora_pair("x", *shape, rank, deviation=(size / rank**0.5) ** 0.5)
     stored, adapters = tensor("x.weight", normal(0, *shape), type_name), [(pair | {"x.alpha": 1.5 * rank}, -0.5)]

@@ -115,6 +115,14 @@ def test_blocks_that_straddle_the_rows_of_a_convolution(name):
     assert kept(base, merged.values.reshape(shape), case.merged(base) - base) == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.parametrize("columns", [1056, 2**15 + 32])
+@pytest.mark.parametrize("name", ["dora-rows", "dora-loha"])
+def test_a_norm_covers_a_row_of_many_tiles(name, columns):
+    case, weight = make_case(name, (19, columns)), normal(0, 19, columns)
+    merged = merge_one(tensor("x.weight", weight), case.named("x"), 0.7).values
+    assert_f32_close(merged, case.merged(weight, 0.7))
+
+
 @pytest.mark.parametrize("is_stored_transposed", [False, True])
 def test_a_pair_for_each_expert(is_stored_transposed):
     weight, down, up = normal(0, 5, 24, 40), normal(1, 5, 3, 40), normal(2, 5, 24, 3)

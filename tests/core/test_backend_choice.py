@@ -40,6 +40,6 @@ def test_a_cuda_tensor_that_cannot_be_reached_is_refused_with_the_reason(tmp_pat
     assert cuda.download(weights["x.weight"].data) == data
 
 
-@pytest.mark.parametrize("hook", ["FORCE_GRAPH", "KERNELS", "RPC_SERVER", "DEVICE_LACKS", "EMULATE_CUDA"])
+@pytest.mark.parametrize("hook", ["FORCE_GRAPH", "FORCE_F32", "KERNELS", "RPC_SERVER", "DEVICE_LACKS", "EMULATE_CUDA"])
 def test_only_a_build_with_test_hooks_knows_their_variables(hook):
     assert (f"LORABAKE_{hook}".encode() in Path(_core.__file__).read_bytes()) == _core.has_test_hooks

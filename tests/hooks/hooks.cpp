@@ -21,6 +21,8 @@ std::string_view variable(const char* name) {
 
 bool forces_graph() { return variable("LORABAKE_FORCE_GRAPH") == "1"; }
 
+bool forces_f32() { return variable("LORABAKE_FORCE_F32") == "1"; }
+
 int kernel_set() {
   const std::string_view wanted = variable("LORABAKE_KERNELS");
   if (wanted.empty()) return 0;

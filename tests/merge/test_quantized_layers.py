@@ -30,10 +30,11 @@ def model(folder, kind, more=None, metadata=None, **shape):
     return write_safetensors(folder / "base.safetensors", tensors, metadata)
 
 
-def lora(folder, rms, rows=ROWS, columns=COLUMNS):
-    """Of rank 4 and scale 1.5, and its change."""
-    factors, product = lora_pair(f"diffusion_model.{MODULE}", rows, columns, deviation=(rms / 3) ** 0.5)
-    factors[f"diffusion_model.{MODULE}.alpha"] = np.float32(6)
+def lora(folder, rms, rows=ROWS, columns=COLUMNS, rank=4):
+    """Of scale 1.5, and its change."""
+    deviation = (rms / 1.5 / rank**0.5) ** 0.5
+    factors, product = lora_pair(f"diffusion_model.{MODULE}", rows, columns, rank, deviation=deviation)
+    factors[f"diffusion_model.{MODULE}.alpha"] = np.float32(1.5 * rank)
     return write_safetensors(folder / "ink.safetensors", factors), 1.5 * product
 
 
@@ -49,10 +50,11 @@ def rms(values):
     return np.sqrt(np.square(values).mean())
 
 
+@pytest.mark.parametrize("rank", [4, 65])
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_a_light_change_is_kept_in_the_same_format_with_little_noise(tmp_path, kind):
+def test_a_light_change_is_kept_in_the_same_format_with_little_noise(tmp_path, kind, rank):
     step = DEVIATION * step_of(kind)
-    base, (adapter, change) = model(tmp_path, kind), lora(tmp_path, step / 10)
+    base, (adapter, change) = model(tmp_path, kind), lora(tmp_path, step / 10, rank=rank)
 
     report = merge(tmp_path, base, adapter)
 

@@ -83,7 +83,9 @@ const LayerKernels& layer_kernels() {
   return chosen;
 }
 
-const IntegerKernels* integer_kernels() { return runnable_sets()[hooks::kernel_set()].integer; }
+const IntegerKernels* integer_kernels() {
+  return hooks::forces_f32() ? nullptr : runnable_sets()[hooks::kernel_set()].integer;
+}
 
 const char* kernel_set_name(int index) {
   return index < std::ssize(runnable_sets()) ? runnable_sets()[index].name : nullptr;
