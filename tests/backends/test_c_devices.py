@@ -122,7 +122,7 @@ def test_a_device_that_gives_wrong_numbers_is_caught(serve, tmp_path):
         result = np.zeros(SHAPE, np.float32)
         assert merge.apply(result.ctypes.data, "rpc") == IO_ERROR
         assert "rpc0 gives wrong numbers for LoRA" in merge.error
-        assert 'the run option `backend` to "cpu"' in merge.error
+        assert 'the option `backend` to "cpu"' in merge.error
         assert merge.write(tmp_path / "merged.gguf", "rpc") == IO_ERROR
         assert not result.any()
         assert not (tmp_path / "merged.gguf").exists()

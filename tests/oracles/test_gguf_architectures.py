@@ -149,7 +149,8 @@ def test_merging_commutes_with_conversion_both_ways(name, tmp_path):
 
     assert_merges_alike(trained)
     # The others have no `model_type` of their own, or none that is known.
-    if ARCHITECTURES[case.architecture].all_model_types and name != "bailingmoe2":
+    row = ARCHITECTURES[case.architecture]
+    if any(each.model_types for each in (row, *row.variants.values())) and name != "bailingmoe2":
         assert_gguf_names_lead_back(trained, changed)
 
 
