@@ -5,7 +5,6 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
 #include "base/cancellation.h"
@@ -28,11 +27,7 @@ class Scheduler {
         schedule_.threads > 0 ? schedule_.threads : static_cast<int>(std::thread::hardware_concurrency());
     std::vector<std::thread> threads;
     guarded([&] {
-      if (!start(threads, &Scheduler::work)) throw Error(code::kOutOfMemory, "the system would not start a thread");
-      if (schedule_.background) start(threads, &Scheduler::work_in_background);
-      for (int i = 1; i < std::min(wanted, kMaxThreads); ++i) {
-        if (!start(threads, &Scheduler::work)) break;
-      }
+      start_all(threads, std::min(wanted, kMaxThreads));
       report_until_finished();
     });
     for (std::thread& thread : threads) thread.join();
@@ -64,14 +59,40 @@ class Scheduler {
     }
   }
 
+  // glibc allocates a thread's own variables at their first use, and ends the process if it cannot. So some memory is
+  // kept back from the threads' stacks, and no thread works until all have their variables.
+  void start_all(std::vector<std::thread>& threads, int workers) {
+    const Lock lock(mutex_);
+    kept_back_.reserve((int64_t{64} + workers) << 14);
+    const bool has_started = start(threads, &Scheduler::work);
+    if (has_started && schedule_.background) start(threads, &Scheduler::work_in_background);
+    for (int i = 1; i < workers && has_started; ++i) {
+      if (!start(threads, &Scheduler::work)) break;
+    }
+    kept_back_ = std::vector<char>();
+    if (!has_started) throw Error(code::kOutOfMemory, "the system would not start a thread");
+  }
+
   // Under a limit on processes or memory, the threads that could start do all the work.
   bool start(std::vector<std::thread>& threads, void (Scheduler::*body)()) {
     try {
-      threads.emplace_back([this, body] { guarded([this, body] { (this->*body)(); }); });
-    } catch (const std::system_error&) {
+      threads.emplace_back([this, body] {
+        wait_for_the_others();
+        guarded([this, body] { (this->*body)(); });
+      });
+    } catch (const std::exception&) {
       return false;
     }
+    ++starting_;
     return true;
+  }
+
+  void wait_for_the_others() {
+    Lock lock(mutex_);
+    mark_own_thread();
+    static_cast<void>(std::current_exception());  // which uses the C++ library's variables
+    if (--starting_ == 0) ready_.notify_all();
+    ready_.wait(lock, [this] { return starting_ == 0; });
   }
 
   void notify_finished() {
@@ -80,7 +101,6 @@ class Scheduler {
   }
 
   void work() {
-    mark_own_thread();
     const CancellationScope scope([this] {
       if (has_failed_) throw std::exception();  // only the first failure is reported
     });
@@ -151,9 +171,11 @@ class Scheduler {
 
   const Schedule& schedule_;
   std::mutex mutex_;
-  std::condition_variable ready_;  // there are bands to take
+  std::condition_variable ready_;  // all threads have started, or there are bands to take
   std::condition_variable finished_;
   std::deque<std::shared_ptr<OpenJob>> open_;  // those with bands left to take
+  std::vector<char> kept_back_;
+  int starting_ = 0;  // threads
   size_t jobs_started_ = 0;
   size_t jobs_finished_ = 0;
   int64_t bytes_done_ = 0;
