@@ -1,9 +1,10 @@
 #include "merge/encoder.h"
 
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
+
+#include "merge/scale_bias.h"
 #include "quant/codec.h"
 #include "quant/quantized_layer.h"
 
@@ -14,42 +15,6 @@ namespace {
 constexpr double kMinKeptByNearest = 0.9;
 constexpr int64_t kProbeRuns = 48;
 constexpr int64_t kSuperBlock = 256;
-
-// Whether blocks of different rows point in like directions, with all columns brought to one size: the mean of their
-// squared cosines is clearly over the 1 / length of unrelated ones. It reads rows that lie close together.
-bool are_rows_alike(const Weights& weights) {
-  constexpr int64_t kRows = 32;
-  constexpr int64_t kLength = 32;
-  constexpr double kLeastExcess = 1.15;  // unrelated rows give 0.95 to 1, and chance moves that by 0.02
-  const int64_t row_length = weights.row_length();
-  if (row_length < kSuperBlock || weights.tensor.elements() < kRows * row_length) return false;
-  const int64_t stride = std::min(weights.tensor.elements() / row_length / kRows, int64_t{8}) * row_length;
-  Matrix sample(kRows, kSuperBlock);
-  for (int64_t row = 0; row < kRows; ++row)
-    read_values(weights.tensor, {row * stride, row * stride + kSuperBlock}, sample.row(row));
-  for (int64_t column = 0; column < kSuperBlock; ++column) {
-    float squares = 0;
-    for (int64_t row = 0; row < kRows; ++row) squares += sample.row(row)[column] * sample.row(row)[column];
-    for (int64_t row = 0; row < kRows && squares > 0; ++row) sample.row(row)[column] /= std::sqrt(squares);
-  }
-  double sum = 0;
-  double pairs = 0;
-  for (int64_t column = 0; column < kSuperBlock; column += kLength) {
-    const auto dot = [&](int64_t i, int64_t j) -> double {
-      return kernels().dot(sample.row(i) + column, sample.row(j) + column, kLength);
-    };
-    std::array<double, kRows> squares{};
-    for (int64_t i = 0; i < kRows; ++i) {
-      squares[i] = dot(i, i);
-      for (int64_t j = 0; j < i; ++j) {
-        if (squares[i] * squares[j] == 0) continue;
-        sum += std::pow(dot(i, j), 2) / (squares[i] * squares[j]);
-        ++pairs;
-      }
-    }
-  }
-  return kLength * sum > kLeastExcess * pairs;
-}
 
 void check_importance(const Task& task, const ModelTensor& stored, int64_t row_length) {
   const int64_t count = std::ssize(task.importance);
@@ -146,6 +111,8 @@ Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
       requantizes_(requantizes(task, stored_)),
       rounding_(choose_rounding(delta, rounding)),
       codec_(type_.is_blocked() && rounding_ == Rounding::kNearest ? nullptr : find_codec(type_)),
+      takes_growth_(!takes_values() && !task.scale_out && codec_->can_grow && rounding_ != Rounding::kStochastic &&
+                    may_follow_rows(delta)),
       seed_(rounding_ == Rounding::kNearest ? 0 : seed_of(delta)),
       relative_importance_(relative_to_mean(task.importance, row_length_)) {}
 
@@ -161,8 +128,13 @@ Rounding Encoder::choose_rounding(const TensorDelta& delta, Rounding asked) cons
   // A replacement's values, and those of a finer type, lie anywhere between the new quants: nearest has no bias then.
   if (stored_.is_replaced() || narrows) return Rounding::kNearest;
   if (type_.is_blocked() && requantizes_) return Rounding::kStochastic;
-  if (type_.is_blocked())
-    return task_.importance.empty() && are_rows_alike(delta.weights()) ? Rounding::kAutoForAlikeRows : Rounding::kAuto;
+  // Flips alone cannot make the outermost weights grow, and would put too much into the rest of the change instead.
+  if (type_.is_blocked() && !find_codec(type_)->can_grow && may_follow_rows(delta)) return Rounding::kStochastic;
+  if (type_.is_blocked()) {
+    const bool would_be_biased = std::ranges::any_of(stored_.patches, may_follow_columns) ||
+                                 (task_.importance.empty() && are_rows_alike(delta.weights()));
+    return would_be_biased ? Rounding::kAutoUnamplified : Rounding::kAuto;
+  }
   if (type_.block_bytes == sizeof(float)) return Rounding::kNearest;
   return kept_by_nearest(delta.sample(kProbeRuns)) < kMinKeptByNearest ? Rounding::kStochastic : Rounding::kNearest;
 }
@@ -225,13 +197,13 @@ const float* Encoder::importance(const std::vector<float>& columns, const CodecT
   return &columns[expert * row_length_ + tile.first_index % row_length_];
 }
 
-bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights, const float* delta) const {
+bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const {
   // What the encoder is given: the change alone, or the whole value; in the output's own scale.
   const float* input_values = delta;
   std::vector<float> values;
-  if (reads_weights() || task_.scale_out) {
+  if (takes_values() || task_.scale_out) {
     values.assign(delta, delta + tile.size());
-    if (reads_weights()) kernels().add_scaled(values.data(), weights, 1, tile.size());
+    if (takes_values()) kernels().add_scaled(values.data(), weights, 1, tile.size());
     for (int64_t row = 0; row < tile.rows && task_.scale_out; ++row) {
       task_.scale_out->divide(tile.elements(row), row_length_, &values[row * tile.columns]);
     }
@@ -242,8 +214,11 @@ bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights,
   const int64_t row_bytes = type_.bytes(tile.row_stride);
   for (int64_t row = 0; row < tile.rows && requantizes_; ++row)
     std::memset(data + row * row_bytes, 0, type_.bytes(tile.columns));
+  const std::vector<float> growth =
+      takes_growth_ ? take_growth(tile, type_.block_weights, weights, delta) : std::vector<float>();
   return codec_->encode({data, row_bytes, input_values, tile.rows, tile.columns, seed_, tile.first_index,
-                         tile.row_stride, importance(relative_importance_, tile), rounding_});
+                         tile.row_stride, importance(relative_importance_, tile), rounding_, nullptr,
+                         takes_growth_ ? growth.data() : nullptr});
 }
 
 bool Encoder::takes(const Product& change) const {
@@ -253,6 +228,14 @@ bool Encoder::takes(const Product& change) const {
 bool Encoder::encode(const CodecTile& tile, uint8_t* data, const Product& change) const {
   return codec_->encode({data, type_.bytes(tile.row_stride), nullptr, tile.rows, tile.columns, seed_, tile.first_index,
                          tile.row_stride, importance(relative_importance_, tile), rounding_, &change});
+}
+
+bool Encoder::grow(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const {
+  if (!takes_growth_) return true;
+  const std::vector<float> growth = take_growth(tile, type_.block_weights, weights, delta);
+  const std::vector<float> zeros(tile.size());
+  return codec_->encode({data, type_.bytes(tile.row_stride), zeros.data(), tile.rows, tile.columns, seed_,
+                         tile.first_index, tile.row_stride, nullptr, rounding_, nullptr, growth.data()});
 }
 
 bool Encoder::encode_with_ggml(const CodecTile& tile, uint8_t* data, const float* values, const float* delta) const {

@@ -31,18 +31,21 @@ class Encoder {
   Tiling tiling() const;
   Rounding rounding() const { return rounding_; }
   uint64_t seed() const { return seed_; }
-  bool reads_weights() const { return requantizes_ || codec_ == nullptr; }
+  bool reads_weights() const { return takes_values() || takes_growth_; }
   // Whether the change may be computed in integers. Their error is far below the noise of blocks, but floats and ggml's
   // quantization are promised to the bit.
   bool allows_integers() const { return type_.is_blocked() && rounding_ != Rounding::kNearest; }
   // Rounds `delta` into `data`, which holds the tile's old blocks unless the task requantizes. False if a result does
-  // not fit the type.
-  [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const float* weights, const float* delta) const;
+  // not fit the type. Unless the change is low-rank, `delta` may be overwritten.
+  [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const;
   // The same for a change that is a product, if the encoder `takes` it.
   [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const Product& change) const;
   bool takes(const Product& change) const;
+  // Only the part of `delta` that the blocks' scales take beforehand, if there is one. The rest stays in `delta`.
+  [[nodiscard]] bool grow(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const;
 
  private:
+  bool takes_values() const { return requantizes_ || codec_ == nullptr; }
   Rounding choose_rounding(const TensorDelta& delta, Rounding asked) const;
   double kept_by_nearest(const RowSample& sample) const;
   bool encode_with_ggml(const CodecTile& tile, uint8_t* data, const float* values, const float* delta) const;
@@ -56,6 +59,7 @@ class Encoder {
   bool requantizes_;
   Rounding rounding_;
   const Codec* codec_;  // null: ggml's quantizer
+  bool takes_growth_;
   uint64_t seed_;
   std::vector<float> relative_importance_;
 };

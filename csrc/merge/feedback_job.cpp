@@ -148,6 +148,7 @@ class FeedbackJob final : public Job {
     std::vector<uint8_t> plain(kStripRows * row_bytes_ + kBlockPadding);
     const float* importance =
         task_.importance.empty() ? nullptr : &task_.importance[expert * width_ % std::ssize(task_.importance)];
+    Matrix sums(kStripRows, width_);
     double change_squares = 0;
     double target_squares = 0;
     for_each_strip(band, false, [&](const Strip& strip) {
@@ -156,14 +157,18 @@ class FeedbackJob final : public Job {
         const std::span changes(strip.changes + row * width_, width_);
         is_changed[strip.first + row] = requantizes_ || std::ranges::any_of(changes, [](float x) { return x != 0; });
       }
-      float* targets = strip.weights;
+      // The output holds the old blocks. As in a plain merge, their scales take the change along the weights.
+      uint8_t* old = requantizes_ ? nullptr : band.output + strip.first * row_bytes_;
+      std::copy_n(strip.weights, tile.size(), sums.row(0));
+      float* targets = sums.row(0);
       kernels().add_scaled(targets, strip.changes, 1, tile.size());
+      if (!encoder_.grow(tile, old, strip.weights, strip.changes))
+        throw encode_error(delta_.weights(), band.rows, type_);
       for (float* values : {targets, strip.changes}) {
         if (task_.scale_out)
           task_.scale_out->divide({tile.first_index, tile.first_index + tile.size()}, width_, values);
       }
       // Given blocks of zeros, the codec searches for new scales.
-      const uint8_t* old = requantizes_ ? nullptr : band.input + strip.first * row_bytes_;
       std::ranges::fill(plain, 0);
       if (old != nullptr) std::memcpy(plain.data(), old, tile.rows * row_bytes_);
       if (!find_codec(type_)->encode({plain.data(), row_bytes_, old != nullptr ? strip.changes : targets, tile.rows,

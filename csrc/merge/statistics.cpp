@@ -26,11 +26,10 @@ void solve(std::vector<std::vector<double>>& system) {
 double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
 
 void Statistics::Sums::add_tile(const float* change, const float* moved, const float* error, int64_t count) {
-  intended += dot(change, change, count);
-  achieved += dot(change, moved, count);
-  std::vector<float> products(count);
-  kernels().add_multiplied(products.data(), change, error, count);
-  variance += dot(products.data(), products.data(), count);
+  const ChangeSums sums = kernels().change_sums(change, moved, error, count);
+  intended += sums.intended;
+  achieved += sums.achieved;
+  variance += sums.variance;
 }
 
 void Statistics::Sums::add(const Sums& other, double factor) {

@@ -10,7 +10,7 @@ from lorabake._base.dtypes import byte_count
 from lorabake._calibrate.hessian import moments
 from support.calibration_inputs import correlated_inputs, output_error
 from support.core import TUNED_BLOCK_TYPES, UNEVEN_BLOCK_TYPES, Merged, bind, decode, merge_one, tensor, values_of
-from support.files import kept, lora_pair, normal
+from support.files import kept, lora_pair, normal, shares_of
 
 BLOCK_TYPES = [*TUNED_BLOCK_TYPES, *UNEVEN_BLOCK_TYPES]
 ROWS, COLUMNS = 77, 512  # the rows fill neither their last panel nor their last register
@@ -64,6 +64,15 @@ def test_from_sixteen_bits_it_is_far_below_that_of_ggml(type_name):
     plain = merge_one(stored, adapter, type_name=type_name, rounding="nearest").values
     merged = calibrated(stored, [adapter], type_name).values
     assert output_error(targets - merged, hessian) < 0.2 * output_error(targets - plain, hessian)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K"])
+def test_both_parts_of_a_dora_are_kept(type_name):
+    stored, (adapter, change) = base(type_name, 1024), adapter_of(0.005, 1024)
+    weights, factors = values_of(stored), 1 + normal(3, 1024, 1, deviation=0.015)
+    adapter["x.lora_magnitude_vector"] = factors[:, 0] * np.linalg.norm(weights + change, axis=1)
+    movement = calibrated(stored, [adapter]).values - weights
+    assert shares_of([(factors - 1) * weights, factors * change], movement) == pytest.approx([1, 1], abs=0.06)
 
 
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K"])

@@ -5,7 +5,7 @@ import pytest
 
 from lorabake import _core
 from support.core import TUNED_BLOCK_TYPES, UNEVEN_BLOCK_TYPES, bind, decode, merge_one, tensor, values_of
-from support.files import kept, normal
+from support.files import kept, lora_pair, normal, shares_of
 
 TYPES = [*TUNED_BLOCK_TYPES, *UNEVEN_BLOCK_TYPES]
 
@@ -113,6 +113,43 @@ def test_a_change_parallel_to_the_weights_is_not_amplified(type_name):
     stored, step = quantized(type_name, repeats=32)
     change = values_of(stored) * np.resize([1, -1], (stored.shape[0], 1)) * step
     assert kept(0, moved(stored, change), change) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("magnitudes", [0.002, 0.015])
+@pytest.mark.parametrize("axis", [1, 0], ids=["by rows", "by channels"])
+@pytest.mark.parametrize("type_name", TYPES)
+def test_both_parts_of_a_dora_are_kept(type_name, axis, magnitudes):
+    """`kept` alone would be 1 even if the scales gave too much of the magnitudes, and none of the direction."""
+    stored, _ = quantized(type_name, repeats=128)
+    weights = values_of(stored)
+    pair, change = lora_pair("x", *stored.shape, rank=8, deviation=0.006)
+    norms = np.linalg.norm(weights + 1.5 * change, axis=axis, keepdims=True)
+    factors = 1 + normal(3, *norms.shape, deviation=magnitudes)
+    movement = merge_one(stored, pair | {"x.alpha": 12, "x.dora_scale": factors * norms}).values - weights
+    # No scale serves a single column, and there a quant at the end of its range cannot grow. Coarse types have many.
+    tolerance = 0.06 if axis == 1 else 0.3 if type_name in ("Q2_K", "Q3_K") else 0.15
+    parts = [(factors - 1) * weights, factors * 1.5 * change]
+    assert shares_of(parts, movement) == pytest.approx([1, 1], abs=0.12 if "FP4" in type_name else tolerance)
+
+
+@pytest.mark.parametrize("has_importance", [False, True])
+@pytest.mark.parametrize("type_name", TYPES)
+def test_weight_decay_in_a_difference_does_not_crowd_out_the_rest(type_name, has_importance):
+    stored, _ = quantized(type_name, repeats=64)
+    parts = [-0.02 * values_of(stored), low_rank(stored.shape, 1e-4)]
+    importance = np.exp(normal(3, 1024, deviation=1))
+    movement = moved_with_importance(stored, sum(parts), importance) if has_importance else moved(stored, sum(parts))
+    assert shares_of(parts, movement) == pytest.approx([1, 1], abs=0.12)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q8_0"])
+def test_a_block_without_a_change_stays_as_it_is_between_blocks_that_grow(type_name):
+    stored, _ = quantized(type_name)
+    change = 0.02 * values_of(stored) + low_rank(stored.shape, 1e-4)
+    change[:, 96:128] = 0
+    movement = moved(stored, change)
+    assert not movement[:, 96:128].any()
+    assert kept(0, movement, change) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("zero_columns", [32, 256])

@@ -91,6 +91,11 @@ def write_peft(folder, tensors, **config):
     return folder
 
 
+def shares_of(parts, movement):
+    """How much of each part is in the movement, by least squares."""
+    return np.linalg.lstsq(np.stack([part.ravel() for part in parts], 1), movement.ravel(), rcond=None)[0]
+
+
 def lora_pair(module, rows, columns, rank=4, seed=0, deviation=0.02, suffixes=("lora_A.weight", "lora_B.weight")):
     """The two tensors of a pair, and their unscaled product in float64."""
     down = normal((seed, 1), rank, columns, deviation=deviation)

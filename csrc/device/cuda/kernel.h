@@ -189,7 +189,7 @@ class BlockKernel {
       block = rounded_stochastically<QuantFormat>(old.values, delta, rng);
     } else {
       round_by_delta_size(block, old.values, delta, rng, UniformImportance{},
-                          launch.rounding == Rounding::kAutoForAlikeRows);
+                          launch.rounding == Rounding::kAutoUnamplified);
     }
     if (!any(was_finite & block.is_finite())) flag_error(launch, was_finite);
     Words words;

@@ -81,27 +81,36 @@ bool encode_block_lanes(const EncodeArgs& args, const ProductInLanes& product, i
                          ? product.columns(column, QuantFormat::kWeights, delta)
                          : rows_to_lanes(args.delta + row * args.columns + column,
                                          args.columns * int64_t{sizeof(float)}, lanes, delta, QuantFormat::kWeights);
-  const I is_changed = as_signed(any_bits << 1U) != 0;
+  F growth = {};
+  const int64_t blocks = args.columns / QuantFormat::kWeights;
+  for (int lane = 0; lane < lanes && args.growth != nullptr; ++lane)
+    growth[lane] = args.growth[(row + lane) * blocks + column / QuantFormat::kWeights];
+  const I is_changed = (as_signed(any_bits << 1U) != 0) | (growth != 0.0F);
   if (!any(is_changed)) return true;
 
   uint8_t* data = args.data + row * args.row_bytes + column / QuantFormat::kWeights * QuantFormat::kBytes;
   U words[kPaddedWords<QuantFormat>];
   CodedBlock<QuantFormat> block;
   load_blocks(data, args.row_bytes, lanes, words, block);
+  const auto first_block =
+      static_cast<uint32_t>((args.first_index + row * args.row_stride + column) / QuantFormat::kWeights);
+  const U positions = first_block + lane_numbers() * static_cast<uint32_t>(args.row_stride / QuantFormat::kWeights);
   I can_fit = block.is_finite();
+  if (args.growth != nullptr) {
+    grow_block(block, growth, Rng(~args.seed, positions));
+    can_fit &= block.is_finite();
+    block.pack(words);
+  }
   // Without the top bit of the exponent, every change is under 2.
   if (any(as_signed(any_bits << 1U) < 0))
     can_fit &= from_bits(as_unsigned(largest_magnitude_bits(delta))) <= kMaxBlockDelta;
 
-  const auto first_block =
-      static_cast<uint32_t>((args.first_index + row * args.row_stride + column) / QuantFormat::kWeights);
-  const Rng rng(args.seed,
-                first_block + lane_numbers() * static_cast<uint32_t>(args.row_stride / QuantFormat::kWeights));
+  const Rng rng(args.seed, positions);
   if (args.rounding == Rounding::kStochastic) {
     block = rounded_stochastically<QuantFormat>(words, delta, rng);
   } else {
     round_auto(block, words, delta, rng, args.importance == nullptr ? nullptr : args.importance + column,
-               args.rounding == Rounding::kAutoForAlikeRows);
+               args.rounding == Rounding::kAutoUnamplified);
   }
   store_blocks(block, is_changed, data, args.row_bytes, lanes);
   return !any(is_changed & ~(can_fit & block.is_finite()));

@@ -6,21 +6,6 @@
 
 namespace lorabake::LORABAKE_ISA {
 
-template <int Mask, int... Lane>
-LORABAKE_INLINE F swap_lanes(F value, std::integer_sequence<int, Lane...> /*lanes*/) {
-#ifdef __clang__
-  return __builtin_shufflevector(value, value, (Lane ^ Mask)...);
-#else
-  return __builtin_shuffle(value, I{(Lane ^ Mask)...});
-#endif
-}
-
-// Lane i takes the value of lane i ^ Mask.
-template <int Mask>
-LORABAKE_INLINE F swap_lanes(F value) {
-  return swap_lanes<Mask % kLanes>(value, std::make_integer_sequence<int, kLanes>());
-}
-
 inline constexpr int kRunVectors = kLayerRun / kLanes;
 
 // Twice the factor that mixes values Stride apart: x[i] + x[i ^ Stride] + x[i ^ 2 Stride] − x[i ^ 3 Stride].

@@ -19,6 +19,7 @@ template <class QuantFormat>
 constexpr Codec blocks(const char* type) noexcept {
   Codec codec = {type, decode_blocks<QuantFormat>, encode_blocks<QuantFormat>, nullptr};
   if constexpr (ScaledByExtremes<QuantFormat>) codec.quantize = quantize_blocks<QuantFormat>;
+  codec.can_grow = QuantFormat::kScaleFormat == ScaleFormat::kF16;
   return codec;
 }
 
@@ -32,7 +33,14 @@ constexpr Codec kCodecs[] = {
 
 }  // namespace
 
-extern const Kernels kKernels = {multiply<Product>,   add_scaled, add_multiplied, dot,
-                                 squared_norm_of_sum, mix,        kCodecs,        sizeof(kCodecs) / sizeof(Codec)};
+extern const Kernels kKernels = {multiply<Product>,
+                                 add_scaled,
+                                 add_multiplied,
+                                 dot,
+                                 squared_norm_of_sum,
+                                 change_sums,
+                                 mix,
+                                 kCodecs,
+                                 sizeof(kCodecs) / sizeof(Codec)};
 
 }  // namespace lorabake::LORABAKE_ISA

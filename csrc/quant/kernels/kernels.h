@@ -28,8 +28,8 @@ enum class Combine : uint8_t { kReplace, kAdd, kMultiply };
 // Codecs may read, but never write, this far past the last block.
 inline constexpr int64_t kBlockPadding = 64;
 
-// kAutoForAlikeRows is no user's choice: the encoder takes it for kAuto, as quant/rounding/scale_update.h explains.
-enum class Rounding : uint8_t { kAuto, kNearest, kStochastic, kAutoForAlikeRows };
+// kAutoUnamplified is no user's choice: the encoder takes it for kAuto, as quant/rounding/scale_update.h explains.
+enum class Rounding : uint8_t { kAuto, kNearest, kStochastic, kAutoUnamplified };
 
 // Rows of stored weights, and the change to round into them.
 struct EncodeArgs {
@@ -46,6 +46,8 @@ struct EncodeArgs {
   // Blocks take all but kNearest, which is quantize(); floats take kNearest or kStochastic.
   Rounding rounding;
   const Product* product = nullptr;  // in place of `delta`
+  // [rows][blocks], if the codec `can_grow`: each block is first multiplied by 1 + this, and `delta` is what remains.
+  const float* growth = nullptr;
 };
 
 // Decodes rows of a type to f32, and rounds a change into them.
@@ -55,6 +57,14 @@ struct Codec {
   bool (*encode)(const EncodeArgs& args);  // false if a result is not finite in this type
   // Gives the bytes of ggml's quantizer, sooner; or null. False as above.
   bool (*quantize)(const float* values, uint8_t* data, int64_t count);
+  bool can_grow = false;  // its blocks have a fine scale
+};
+
+// Of a change, how far the weights moved, and the difference of the two.
+struct ChangeSums {
+  float intended;  // Σ change²
+  float achieved;  // Σ change · moved
+  float variance;  // Σ (change · error)²
 };
 
 struct Kernels {
@@ -65,6 +75,7 @@ struct Kernels {
   float (*dot)(const float* first, const float* second, int64_t count);
   // Σ (first + second)²
   float (*squared_norm_of_sum)(const float* first, const float* second, int64_t count);
+  ChangeSums (*change_sums)(const float* change, const float* moved, const float* error, int64_t count);
   // out = out_factor · out + factor · values
   void (*mix)(float* out, float out_factor, const float* values, float factor, int64_t count);
   const Codec* codecs;

@@ -155,8 +155,7 @@ LORABAKE_INLINE float sum_over(const float* first, const float* second, int64_t 
     even += term(load<F>(first + i), load<F>(second + i));
     odd += term(load<F>(first + i + kLanes), load<F>(second + i + kLanes));
   }
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += even[lane] + odd[lane];
+  float sum = sum_of_lanes(even + odd);
   for (; i < count; ++i) sum += term(first[i], second[i]);
   return sum;
 }
@@ -167,6 +166,27 @@ inline float dot(const float* first, const float* second, int64_t count) {
 
 inline float squared_norm_of_sum(const float* first, const float* second, int64_t count) {
   return sum_over(first, second, count, [](auto a, auto b) { return (a + b) * (a + b); });
+}
+
+inline ChangeSums change_sums(const float* change, const float* moved, const float* error, int64_t count) {
+  F intended = {};
+  F achieved = {};
+  F variance = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const F own = load<F>(change + i);
+    const F product = own * load<F>(error + i);
+    intended += own * own;
+    achieved += own * load<F>(moved + i);
+    variance += product * product;
+  }
+  ChangeSums sums = {sum_of_lanes(intended), sum_of_lanes(achieved), sum_of_lanes(variance)};
+  for (; i < count; ++i) {
+    const float product = change[i] * error[i];
+    sums = {sums.intended + change[i] * change[i], sums.achieved + change[i] * moved[i],
+            sums.variance + product * product};
+  }
+  return sums;
 }
 
 }  // namespace lorabake::LORABAKE_ISA

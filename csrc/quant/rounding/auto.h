@@ -30,9 +30,9 @@ LORABAKE_INLINE CodedBlock<QuantFormat> rounded_stochastically(const U* words, c
 template <class QuantFormat, class Importance>
 LORABAKE_RULE void round_by_delta_size(CodedBlock<QuantFormat>& block, const U* words,
                                        const F (&delta)[QuantFormat::kWeights], const Rng& rng,
-                                       const Importance& importance, bool are_rows_alike) {
+                                       const Importance& importance, bool is_unamplified) {
   init_zero_sub_scales(block);
-  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, importance, are_rows_alike);
+  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, importance, is_unamplified);
   const I is_large = ~(rounder.mean_steps() < kLargeDeltaSteps);
   const I is_saturated = any(~is_large) ? rounder.apply(block, rng) & ~is_large : I{};
   if (any(is_saturated)) block.blend(is_saturated, rounded_stochastically<QuantFormat>(words, delta, rng));
@@ -47,11 +47,11 @@ LORABAKE_RULE void round_by_delta_size(CodedBlock<QuantFormat>& block, const U* 
 // The same, with the relative importance of the block's columns, or null.
 template <class QuantFormat>
 LORABAKE_RULE void round_auto(CodedBlock<QuantFormat>& block, const U* words, const F (&delta)[QuantFormat::kWeights],
-                              const Rng& rng, const float* importance, bool are_rows_alike) {
+                              const Rng& rng, const float* importance, bool is_unamplified) {
   if (importance == nullptr) {
-    round_by_delta_size(block, words, delta, rng, UniformImportance{}, are_rows_alike);
+    round_by_delta_size(block, words, delta, rng, UniformImportance{}, is_unamplified);
   } else {
-    round_by_delta_size(block, words, delta, rng, ColumnImportance<QuantFormat::kWeights>(importance), are_rows_alike);
+    round_by_delta_size(block, words, delta, rng, ColumnImportance<QuantFormat::kWeights>(importance), is_unamplified);
   }
 }
 

@@ -5,8 +5,9 @@
 // applies the share g·<v, wx> / <x, wx> of the change, and adds the noise g²·<v, wv>. The rest is left to the flips,
 // whose noise is proportional to their share. Everything here is in units of the sub-block's step.
 //
-// That noise averages out only if the rows' v are unrelated. Where they are alike it adds up to a bias, and the scale
-// takes no more than the change's own projection on v.
+// The scale thus amplifies the change's projection on v. That averages out only if the rows' v are unrelated to each
+// other and to the change. So the encoder first takes out what a change has of the weights themselves, and where it
+// cannot, or where rows are alike, it asks for no more than the projection: `is_unamplified`.
 #pragma once
 
 #include "quant/rounding/importance.h"
@@ -33,17 +34,16 @@ struct SubBlockSums {
 
 // The relative growth of the step that gives the least noise in all.
 template <class Quants>
-LORABAKE_INLINE F best_growth(const SubBlockSums& sums, bool are_rows_alike) {
+LORABAKE_INLINE F best_growth(const SubBlockSums& sums, bool is_unamplified) {
   const F flip_noise =
       kQuantSpacing<Quants> * sums.weighted_abs_sum * sums.squares / max(sums.clamped_dot, 1e-3F * sums.squares);
-  const F best = are_rows_alike
+  const F best = is_unamplified
                      ? sums.weighted_quant_dot / sums.weighted_norm
                      : 0.5F * flip_noise * sums.weighted_quant_dot / (sums.weighted_norm * sums.weighted_squares);
   return abs(best) > 0.0F ? best : F{};  // NaN where nothing changes
 }
 
-// Limits a growth to a quarter, and so that it applies no more than the whole change. A change that is parallel to the
-// weights, as DoRA's is, then comes out exactly instead of amplified.
+// Limits a growth to a quarter, and so that it applies no more than the whole change.
 LORABAKE_INLINE F clamp_growth(F growth, const SubBlockSums& sums) {
   const F share = max(growth * sums.quant_dot / sums.squares, growth * sums.weighted_quant_dot / sums.weighted_squares);
   return clamp(growth / max(share, splat(1)), -0.25F, 0.25F);
@@ -57,13 +57,19 @@ LORABAKE_INLINE F pivot_of(const Scales<QuantFormat>& block) {
   return divide_or_zero(Scales<QuantFormat>::kHasSubScales ? block.minimum : -block.minimum, block.scale);
 }
 
+// Multiplies the block's values by 1 + growth, on average.
+template <class QuantFormat>
+LORABAKE_INLINE void grow_block(Scales<QuantFormat>& block, F growth, const Rng& rng) {
+  block.minimum += block.minimum * growth;
+  block.scale += block.scale * growth;
+  round_scales_stochastically(block, rng);
+}
+
 // Grows the block's f16 scale, which is as good as continuous. Returns the relative growth.
 template <class QuantFormat>
 LORABAKE_INLINE F grow_scale(Scales<QuantFormat>& block, const SubBlockSums& sums, F best, const Rng& rng) {
   const F growth = clamp_growth(best, sums);
-  block.minimum += block.minimum * growth;
-  block.scale += block.scale * growth;
-  round_scales_stochastically(block, rng);
+  grow_block(block, growth, rng);
   return growth;
 }
 

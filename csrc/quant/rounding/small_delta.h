@@ -31,8 +31,8 @@ template <class QuantFormat, class Importance>
 class SmallDeltaRounder {
  public:
   LORABAKE_INLINE SmallDeltaRounder(const CodedBlock<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights],
-                                    const Importance& importance, bool are_rows_alike)
-      : delta_(delta), importance_(importance), are_rows_alike_(are_rows_alike) {
+                                    const Importance& importance, bool is_unamplified)
+      : delta_(delta), importance_(importance), is_unamplified_(is_unamplified) {
     const F pivot = pivot_of(block);
     for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block)
       measure_sub_block(block, sub_block, pivot);
@@ -139,7 +139,7 @@ class SmallDeltaRounder {
     for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
       const SubBlockSums& sums = sums_[sub_block];
       const F step = block.step(sub_block);
-      const F growth = grow_step(block, sub_block, sums, best_growth<Quants>(sums, are_rows_alike_), rng);
+      const F growth = grow_step(block, sub_block, sums, best_growth<Quants>(sums, is_unamplified_), rng);
       const F remainder = max(1.0F - growth * sums.quant_dot / sums.squares, F{});
       if constexpr (!Importance::kIsUniform) {
         // The scale serves the important columns first, and they must not get their change a second time.
@@ -205,17 +205,17 @@ class SmallDeltaRounder {
 
   // How far to go from stochastic flips (0) towards deterministic ones (1). A light adapter acts through a few columns,
   // and any bias among them shows. A larger change brings so many flips that their noise matters more. Where
-  // the rows are alike, inputs run in few directions and noise is cheap, so only the steps count.
+  // a bias is what is to be feared, only the steps count.
   LORABAKE_INLINE F sharpness() const {
     const F relative_size =
-        are_rows_alike_ ? F{} : sqrt(divide_or_zero(weighted_delta_squares_, weighted_base_squares_));
+        is_unamplified_ ? F{} : sqrt(divide_or_zero(weighted_delta_squares_, weighted_base_squares_));
     return clamp(max(relative_size * (1 / kSharpenFromRelativeSize), mean_steps() * (1 / kSharpenFromSteps)) - 1.0F, 0,
                  1);
   }
 
   const F (&delta_)[QuantFormat::kWeights];
   const Importance& importance_;
-  bool are_rows_alike_;
+  bool is_unamplified_;
   SubBlockSums sums_[QuantFormat::kSubBlocks];
   // Each quant's expected move, in steps, is its entry here times its sub-block's rate.
   F moves_[QuantFormat::kWeights];

@@ -64,6 +64,28 @@ LORABAKE_INLINE U lane_numbers() {
   return result;
 }
 
+template <int Mask, int... Lane>
+LORABAKE_INLINE F swap_lanes(F value, std::integer_sequence<int, Lane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(value, value, (Lane ^ Mask)...);
+#else
+  return __builtin_shuffle(value, I{(Lane ^ Mask)...});
+#endif
+}
+
+// Lane i takes the value of lane i ^ Mask.
+template <int Mask>
+LORABAKE_INLINE F swap_lanes(F value) {
+  return swap_lanes<Mask % kLanes>(value, std::make_integer_sequence<int, kLanes>());
+}
+
+LORABAKE_INLINE float sum_of_lanes(F value) {
+  if constexpr (kLanes > 8) value += swap_lanes<8>(value);
+  if constexpr (kLanes > 4) value += swap_lanes<4>(value);
+  value += swap_lanes<2>(value);
+  return value[0] + value[1];
+}
+
 // Within each run of Run lanes: a[Start], b[Start], a[Start + 1], b[Start + 1], ...
 template <int Run, int Start, int... Lane>
 LORABAKE_INLINE U interleave(U a, U b, std::integer_sequence<int, Lane...> /*lanes*/) {
