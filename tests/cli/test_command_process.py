@@ -61,8 +61,9 @@ def test_ctrl_c_during_start_up(tmp_path, module):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it takes Linux's limit on address space")
-def test_little_memory_gives_an_output_or_a_message(tmp_path):
-    command = ["sh", "-c", 'ulimit -v 61440 && exec "$@"', "sh", *_COMMAND, *SAMPLE, "-o", tmp_path / "out.gguf"]
+@pytest.mark.parametrize("kib", range(61440, 61440 + 8400, 350))  # a thread's stack wide: one leaves it nothing more
+def test_little_memory_gives_an_output_or_a_message(tmp_path, kib):
+    command = ["sh", "-c", f'ulimit -v {kib} && exec "$@"', "sh", *_COMMAND, *SAMPLE, "-o", tmp_path / "out.gguf"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "Traceback" not in done.stderr
     written = [path.name for path in tmp_path.iterdir()]

@@ -17,12 +17,6 @@ LORABAKE_INLINE int64_t place(int64_t row, int64_t index, int64_t count) {
   return (row / kPanelRows * count + index) * kPanelRows + row % kPanelRows;
 }
 
-LORABAKE_INLINE float sum_of_lanes(F values) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-  return sum;
-}
-
 // value = step · quant − offset
 struct Grid {
   F step;
