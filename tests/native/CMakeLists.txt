@@ -50,7 +50,8 @@ target_link_libraries(seeded PRIVATE lorabake-static lorabake-core)
 # ThreadSanitizer cannot be combined with the others, so the library is compiled once more: unoptimised, and with the
 # baseline kernels alone. ggml is reused as it is, since each of its graphs runs on one thread.
 get_filename_component(csrc ../../csrc ABSOLUTE)
-file(GLOB compiled_apart "${csrc}/quant/kernels/*_set.cpp" "${csrc}/base/no_hooks.cpp")
+set(compiled_apart quant/kernels/kernel_set quant/kernels/feedback_set quant/kernels/layer_set base/no_hooks)
+list(TRANSFORM compiled_apart REPLACE ".+" "${csrc}/\\0.cpp")
 add_executable(threads threads.c ${compiled_apart})
 lorabake_add_folders(threads base formats layout quant device adapter checks merge output tables models families trainers
                      plan c_api)

@@ -20,7 +20,7 @@ target_compile_options(lorabake-settings INTERFACE -O1 -gline-tables-only -D_GLI
 set(sources configs.cpp libfuzzer.cpp merging.cpp mutations.cpp samples.cpp targets.cpp)
 # Coverage of these, and of the rounding loops, would guide nothing and take most of the time.
 set_source_files_properties(${sources} ../../../csrc/quant/kernels/kernel_set.cpp
-                            ../../../csrc/quant/kernels/feedback_set.cpp
+                            ../../../csrc/quant/kernels/feedback_set.cpp ../../../csrc/quant/kernels/integer_set.cpp
                             ../../../csrc/quant/kernels/layer_set.cpp DIRECTORY . ../../../csrc
                             PROPERTIES COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
 
