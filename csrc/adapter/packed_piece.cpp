@@ -18,7 +18,9 @@ PackedPiece::PackedPiece(LowRankPiece piece)
 }
 
 Product PackedPiece::product_at(int64_t row, int64_t column) const {
-  return {up_.row(row - rows_.begin), panels_[(column - columns_.begin) / kPanelColumns * rank()].values, rank()};
+  const auto* panels = reinterpret_cast<const float*>(panels_.data());
+  return {up_.row(row - rows_.begin), panels + (column - columns_.begin) / kPanelColumns * rank() * kPanelColumns,
+          rank()};
 }
 
 LowRankPiece PackedPiece::unpacked(int64_t width) const {

@@ -31,7 +31,7 @@ class PackedPiece {
   // From the start of a panel.
   Range columns() const { return columns_; }
   int64_t rank() const { return up_.columns; }
-  // From this row and this column on. The column starts a panel.
+  // From this row on, and from the panel that holds this column.
   Product product_at(int64_t row, int64_t column) const;
   // The same change, over all the columns of a tensor of this width.
   LowRankPiece unpacked(int64_t width) const;

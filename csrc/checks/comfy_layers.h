@@ -16,6 +16,7 @@ using TensorLookup = std::function<const Tensor*(const std::string& name)>;
 // The problem follows the weight's name in a refusal.
 struct ComfyProblem {
   std::string text;
+  bool lacks_data = false;  // which only the C API can say how to give
 };
 
 // Nothing stands for plain fp8, which is a float type with a scale.

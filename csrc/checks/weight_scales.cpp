@@ -58,13 +58,15 @@ bool is_from_sdnq(const Tensor& weight, const Tensor& scale) {
 }
 
 // The JSON object in a tensor of bytes. Null if it holds none, or was described without its data.
-Value read_note(const Tensor& note) {
-  if (note.bytes() > limit::kConfigFile.most) return {};
+// Nothing if a host has listed the tensor without its data.
+std::optional<Value> read_note(const Tensor& note) {
+  if (note.bytes() > limit::kConfigFile.most) return Value();
   std::string content(note.bytes(), '\0');
   try {
     note.read_bytes({0, note.elements()}, reinterpret_cast<uint8_t*>(content.data()));
   } catch (const Error& error) {
     if (error.code() != code::kInvalidArgument) throw;
+    return std::nullopt;
   }
   return object_in({std::move(content)});
 }
@@ -144,7 +146,9 @@ ComfyLayer WeightScales::comfy_layer(const Tensor& weight) const {
   if (!settings.is_truthy()) {
     const Tensor* note = find_(layer + ".comfy_quant");
     if (note == nullptr) return {};
-    settings = read_note(*note);
+    std::optional<Value> noted = read_note(*note);
+    if (!noted) return ComfyProblem{cat("is described by ", note->name(), ", whose data was not given"), true};
+    settings = std::move(*noted);
   }
   ComfyLayer found = read_comfy_layer(stored_tensor(weight), settings, find_);
   // AWQ's factors scale the layer's inputs, and are partly folded into other layers.
@@ -155,7 +159,8 @@ ComfyLayer WeightScales::comfy_layer(const Tensor& weight) const {
 
 std::optional<QuantizedLayer> WeightScales::layer(const Tensor& weight) const {
   ComfyLayer found = comfy_layer(weight);
-  if (const auto* problem = std::get_if<ComfyProblem>(&found)) throw refusal_for(weight, problem->text);
+  const auto* problem = std::get_if<ComfyProblem>(&found);
+  if (problem != nullptr && !problem->lacks_data) throw refusal_for(weight, problem->text);
   auto* known = std::get_if<QuantizedLayer>(&found);
   return known != nullptr ? std::optional(std::move(*known)) : std::nullopt;
 }

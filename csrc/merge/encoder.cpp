@@ -111,8 +111,8 @@ Encoder::Encoder(const Task& task, const TensorDelta& delta, Rounding rounding)
       requantizes_(requantizes(task, stored_)),
       rounding_(choose_rounding(delta, rounding)),
       codec_(type_.is_blocked() && rounding_ == Rounding::kNearest ? nullptr : find_codec(type_)),
-      takes_growth_(!takes_values() && !task.scale_out && codec_->can_grow && rounding_ != Rounding::kStochastic &&
-                    may_follow_rows(delta)),
+      takes_growth_(codec_ != nullptr && codec_->can_grow && !requantizes_ && !task.scale_out &&
+                    rounding_ != Rounding::kStochastic && may_follow_rows(delta)),
       seed_(rounding_ == Rounding::kNearest ? 0 : seed_of(delta)),
       relative_importance_(relative_to_mean(task.importance, row_length_)) {}
 
