@@ -98,13 +98,21 @@ inline void add_product(const float* left, const float* panels, int64_t rank, fl
 }
 
 // Some rows of a product, one to a lane. The sums are those of `multiply`, to the last bit.
+//
+// A load for each multiply-add would halve the speed. So while summing, a vector holds half of the rows in two columns,
+// and each pair of columns that is loaded serves two vectors.
 class ProductInLanes {
  public:
   LORABAKE_INLINE void take_rows(const Product& product, int64_t first, int rows) {
     static_assert(sizeof(F) <= kBlockPadding && kMaxFusedRank % kLanes == 0);
     product_ = product;
-    rows_to_lanes(product.left + first * product.rank, product.rank * int64_t{sizeof(float)}, rows, left_,
+    U left[kMaxFusedRank];
+    rows_to_lanes(product.left + first * product.rank, product.rank * int64_t{sizeof(float)}, rows, left,
                   static_cast<int>((product.rank + kLanes - 1) / kLanes * kLanes));
+    for (int64_t k = 0; k < product.rank; ++k) {
+      halves_[k][0] = from_bits(interleave<4, 0>(left[k], left[k], kIndices));
+      halves_[k][1] = from_bits(interleave<4, 2>(left[k], left[k], kIndices));
+    }
   }
 
   // `count` is a multiple of kPanelColumns. Returns the bits that are set in any value of each row.
@@ -115,20 +123,27 @@ class ProductInLanes {
       const float* right = panel_column(product_, first + column);
       F sums[kAtOnce] = {};
       for (int64_t k = 0; k < product_.rank; ++k, right += kPanelColumns) {
-#pragma GCC unroll 16
-        for (int i = 0; i < kAtOnce; ++i) sums[i] += left_[k] * right[i];
+#pragma GCC unroll 8
+        for (int i = 0; i < kAtOnce; i += 2) {
+          const F pair = splat_pair(right + i);
+          sums[i] += halves_[k][0] * pair;
+          sums[i + 1] += halves_[k][1] * pair;
+        }
       }
-#pragma GCC unroll 16
-      for (int i = 0; i < kAtOnce; ++i) {
-        out[column + i] = sums[i];
-        any_bits |= bits_of(sums[i]);
+#pragma GCC unroll 8
+      for (int i = 0; i < kAtOnce; i += 2) {
+        out[column + i] = every_other<0>(sums[i], sums[i + 1], kIndices);
+        out[column + i + 1] = every_other<1>(sums[i], sums[i + 1], kIndices);
+        any_bits |= bits_of(out[column + i]) | bits_of(out[column + i + 1]);
       }
     }
     return any_bits;
   }
 
  private:
-  F left_[kMaxFusedRank];
+  static constexpr auto kIndices = std::make_integer_sequence<int, kLanes>();
+
+  F halves_[kMaxFusedRank][2];
   Product product_ = {};
 };
 

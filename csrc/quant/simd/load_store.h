@@ -96,6 +96,22 @@ LORABAKE_INLINE U interleave(U a, U b, std::integer_sequence<int, Lane...> /*lan
 #endif
 }
 
+// Within each run of four lanes: a[Start], a[Start + 2], b[Start], b[Start + 2]
+template <int Start, int... Lane>
+LORABAKE_INLINE F every_other(F a, F b, std::integer_sequence<int, Lane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Lane / 4 * 4 + Start + Lane % 2 * 2 + Lane / 2 % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, I{(Lane / 4 * 4 + Start + Lane % 2 * 2 + Lane / 2 % 2 * kLanes)...});
+#endif
+}
+
+// from[0], from[1], from[0], from[1], ...
+LORABAKE_INLINE F splat_pair(const float* from) {
+  using Pairs = uint64_t __attribute__((vector_size(sizeof(F))));
+  return __builtin_bit_cast(F, load<uint64_t>(from) + Pairs{});
+}
+
 // Transposes the squares of Side lanes that lie side by side in Side rows. Each round of interleaving rotates the bits
 // of an element's (row, lane) index by one.
 template <int Side>
