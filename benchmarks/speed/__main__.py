@@ -21,7 +21,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(names)}; by default all")
-    add("--cache", type=Path, default=timing.ROOT / "build" / "speed", help="where the inputs are kept: 35 GB for all")
+    add("--cache", type=Path, default=timing.ROOT / "build" / "speed", help="where the inputs are kept: 20 GB for all")
     add("--no-peers", action="store_true", help="only lorabake and the copy")
     add("--runs", type=int, help="of lorabake and of the copy; by default 1 to 5, by workload")
     add("--results", type=Path, help="the JSON file, saved after each step; default: results.json in the cache")
