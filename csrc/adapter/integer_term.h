@@ -2,14 +2,49 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "adapter/term.h"
 
 namespace lorabake {
 
-// The sum of the pieces, with an error of at most a thousandth of it. Those at the same place become one product.
-// Null if the error could be greater, or if nothing would be gained: at low ranks, or on this processor.
-std::unique_ptr<Term> integer_term(const std::vector<const PackedPiece*>& pieces);
+// Pieces at one place, joined into one product.
+class IntegerPiece {
+ public:
+  using Group = std::vector<const PackedPiece*>;
+
+  explicit IntegerPiece(const Group& group);
+  bool is_accurate(const Group& group) const;
+  void round_factors(const Group& group);
+
+  Range rows() const { return rows_; }
+  Range columns() const { return columns_; }
+  IntegerProduct product_at(int64_t row, int64_t column) const;
+
+ private:
+  Range rows_;
+  Range columns_;
+  int64_t pairs_;
+  std::vector<float> row_units_;
+  std::vector<float> panel_units_;
+  std::vector<int32_t> left_;
+  std::vector<PanelRow<int32_t>> panels_;
+};
+
+class IntegerTerm final : public Term {
+ public:
+  // The sum of the pieces, with an error of at most a thousandth of it. Null if the error could be greater, or if this
+  // processor would gain nothing.
+  static std::unique_ptr<IntegerTerm> of(const std::vector<const PackedPiece*>& pieces);
+
+  void add(const Tile& delta, const float* weights) const override;
+  void write(const Tile& delta, const float* weights) const override;
+  // The change in the tile's rectangle, if it is one product there.
+  std::optional<IntegerProduct> product(const Tile& tile) const;
+
+ private:
+  std::vector<IntegerPiece> pieces_;
+};
 
 }  // namespace lorabake

@@ -22,6 +22,19 @@ Matrix Matrix::identity(int64_t size) {
   return result;
 }
 
+Matrix Matrix::with_room(int64_t row_count, int64_t column_count) {
+  Matrix result;
+  result.rows = row_count;
+  result.columns = column_count;
+  result.values.reserve(row_count * column_count + kFactorPadding);
+  return result;
+}
+
+float* Matrix::append(int64_t count) {
+  values.resize(values.size() + count);
+  return values.data() + values.size() - count;
+}
+
 Matrix Matrix::slice(Range wanted_rows) const {
   Matrix result(wanted_rows.size(), columns);
   std::copy(row(wanted_rows.begin), row(wanted_rows.end), result.values.begin());

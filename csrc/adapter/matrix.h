@@ -18,6 +18,11 @@ struct Matrix {
   Matrix(int64_t row_count, int64_t column_count);
 
   static Matrix identity(int64_t size);
+  // Without its values, which `append` must add. A large one is then passed over once, and not cleared first.
+  static Matrix with_room(int64_t row_count, int64_t column_count);
+
+  // Returns the new values, which are zeros.
+  float* append(int64_t count);
 
   float* row(int64_t index) { return values.data() + index * columns; }
   const float* row(int64_t index) const { return values.data() + index * columns; }

@@ -6,7 +6,7 @@ PackedPiece::PackedPiece(LowRankPiece piece)
     : rows_(piece.rows),
       columns_{piece.columns.aligned(kPanelColumns).begin, piece.columns.end},
       up_(std::move(piece.up)) {
-  if (rank() <= kMaxFusedRank) up_.values.resize(up_.values.size() + kBlockPadding / sizeof(float));
+  if (rank() % 4 != 0) up_.values.resize(up_.values.size() + kFactorPadding);
   panels_.reserve(divide_up(columns_.size(), kPanelColumns) * rank());
   for (int64_t start = columns_.begin; start < columns_.end; start += kPanelColumns) {
     const Range part = piece.columns.intersect({start, start + kPanelColumns});

@@ -1,6 +1,7 @@
 // A product of two factors, and its layout for the kernels.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "adapter/matrix.h"
@@ -53,6 +54,18 @@ bool reaches(const Piece& piece, const Tile& tile) {
 template <class Piece>
 bool covers(const Piece& piece, const Tile& tile) {
   return piece.rows().contains(tile.rows) && piece.columns().contains(tile.columns);
+}
+
+// Takes the product of the piece that covers the tile. False if that leaves something out, or if one was `found`
+// before.
+template <class Piece, class AnyProduct>
+bool find_product(const std::vector<Piece>& pieces, const Tile& tile, std::optional<AnyProduct>& found) {
+  for (const Piece& piece : pieces) {
+    if (!reaches(piece, tile)) continue;
+    if (found || !covers(piece, tile)) return false;
+    found = piece.product_at(tile.rows.begin, tile.columns.begin);
+  }
+  return true;
 }
 
 // Combines the piece with the tile where they meet. kReplace also clears the rest of the tile.

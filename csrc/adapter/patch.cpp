@@ -2,12 +2,19 @@
 
 #include <cmath>
 
+#include "base/cancellation.h"
 #include "quant/codec.h"
 
 namespace lorabake {
 namespace {
 
 std::string size_text(int64_t size) { return size == 0 ? "any" : std::to_string(size); }
+
+// Their squares sum to a finite number, unless one is not finite or very large.
+bool are_finite(const float* values, int64_t count) {
+  return std::isfinite(kernels().dot(values, values, count)) ||
+         std::all_of(values, values + count, [](float value) { return std::isfinite(value); });
+}
 
 }  // namespace
 
@@ -16,31 +23,37 @@ std::unique_ptr<Term> LoadedPatch::tuned_term(const Placement& placement, float 
   return pieces ? low_rank_term(std::move(*pieces)) : nullptr;
 }
 
-Matrix FactorLoader::read_rows(const Tensor& tensor, Range rows, int64_t columns) {
+Matrix FactorLoader::read_rows(const Tensor& tensor, Range rows, int64_t columns, Hash* hash) {
   if (!tensor.type().decodable) {
     throw Error(code::kUnsupported, tensor.source()->label(), ": ", tensor.name(), " is of type ", tensor.type().name,
                 ", which does not hold weights");
   }
-  Matrix result(rows.size(), columns);
-  read_values(tensor, rows.scaled(columns), result.values.data());
-  int bad = 0;  // counted rather than searched for, so that the loop vectorises
-  for (const float value : result.values) bad |= static_cast<int>(!std::isfinite(value));
-  if (bad != 0) {
-    throw Error(code::kNotFinite, tensor.source()->label(), ": ", tensor.name(),
-                " holds NaN or infinity; the training diverged or the file is damaged, so use an earlier checkpoint");
+  // Each piece is checked and hashed while it is in the cache. A strided one would cost a read of nearly all.
+  constexpr int64_t kPiece = 1 << 16;
+  constexpr int64_t kHashedOfAPiece = kPiece / 8;
+  const Range elements = rows.scaled(columns);
+  Matrix result = Matrix::with_room(rows.size(), columns);
+  if (!tensor.strides().empty()) read_values(tensor, elements, result.append(elements.size()));
+  for (int64_t done = 0; done < elements.size(); done += kPiece) {
+    cancellation_point();
+    const Range piece = elements.intersect({elements.begin + done, elements.begin + done + kPiece});
+    if (tensor.strides().empty()) read_values(tensor, piece, result.append(piece.size()));
+    const float* values = &result.values[done];
+    if (!are_finite(values, piece.size())) {
+      throw Error(code::kNotFinite, tensor.source()->label(), ": ", tensor.name(),
+                  " holds NaN or infinity; the training diverged or the file is damaged, so use an earlier checkpoint");
+    }
+    if (hash != nullptr) hash->add(values, std::min(piece.size(), kHashedOfAPiece) * sizeof(float));
   }
   return result;
 }
 
 Matrix FactorLoader::matrix(const Tensor& tensor, int64_t rows) {
-  Matrix result = read_rows(tensor, {0, rows}, tensor.elements() / rows);
-  hash_.add(result.values.data(), result.values.size() * sizeof(float));
-  return result;
+  return read_rows(tensor, {0, rows}, tensor.elements() / rows, &hash_);
 }
 
 void FactorLoader::hash_prefix(const Tensor& tensor) {
-  const Matrix start = read_rows(tensor, {0, 1}, std::min<int64_t>(tensor.elements(), 1 << 16));
-  hash_.add(start.values.data(), start.values.size() * sizeof(float));
+  read_rows(tensor, {0, 1}, std::min<int64_t>(tensor.elements(), 1 << 16), &hash_);
 }
 
 bool ExpectedShape::fits(const ModuleShape& shape) const {

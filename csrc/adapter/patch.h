@@ -34,7 +34,7 @@ class LoadedPatch {
   virtual std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const;
 };
 
-// Reads an adapter's tensors, refuses NaN and infinity, and keeps a hash of all that it has read.
+// Reads an adapter's tensors, refuses NaN and infinity, and keeps a hash of them: of large ones, an eighth.
 class FactorLoader {
  public:
   explicit FactorLoader(Hash& hash) : hash_(hash) {}
@@ -44,7 +44,7 @@ class FactorLoader {
   // Hashes only the start of a tensor that is as large as the weight, and so is read band by band.
   void hash_prefix(const Tensor& tensor);
 
-  static Matrix read_rows(const Tensor& tensor, Range rows, int64_t columns);
+  static Matrix read_rows(const Tensor& tensor, Range rows, int64_t columns, Hash* hash = nullptr);
 
  private:
   Hash& hash_;

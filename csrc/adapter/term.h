@@ -8,6 +8,12 @@
 
 namespace lorabake {
 
+// A row's change is `inner` times that of another term, plus `weights` times the row itself.
+struct RowGains {
+  float inner;
+  float weights;
+};
+
 class Term {
  public:
   Term() = default;
@@ -22,6 +28,10 @@ class Term {
   virtual bool reads_weights() const { return false; }
   // The products whose sum the change is, or null if it has another form.
   virtual const std::vector<PackedPiece>* pieces() const { return nullptr; }
+  // Of a DoRA that finds its norms in whole rows: the term that it wraps, and a row's gains, given its Σ (weight +
+  // inner change)². Otherwise null.
+  virtual const Term* inner() const { return nullptr; }
+  virtual RowGains gains(int64_t /*row*/, double /*squares*/) const { return {1, 0}; }
 
  protected:
   // An `add` for terms that have their own `write`.

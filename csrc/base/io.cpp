@@ -106,6 +106,7 @@ class MemorySource final : public Source {
   MemorySource(const void* data, int64_t size, std::shared_ptr<void> owner, std::string label)
       : Source(std::move(label), size), data_(static_cast<const uint8_t*>(data)), owner_(std::move(owner)) {}
 
+  const uint8_t* host_bytes() const override { return data_; }
   const uint8_t* address() const override { return data_; }
 
  protected:
@@ -207,6 +208,7 @@ class MemorySink final : public Sink {
                 " are to be written at offset ", offset);
   }
 
+  uint8_t* host_bytes() override { return data_; }
   const uint8_t* address() const override { return data_; }
 
  private:

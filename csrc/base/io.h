@@ -32,6 +32,8 @@ class Source {
   virtual void close() {}
 
   virtual int descriptor() const { return -1; }  // valid until `close`
+  // The bytes, if they are the host's and may be read directly.
+  virtual const uint8_t* host_bytes() const { return nullptr; }
   // For telling whether two are the same memory. It may be a GPU's, so never follow it.
   virtual const uint8_t* address() const { return nullptr; }
 
@@ -60,6 +62,8 @@ class Sink {
   virtual void check(int64_t offset, int64_t size) const = 0;
   // Hands a little of what has been written to the disk. False when there is no more. For one thread at a time.
   virtual bool write_back() { return false; }
+  // The bytes, if they are the host's and may be written directly.
+  virtual uint8_t* host_bytes() { return nullptr; }
   virtual const uint8_t* address() const { return nullptr; }
 };
 

@@ -197,7 +197,22 @@ const float* Encoder::importance(const std::vector<float>& columns, const CodecT
   return &columns[expert * row_length_ + tile.first_index % row_length_];
 }
 
-bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const {
+EncodeArgs Encoder::args_for(const CodecTile& tile, uint8_t* data, const uint8_t* source) const {
+  return {.data = data,
+          .row_bytes = type_.bytes(tile.row_stride),
+          .delta = nullptr,
+          .rows = tile.rows,
+          .columns = tile.columns,
+          .seed = seed_,
+          .first_index = tile.first_index,
+          .row_stride = tile.row_stride,
+          .importance = importance(relative_importance_, tile),
+          .rounding = rounding_,
+          .source = source};
+}
+
+bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights, float* delta,
+                     const uint8_t* source) const {
   // What the encoder is given: the change alone, or the whole value; in the output's own scale.
   const float* input_values = delta;
   std::vector<float> values;
@@ -216,18 +231,10 @@ bool Encoder::encode(const CodecTile& tile, uint8_t* data, const float* weights,
     std::memset(data + row * row_bytes, 0, type_.bytes(tile.columns));
   const std::vector<float> growth =
       takes_growth_ ? take_growth(tile, type_.block_weights, weights, delta) : std::vector<float>();
-  return codec_->encode({data, row_bytes, input_values, tile.rows, tile.columns, seed_, tile.first_index,
-                         tile.row_stride, importance(relative_importance_, tile), rounding_, nullptr,
-                         takes_growth_ ? growth.data() : nullptr});
-}
-
-bool Encoder::takes(const Product& change) const {
-  return type_.is_blocked() && !reads_weights() && !task_.scale_out && change.rank <= kMaxFusedRank;
-}
-
-bool Encoder::encode(const CodecTile& tile, uint8_t* data, const Product& change) const {
-  return codec_->encode({data, type_.bytes(tile.row_stride), nullptr, tile.rows, tile.columns, seed_, tile.first_index,
-                         tile.row_stride, importance(relative_importance_, tile), rounding_, &change});
+  EncodeArgs args = args_for(tile, data, source);
+  args.delta = input_values;
+  args.growth = takes_growth_ ? growth.data() : nullptr;
+  return codec_->encode(args);
 }
 
 bool Encoder::grow(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const {

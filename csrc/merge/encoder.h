@@ -29,23 +29,28 @@ class Encoder {
   Encoder(const Task& task, const TensorDelta& delta, Rounding rounding);
 
   Tiling tiling() const;
+  const Type& type() const { return type_; }
   Rounding rounding() const { return rounding_; }
   uint64_t seed() const { return seed_; }
+  bool takes_values() const { return requantizes_ || codec_ == nullptr; }
   bool reads_weights() const { return takes_values() || takes_growth_; }
   // Whether the change may be computed in integers. Their error is far below the noise of blocks, but floats and ggml's
   // quantization are promised to the bit.
   bool allows_integers() const { return type_.is_blocked() && rounding_ != Rounding::kNearest; }
   // Rounds `delta` into `data`, which holds the tile's old blocks unless the task requantizes. False if a result does
   // not fit the type. Unless the change is low-rank, `delta` may be overwritten.
-  [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const;
-  // The same for a change that is a product, if the encoder `takes` it.
-  [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const Product& change) const;
-  bool takes(const Product& change) const;
+  // Unless the encoder `takes_values`, the old blocks may lie at `source` instead.
+  [[nodiscard]] bool encode(const CodecTile& tile, uint8_t* data, const float* weights, float* delta,
+                            const uint8_t* source = nullptr) const;
+  // For giving the codec a change in another form: its arguments but for the change.
+  EncodeArgs args_for(const CodecTile& tile, uint8_t* data, const uint8_t* source) const;
+  const Codec& codec() const { return *codec_; }
+  bool takes_products() const { return !takes_values() && codec_->takes_products && !task_.scale_out; }
+  bool takes_growth() const { return takes_growth_; }
   // Only the part of `delta` that the blocks' scales take beforehand, if there is one. The rest stays in `delta`.
   [[nodiscard]] bool grow(const CodecTile& tile, uint8_t* data, const float* weights, float* delta) const;
 
  private:
-  bool takes_values() const { return requantizes_ || codec_ == nullptr; }
   Rounding choose_rounding(const TensorDelta& delta, Rounding asked) const;
   double kept_by_nearest(const RowSample& sample) const;
   bool encode_with_ggml(const CodecTile& tile, uint8_t* data, const float* values, const float* delta) const;

@@ -72,8 +72,8 @@ class FeedbackJob final : public Job {
     const int64_t first = expert * expert_rows_ + index % expert_bands_ * band_rows_;
     const Range rows = {first, std::min(first + band_rows_, (expert + 1) * expert_rows_)};
     const int64_t bytes = rows.size() * row_bytes_;
-    workspace.input.resize(stored_.tensor.type().bytes(rows.size() * width_) + kBlockPadding);
-    workspace.output.resize(bytes + kBlockPadding);
+    workspace.input.resize(stored_.tensor.type().bytes(rows.size() * width_));
+    workspace.output.resize(bytes);
     const Band band = {rows, workspace.input.data(), workspace.output.data(), delta_.band(rows)};
     delta_.weights().read_bytes(rows, band.input);
     if (!requantizes_) std::memcpy(band.output, band.input, bytes);
@@ -145,7 +145,7 @@ class FeedbackJob final : public Job {
     const HessianFactors factors = hessian->factors();
     FeedbackBand unpacked = lay_out(band.rows, factors.rank, buffer);
     std::vector<uint8_t> is_changed(band.rows.size());
-    std::vector<uint8_t> plain(kStripRows * row_bytes_ + kBlockPadding);
+    std::vector<uint8_t> plain(kStripRows * row_bytes_);
     const float* importance =
         task_.importance.empty() ? nullptr : &task_.importance[expert * width_ % std::ssize(task_.importance)];
     Matrix sums(kStripRows, width_);

@@ -182,7 +182,7 @@ class HostSample {
     Matrix values(sample_.weights.rows, stored_.width);
     for (int64_t row = 0; const Range run : sample_.runs) {
       const int64_t count = run.size() * stored_.width;
-      std::vector<uint8_t> data(type_.bytes(count) + kBlockPadding);
+      std::vector<uint8_t> data(type_.bytes(count));
       fill(run, row, data.data());
       decode(type_, data.data(), values.row(row), count);
       row += run.size();

@@ -96,7 +96,7 @@ class LayerJob final : public Job {
     std::unique_ptr<Term> exact = low_rank_term(std::move(pieces));
     std::vector<const PackedPiece*> packed;
     for (const PackedPiece& piece : *exact->pieces()) packed.push_back(&piece);
-    std::unique_ptr<Term> quick = context_.options.rounding == Rounding::kNearest ? nullptr : integer_term(packed);
+    std::unique_ptr<Term> quick = context_.options.rounding == Rounding::kNearest ? nullptr : IntegerTerm::of(packed);
     return std::move(quick ? quick : exact);
   }
 

@@ -2,20 +2,36 @@
 
 #include <cmath>
 
-#include "adapter/integer_term.h"
 #include "base/cancellation.h"
 #include "merge/encoder.h"
 #include "merge/job.h"
 #include "merge/measured_rows.h"
+#include "merge/product_encoder.h"
 #include "merge/residual.h"
 #include "quant/quantized_layer.h"
 
 namespace lorabake {
 namespace {
 
-uint8_t* reserve_bytes(std::vector<uint8_t>& buffer, int64_t bytes) {
-  if (std::ssize(buffer) < bytes + kBlockPadding) buffer.resize(bytes + kBlockPadding);
-  return buffer.data();
+constexpr int64_t kCacheLine = 64;
+
+// Room that starts on a cache line.
+template <class Word>
+Word* reserve(std::vector<Word>& buffer, int64_t count) {
+  const int64_t size = count + kCacheLine / int64_t{sizeof(Word)};
+  if (std::ssize(buffer) < size) buffer.resize(size);
+  void* start = buffer.data();
+  size_t space = buffer.size() * sizeof(Word);
+  return static_cast<Word*>(std::align(kCacheLine, count * sizeof(Word), start, space));
+}
+
+// Whether the codec can go from the input's bytes to the output's with no copy of either. Not in place, since an error
+// is explained from the input.
+bool is_direct(const Task& task, const RunContext& context, const Weights& weights, const Encoder& encoder) {
+  const Tensor& input = weights.tensor;
+  return context.options.mode == Mode::kMerge && task.sink && task.sink->host_bytes() != nullptr &&
+         input.source()->host_bytes() != nullptr && input.strides().empty() && weights.stored->shape == input.shape() &&
+         !task.compare && !encoder.takes_values() && !overwrites_its_input(task, input);
 }
 
 MeasuredRows::Scope scope_of(const Task& task, const ModelTensor& stored) {
@@ -34,8 +50,9 @@ class MergeJob final : public Job {
         output_type_(output_type(task, stored_)),
         has_output_buffer_(task.compare || requantizes(task, stored_)),
         encoder_(task, delta_, task.compare ? Rounding::kNearest : context.options.rounding),
-        in_integers_(encoder_.allows_integers() ? integer_term(delta_.pieces()) : nullptr),
+        is_direct_(is_direct(task, context, delta_.weights(), encoder_)),
         tiling_(encoder_.tiling()),
+        products_(delta_, encoder_, tiling_),
         measured_(delta_, tiling_, scope_of(task, stored_), context.adapter_count),
         statistics_(band_count(), Statistics(context.adapter_count)) {
     if (task.compare) residual_.emplace(task, stored_, tiling_, context.adapter_count);
@@ -61,7 +78,7 @@ class MergeJob final : public Job {
       return bytes;
     }
     const uint8_t* result = compute(tile_rows, workspace, statistics_[index]);
-    if (task_.sink) task_.sink->write(task_.offset + output_type_.bytes(elements.begin), bytes, result);
+    if (task_.sink && !is_direct_) task_.sink->write(task_.offset + output_type_.bytes(elements.begin), bytes, result);
     return bytes;
   }
 
@@ -73,75 +90,133 @@ class MergeJob final : public Job {
 
  private:
   struct Band {
+    Range tile_rows;
     int64_t first_index;
-    uint8_t* input;
-    uint8_t* output;
     BandDelta delta;
-    Statistics& statistics;
-    ResidualMeter::Band* residual;  // null unless the task compares
+    std::array<float*, 3> tiles;
+    const uint8_t* input = nullptr;  // where the output takes its place, only the rows that are measured
+    uint8_t* output = nullptr;
   };
+
+  Range bytes_in(const Band& band, int64_t tile_row) const {
+    const Range elements = tiling_.rows({tile_row, tile_row + 1}).scaled(stored_.width);
+    return {input_type_.bytes(elements.begin - band.first_index), input_type_.bytes(elements.end - band.first_index)};
+  }
+
+  void point_to_memory(Band& band) const {
+    const Tensor& input = delta_.weights().tensor;
+    band.input = input.source()->host_bytes() + input.offset() + input_type_.bytes(band.first_index);
+    band.output = task_.sink->host_bytes() + task_.offset + input_type_.bytes(band.first_index);
+    for (int64_t row = band.tile_rows.begin; row < band.tile_rows.end; ++row) {
+      const Range bytes = bytes_in(band, row);
+      if (!measured_.is_changed(row)) std::copy_n(band.input + bytes.begin, bytes.size(), band.output + bytes.begin);
+    }
+  }
+
+  void read(Band& band, Workspace& workspace) const {
+    const Range rows = tiling_.rows(band.tile_rows);
+    uint8_t* input = reserve(workspace.input, input_type_.bytes(rows.size() * stored_.width));
+    band.input = input;
+    band.output = reserve(workspace.output, output_type_.bytes(rows.size() * stored_.width));
+    delta_.weights().read_bytes(rows, has_output_buffer_ ? input : band.output);
+    for (int64_t row = band.tile_rows.begin; row < band.tile_rows.end && !has_output_buffer_; ++row) {
+      const Range bytes = bytes_in(band, row);
+      if (measured_.factor(row) > 0) std::copy_n(band.output + bytes.begin, bytes.size(), input + bytes.begin);
+    }
+  }
 
   const uint8_t* compute(Range tile_rows, Workspace& workspace, Statistics& statistics,
                          ResidualMeter::Band* residual = nullptr) const {
     const Range rows = tiling_.rows(tile_rows);
     const Range elements = rows.scaled(stored_.width);
-    uint8_t* input = reserve_bytes(workspace.input, input_type_.bytes(elements.size()));
-    uint8_t* output = has_output_buffer_ ? reserve_bytes(workspace.output, output_type_.bytes(elements.size())) : input;
-    delta_.weights().read_bytes(rows, input);
-    if (task_.compare) task_.compare->read_bytes(elements, output);
-
-    const Band band = {elements.begin, input, output, delta_.band(rows), statistics, residual};
-    const auto [delta, weights, merged] = reserve_tiles(workspace.tiles, tiling_.largest_tile());
-    // Down the band first, so that the panel of the right-hand factor stays in the cache.
-    for (int64_t column = 0; column < stored_.width; column += tiling_.tile_columns()) {
-      const Range columns = {column, std::min(column + tiling_.tile_columns(), stored_.width)};
-      for (int64_t row = tile_rows.begin; row < tile_rows.end; ++row) {
-        if (!measured_.is_changed(row)) continue;
-        merge_tile(band, {tiling_.rows({row, row + 1}), columns, delta}, weights,
-                   measured_.factor(row) > 0 ? merged : nullptr, measured_.factor(row));
-      }
+    Band band = {tile_rows, elements.begin, delta_.band(rows), reserve_tiles(workspace.tiles, tiling_.largest_tile())};
+    if (is_direct_) {
+      point_to_memory(band);
+    } else {
+      read(band, workspace);
     }
-    return output;
+    if (task_.compare) {
+      task_.compare->read_bytes(elements, band.output);
+    } else {
+      encode_band(band);
+    }
+    for_each_tile(band, tiling_.tile_columns(), [&](int64_t row, const Tile& tile) {
+      if (measured_.factor(row) > 0) statistics.add(measure(band, tile, residual), measured_.factor(row));
+    });
+    return band.output;
   }
 
-  // Computes and encodes one tile. Given a buffer for the `merged` values, it measures the result too, as one in
-  // `factor`.
-  void merge_tile(const Band& band, const Tile& delta, float* weights, float* merged, double factor) const {
+  // Down the band first, so that the panels of the right-hand factor stay in the cache.
+  template <class Visit>
+  void for_each_tile(const Band& band, int64_t width, Visit visit) const {
+    for (int64_t column = 0; column < stored_.width; column += width) {
+      const Range columns = {column, std::min(column + width, stored_.width)};
+      for (int64_t row = band.tile_rows.begin; row < band.tile_rows.end; ++row) {
+        if (measured_.is_changed(row)) visit(row, Tile{tiling_.rows({row, row + 1}), columns, band.tiles[0]});
+      }
+    }
+  }
+
+  void encode_band(const Band& band) const {
+    const int64_t width = tiling_.tile_columns();
+    for_each_tile(band, products_.strip_columns(), [&](int64_t /*row*/, const Tile& strip) {
+      cancellation_point();
+      const CodecTile place = tiling_.codec_tile(strip);
+      if (const auto fits = products_.encode(band.delta, strip, output_at(band, place), source_at(band, place))) {
+        check(*fits, strip);
+        return;
+      }
+      for (int64_t column = strip.columns.begin; column < strip.columns.end; column += width)
+        encode_tile(band, {strip.rows, strip.columns.intersect({column, column + width}), strip.values});
+    });
+  }
+
+  void encode_tile(const Band& band, const Tile& delta) const {
+    const CodecTile codec_tile = tiling_.codec_tile(delta);
+    uint8_t* output = output_at(band, codec_tile);
+    float* weights = band.tiles[1];
+    if (encoder_.reads_weights() || band.delta.reads_weights())
+      decode_scaled(codec_tile, input_type_, has_output_buffer_ || is_direct_ ? input_at(band, codec_tile) : output,
+                    task_.scale_in, weights);
+    if (const Term* in_integers = products_.in_integers()) {
+      in_integers->write(delta, weights);
+    } else {
+      band.delta.write(delta, weights);
+    }
+    check(encoder_.encode(codec_tile, output, weights, delta.values, source_at(band, codec_tile)), delta);
+  }
+
+  void check(bool fits, const Tile& tile) const {
+    if (!fits) throw encode_error(delta_.weights(), tile.rows, output_type_);
+  }
+
+  // Against a change that is computed anew, in f32, whichever way the encoder got its own.
+  Statistics measure(const Band& band, const Tile& delta, ResidualMeter::Band* residual) const {
     cancellation_point();
     const CodecTile codec_tile = tiling_.codec_tile(delta);
-    const uint8_t* input = band.input + input_type_.bytes(codec_tile.first_index - band.first_index);
-    uint8_t* output = band.output + output_type_.bytes(codec_tile.first_index - band.first_index);
-    if (merged != nullptr || encoder_.reads_weights() || band.delta.reads_weights()) {
-      decode_scaled(codec_tile, input_type_, input, task_.scale_in, weights);
-    }
-    if (!task_.compare && !encode(band.delta, delta, codec_tile, weights, output))
-      throw encode_error(delta_.weights(), delta.rows, output_type_);
-    if (merged == nullptr) return;
-
-    // The result is measured against a change that is computed anew, in f32, whichever way the encoder got its own.
+    float* weights = band.tiles[1];
+    float* merged = band.tiles[2];
+    decode_scaled(codec_tile, input_type_, input_at(band, codec_tile), task_.scale_in, weights);
+    decode_scaled(codec_tile, output_type_, output_at(band, codec_tile), task_.scale_out, merged);
     const bool measures_each_adapter = context_.adapter_count > 1;
     Matrix by_adapter(measures_each_adapter ? static_cast<int64_t>(context_.adapter_count) : 0, delta.size());
     band.delta.write(delta, weights, measures_each_adapter ? &by_adapter : nullptr);
-    decode_scaled(codec_tile, output_type_, output, task_.scale_out, merged);
-    if (residual_ && band.residual != nullptr) residual_->add_tile(*band.residual, delta, weights, by_adapter, merged);
+    if (residual_ && residual != nullptr) residual_->add_tile(*residual, delta, weights, by_adapter, merged);
     Statistics own(context_.adapter_count);
     own.add_tile(weights, delta.values, by_adapter, merged, delta.size());
-    band.statistics.add(own, factor);
+    return own;
   }
 
-  // By the quickest way. `delta` is room for the change.
-  bool encode(const BandDelta& terms, const Tile& delta, const CodecTile& codec_tile, const float* weights,
-              uint8_t* output) const {
-    const bool is_reshaped = codec_tile.columns != delta.columns.size();
-    if (const std::optional<Product> product = terms.product(delta);
-        product && !is_reshaped && encoder_.takes(*product))
-      return encoder_.encode(codec_tile, output, *product);
-    if (in_integers_) {
-      in_integers_->write(delta, weights);
-    } else {
-      terms.write(delta, weights);
-    }
-    return encoder_.encode(codec_tile, output, weights, delta.values);
+  const uint8_t* input_at(const Band& band, const CodecTile& tile) const {
+    return band.input + input_type_.bytes(tile.first_index - band.first_index);
+  }
+
+  const uint8_t* source_at(const Band& band, const CodecTile& tile) const {
+    return is_direct_ ? input_at(band, tile) : nullptr;
+  }
+
+  uint8_t* output_at(const Band& band, const CodecTile& tile) const {
+    return band.output + output_type_.bytes(tile.first_index - band.first_index);
   }
 
   void decode_scaled(const CodecTile& codec_tile, const Type& type, const uint8_t* data,
@@ -160,8 +235,9 @@ class MergeJob final : public Job {
   const Type& output_type_;
   bool has_output_buffer_;  // the output has a buffer of its own
   Encoder encoder_;
-  std::unique_ptr<Term> in_integers_;  // or null
+  bool is_direct_;
   Tiling tiling_;
+  ProductEncoder products_;
   MeasuredRows measured_;
   std::vector<Statistics> statistics_;  // for each band, and added in order, so that threads change no digit
   std::optional<ResidualMeter> residual_;
@@ -170,12 +246,9 @@ class MergeJob final : public Job {
 }  // namespace
 
 std::array<float*, 3> reserve_tiles(std::vector<float>& buffer, int64_t tile_size) {
-  constexpr int64_t kLine = 16;
+  constexpr int64_t kLine = kCacheLine / sizeof(float);
   const int64_t pitch = divide_up(tile_size, kLine) * kLine;
-  if (std::ssize(buffer) < 3 * pitch + kLine) buffer.resize(3 * pitch + kLine);
-  void* start = buffer.data();
-  size_t space = buffer.size() * sizeof(float);
-  auto* first = static_cast<float*>(std::align(kLine * sizeof(float), 3 * pitch * sizeof(float), start, space));
+  float* first = reserve(buffer, 3 * pitch);
   return {first, first + pitch, first + 2 * pitch};
 }
 

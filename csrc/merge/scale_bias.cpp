@@ -105,8 +105,7 @@ std::vector<float> take_growth(const CodecTile& tile, int64_t block_weights, con
       if (!reaches_every_block(base, change, count, block_weights)) continue;
       const float factor = table.dot(base, change, count) / table.dot(base, base, count);
       if (!std::isnormal(factor)) continue;
-      // Scales keep their sign and their precision. What is left beyond this is large, and gets new ones.
-      const float taken = std::clamp(factor, -0.5F, 1.0F);
+      const float taken = std::clamp(factor, kMinScaleGrowth, kMaxScaleGrowth);
       table.add_scaled(change, base, -taken, count);
       std::fill_n(&growth[first / block_weights], count / block_weights, taken);
     }

@@ -9,6 +9,10 @@
 
 namespace lorabake {
 
+// Within these, scales keep their sign and their precision. What is left beyond them is large, and gets new scales.
+inline constexpr float kMinScaleGrowth = -0.5F;
+inline constexpr float kMaxScaleGrowth = 1;
+
 // Whether blocks of different rows point in like directions.
 bool are_rows_alike(const Weights& weights);
 

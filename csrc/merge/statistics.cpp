@@ -25,8 +25,7 @@ void solve(std::vector<std::vector<double>>& system) {
 
 double dot(const float* first, const float* second, int64_t count) { return kernels().dot(first, second, count); }
 
-void Statistics::Sums::add_tile(const float* change, const float* moved, const float* error, int64_t count) {
-  const ChangeSums sums = kernels().change_sums(change, moved, error, count);
+void Statistics::Sums::add(const ChangeSums& sums) {
   intended += sums.intended;
   achieved += sums.achieved;
   variance += sums.variance;
@@ -48,18 +47,16 @@ Statistics::Statistics(size_t adapter_count)
 
 void Statistics::add_tile(const float* weights, const float* delta, const Matrix& by_adapter, float* merged,
                           int64_t count) {
-  float* moved = merged;
-  kernels().add_scaled(moved, weights, -1, count);
-  std::vector<float> error(moved, moved + count);
-  kernels().add_scaled(error.data(), delta, -1, count);
-  weight_squares_ += dot(weights, weights, count);
-  error_squares_ += dot(error.data(), error.data(), count);
-  total_.add_tile(delta, moved, error.data(), count);
+  const ResultSums sums = kernels().result_sums(weights, delta, merged, count);
+  const float* moved = merged;
+  weight_squares_ += sums.weight_squares;
+  error_squares_ += sums.error_squares;
+  total_.add(sums.change);
 
   const int64_t adapters = std::ssize(adapters_);
   if (adapters == 1) adapters_.front() = total_;
   for (int64_t a = 0; a < by_adapter.rows; ++a) {
-    adapters_[a].add_tile(by_adapter.row(a), moved, error.data(), count);
+    adapters_[a].add(kernels().part_sums(by_adapter.row(a), delta, moved, count));
     if (adapters_.size() > kMostFittedTogether) {
       overlaps_[a] += dot(by_adapter.row(a), delta, count);
       continue;

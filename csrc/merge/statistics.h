@@ -33,7 +33,7 @@ class Statistics {
     double achieved = 0;  // <M − W, D>
     double variance = 0;  // Σ ((M − W − D) · D)²
 
-    void add_tile(const float* change, const float* moved, const float* error, int64_t count);
+    void add(const ChangeSums& sums);
     void add(const Sums& other, double factor);
     Share share() const;
   };

@@ -93,20 +93,23 @@ std::optional<Product> BandDelta::product(const Tile& tile) const {
   std::optional<Product> found;
   for (const Part& part : parts_) {
     if (!part.rows.overlaps(tile.rows)) continue;
-    if (part.term->pieces() == nullptr) return std::nullopt;
-    for (const PackedPiece& piece : *part.term->pieces()) {
-      if (!reaches(piece, tile)) continue;
-      if (found || !covers(piece, tile)) return std::nullopt;
-      found = piece.product_at(tile.rows.begin, tile.columns.begin);
-    }
+    if (part.term->pieces() == nullptr || !find_product(*part.term->pieces(), tile, found)) return std::nullopt;
   }
   return found;
+}
+
+const Term* BandDelta::only_dora(Range rows) const {
+  const auto reaches = [rows](const Part& part) { return part.rows.overlaps(rows); };
+  if (std::ranges::count_if(parts_, reaches) != 1) return nullptr;
+  const Part& part = *std::ranges::find_if(parts_, reaches);
+  return part.rows.contains(rows) && part.term->inner() != nullptr ? part.term.get() : nullptr;
 }
 
 void BandDelta::add_parts(size_t first, const Tile& delta, const float* weights, Matrix* by_adapter,
                           size_t before) const {
   const auto add_scaled = kernels().add_scaled;
   std::vector<float> patched;
+  std::vector<float> own;
   bool is_first = first == 0;
   for (const Part& part : std::span(parts_).subspan(first)) {
     if (part.bound->order >= before || !part.rows.overlaps(delta.rows)) continue;
@@ -116,9 +119,13 @@ void BandDelta::add_parts(size_t first, const Tile& delta, const float* weights,
       add_scaled(patched.data(), delta.values, 1, delta.size());
       current = patched.data();
     }
-    if (by_adapter != nullptr)
-      part.term->add(delta.over(by_adapter->row(static_cast<int64_t>(part.bound->adapter))), current);
-    if (std::exchange(is_first, false)) {
+    if (by_adapter != nullptr) {
+      if (std::exchange(is_first, false)) delta.clear();
+      own.resize(delta.size());
+      part.term->write(delta.over(own.data()), current);
+      add_scaled(by_adapter->row(static_cast<int64_t>(part.bound->adapter)), own.data(), 1, delta.size());
+      add_scaled(delta.values, own.data(), 1, delta.size());
+    } else if (std::exchange(is_first, false)) {
       part.term->write(delta, current);
     } else {
       part.term->add(delta, current);
@@ -290,11 +297,12 @@ BandDelta TensorDelta::band(Range rows, size_t before) const {
   return result;
 }
 
-std::vector<const PackedPiece*> TensorDelta::pieces() const {
+std::vector<const PackedPiece*> TensorDelta::pieces(bool are_inner) const {
   std::vector<const PackedPiece*> pieces;
   for (const Step& step : steps_) {
-    if (!step.term || step.term->pieces() == nullptr) return {};
-    for (const PackedPiece& piece : *step.term->pieces()) pieces.push_back(&piece);
+    const Term* term = step.term && are_inner ? step.term->inner() : step.term.get();
+    if (term == nullptr || term->pieces() == nullptr) return {};
+    for (const PackedPiece& piece : *term->pieces()) pieces.push_back(&piece);
   }
   return pieces;
 }

@@ -24,6 +24,8 @@ class BandDelta {
   void write(const Tile& delta, const float* weights, Matrix* by_adapter = nullptr, size_t before = kAllPatches) const;
   // The change in the tile's rectangle, if it is one product there.
   std::optional<Product> product(const Tile& tile) const;
+  // The term of these rows, if it is the only one and has an `inner` term; or null.
+  const Term* only_dora(Range rows) const;
 
  private:
   friend class TensorDelta;
@@ -65,7 +67,9 @@ class TensorDelta {
   bool touches(Range rows) const;
   BandDelta band(Range rows, size_t before = kAllPatches) const;
   // The products whose sum the whole change is. None if it has another form, or if a device computes it.
-  std::vector<const PackedPiece*> pieces() const;
+  std::vector<const PackedPiece*> pieces() const { return pieces(false); }
+  // The same for the `inner` terms, if all have one.
+  std::vector<const PackedPiece*> inner_pieces() const { return pieces(true); }
   // The weights with the patches applied, not yet rounded.
   Matrix current(Range rows, size_t before = kAllPatches) const { return current(rows, band(rows, before), before); }
   // About `run_count` runs, or several times as many where the change is uneven.
@@ -94,6 +98,7 @@ class TensorDelta {
       : weights_(std::move(weights)), device_(device), profile_(weights_.stored->rows(), weights_.stored->width) {}
 
   bool uses_graphs() const;
+  std::vector<const PackedPiece*> pieces(bool are_inner) const;
   Loaded load(const BoundPatch& bound, const RowReader& read);
   void add_patch(std::span<const AppliedPatch> patches, const Loaded& loaded, const RowReader& read);
   void sum_if_long();

@@ -66,7 +66,7 @@ Matrix Weights::values(Range rows) const {
   const Type& type = tensor.type();
   Matrix result(rows.size(), stored->width);
   if (const Codec* codec = find_codec(type); codec != nullptr && stored->width % type.block_weights == 0) {
-    std::vector<uint8_t> data(type.bytes(std::ssize(result.values)) + kBlockPadding);
+    std::vector<uint8_t> data(type.bytes(std::ssize(result.values)));
     read_bytes(rows, data.data());
     codec->decode(data.data(), type.bytes(stored->width), result.values.data(), result.rows, result.columns);
   } else {

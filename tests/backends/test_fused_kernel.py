@@ -170,8 +170,8 @@ def test_a_damaged_model_is_an_error(cuda, type_name):
 def test_a_kernel_that_gives_wrong_numbers_is_caught(emulated, monkeypatch, type_name, fault, size):
     """Also where the change is far below the type's step, and the right result differs little from the base."""
     monkeypatch.setenv("LORABAKE_EMULATE_CUDA_FAULT", fault)
-    stored = tensor("x.weight", normal(0, 64, 512), type_name)
-    adapters = [(lora_pair("x", 64, 512, 4, seed=seed, deviation=(size / 2) ** 0.5)[0], 1) for seed in (0, 5)]
+    stored = tensor("x.weight", normal(0, 64, 2048), type_name)  # as many weights as the check looks at
+    adapters = [(lora_pair("x", 64, 2048, 4, seed=seed, deviation=(size / 2) ** 0.5)[0], 1) for seed in (0, 5)]
     with pytest.raises(LorabakeError, match=r"the fused CUDA kernel gives wrong numbers for x\.weight") as failure:
         merge_on_device(emulated, stored, adapters)
     assert failure.value.code == "io_error"

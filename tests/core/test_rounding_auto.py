@@ -122,14 +122,17 @@ def test_both_parts_of_a_dora_are_kept(type_name, axis, magnitudes):
     """`kept` alone would be 1 even if the scales gave too much of the magnitudes, and none of the direction."""
     stored, _ = quantized(type_name, repeats=128)
     weights = values_of(stored)
-    pair, change = lora_pair("x", *stored.shape, rank=8, deviation=0.006)
-    norms = np.linalg.norm(weights + 1.5 * change, axis=axis, keepdims=True)
-    factors = 1 + normal(3, *norms.shape, deviation=magnitudes)
-    movement = merge_one(stored, pair | {"x.alpha": 12, "x.dora_scale": factors * norms}).values - weights
+    shares = []
+    # MXFP4's scales double at random, which moves the share of the least magnitudes by 0.1 in one merge.
+    for seed in range(12 if (type_name, magnitudes) == ("MXFP4", 0.002) else 1):
+        pair, change = lora_pair("x", *stored.shape, rank=8, seed=seed, deviation=0.006)
+        norms = np.linalg.norm(weights + 1.5 * change, axis=axis, keepdims=True)
+        factors = 1 + normal(3, *norms.shape, deviation=magnitudes)
+        movement = merge_one(stored, pair | {"x.alpha": 12, "x.dora_scale": factors * norms}).values - weights
+        shares.append(shares_of([(factors - 1) * weights, factors * 1.5 * change], movement))
     # No scale serves a single column, and there a quant at the end of its range cannot grow. Coarse types have many.
     tolerance = 0.06 if axis == 1 else 0.3 if type_name in ("Q2_K", "Q3_K") else 0.15
-    parts = [(factors - 1) * weights, factors * 1.5 * change]
-    assert shares_of(parts, movement) == pytest.approx([1, 1], abs=0.12 if "FP4" in type_name else tolerance)
+    assert np.mean(shares, axis=0) == pytest.approx([1, 1], abs=0.12 if "FP4" in type_name else tolerance)
 
 
 @pytest.mark.parametrize("has_importance", [False, True])

@@ -88,10 +88,16 @@ class WholeRowDoraTerm final : public Term {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       float* change = delta.at(row, 0);
       const float* base = weights + delta.offset(row, 0);
-      const float factor =
-          dora_factor(magnitudes_[row - rows_.begin], table.squared_norm_of_sum(base, change, width_), epsilon_);
-      table.mix(change, strength_ * factor, base, strength_ * (factor - 1), width_);
+      const RowGains own = gains(row, table.squared_norm_of_sum(base, change, width_));
+      table.mix(change, own.inner, base, own.weights, width_);
     }
+  }
+
+  const Term* inner() const override { return inner_.get(); }
+
+  RowGains gains(int64_t row, double squares) const override {
+    const float factor = dora_factor(magnitudes_[row - rows_.begin], squares, epsilon_);
+    return {strength_ * factor, strength_ * (factor - 1)};
   }
 
  private:

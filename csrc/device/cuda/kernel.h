@@ -188,8 +188,13 @@ class BlockKernel {
     if (launch.rounding == Rounding::kStochastic) {
       block = rounded_stochastically<QuantFormat>(old.values, delta, rng);
     } else {
-      round_by_delta_size(block, old.values, delta, rng, UniformImportance{},
-                          launch.rounding == Rounding::kAutoUnamplified);
+      const bool is_unamplified = launch.rounding == Rounding::kAutoUnamplified;
+      FixedPointRounder<QuantFormat> rounder(is_unamplified);
+      if (any(rounder.round(block, [&](int first) { return delta + first; }, rng))) {
+        block = rounded_by_delta_size<QuantFormat>(old.values, delta, ~I{}, rng, UniformImportance{}, is_unamplified);
+      } else if (!any(rounder.is_changed())) {
+        return old;
+      }
     }
     if (!any(was_finite & block.is_finite())) flag_error(launch, was_finite);
     Words words;

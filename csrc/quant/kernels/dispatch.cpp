@@ -3,7 +3,6 @@
 
 #include "base/hooks.h"
 #include "quant/kernels/feedback.h"
-#include "quant/kernels/integer_product.h"
 #include "quant/kernels/kernels.h"
 #include "quant/kernels/layer.h"
 
@@ -18,16 +17,12 @@ namespace avx2 {
 extern const Kernels kKernels;
 extern const FeedbackKernels kFeedbackKernels;
 extern const LayerKernels kLayerKernels;
-extern const IntegerKernels kIntegerKernels;
 }  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
 extern const FeedbackKernels kFeedbackKernels;
 extern const LayerKernels kLayerKernels;
 }  // namespace avx512
-namespace vnni {
-extern const IntegerKernels kIntegerKernels;
-}
 
 namespace {
 
@@ -36,7 +31,6 @@ struct KernelSet {
   const Kernels* kernels;
   const FeedbackKernels* feedback;
   const LayerKernels* layer;
-  const IntegerKernels* integer = nullptr;
 };
 
 std::vector<KernelSet> find_sets() {
@@ -45,13 +39,11 @@ std::vector<KernelSet> find_sets() {
   // Every processor with AVX2 has F16C, for which not every compiler can ask.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  // Without VNNI, a product of integers takes two of the instructions that AVX-512 runs two of in a cycle.
-  const IntegerKernels* wide = __builtin_cpu_supports("avx512vnni") ? &vnni::kIntegerKernels : nullptr;
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512vnni");
   if (has_avx2 && has_avx512)
-    sets.push_back({"avx512", &avx512::kKernels, &avx512::kFeedbackKernels, &avx512::kLayerKernels, wide});
-  if (has_avx2)
-    sets.push_back({"avx2", &avx2::kKernels, &avx2::kFeedbackKernels, &avx2::kLayerKernels, &avx2::kIntegerKernels});
+    sets.push_back({"avx512", &avx512::kKernels, &avx512::kFeedbackKernels, &avx512::kLayerKernels});
+  if (has_avx2) sets.push_back({"avx2", &avx2::kKernels, &avx2::kFeedbackKernels, &avx2::kLayerKernels});
 #endif
 #ifdef __ARM_NEON
   sets.push_back({"neon", &baseline::kKernels, &baseline::kFeedbackKernels, &baseline::kLayerKernels});
@@ -81,10 +73,6 @@ const FeedbackKernels& feedback_kernels() {
 const LayerKernels& layer_kernels() {
   static const LayerKernels& chosen = *runnable_sets()[hooks::kernel_set()].layer;
   return chosen;
-}
-
-const IntegerKernels* integer_kernels() {
-  return hooks::forces_f32() ? nullptr : runnable_sets()[hooks::kernel_set()].integer;
 }
 
 const char* kernel_set_name(int index) {

@@ -76,8 +76,8 @@ void unpack_rows(const FeedbackRows& rows, const FeedbackBand& band) {
     for (int64_t column = 0; column < band.columns; column += kWeights) {
       F targets[kWeights];
       F changes[kWeights];
-      rows_to_lanes(rows.targets + row * band.columns + column, float_bytes, lanes, targets, kWeights);
-      rows_to_lanes(rows.changes + row * band.columns + column, float_bytes, lanes, changes, kWeights);
+      rows_to_lanes(rows.targets + row * band.columns + column, float_bytes, lanes, targets, sizeof(float[kWeights]));
+      rows_to_lanes(rows.changes + row * band.columns + column, float_bytes, lanes, changes, sizeof(float[kWeights]));
       const int64_t first = place(rows.first + row, column, band.columns);
       for (int i = 0; i < kWeights; ++i) {
         put_lanes(targets[i], band.errors + first + i * kPanelRows);

@@ -4,6 +4,7 @@
 
 #include "quant/kernels/block_codec.h"
 #include "quant/kernels/float_codec.h"
+#include "quant/kernels/integer_factors.h"
 #include "quant/kernels/products.h"
 #include "quant/rounding/quant_formats.h"
 
@@ -12,14 +13,17 @@ namespace {
 
 template <class Format>
 constexpr Codec floats(const char* type) noexcept {
-  return {type, decode_floats<Format>, encode_floats<Format>, nullptr};
+  return {type, decode_floats<Format>, encode_floats<Format>, nullptr, kTakesProducts<Format>};
 }
 
 template <class QuantFormat>
 constexpr Codec blocks(const char* type) noexcept {
-  Codec codec = {type, decode_blocks<QuantFormat>, encode_blocks<QuantFormat>, nullptr};
+  Codec codec = {type, decode_blocks<QuantFormat>, encode_blocks<QuantFormat>, nullptr, true};
   if constexpr (ScaledByExtremes<QuantFormat>) codec.quantize = quantize_blocks<QuantFormat>;
-  codec.can_grow = QuantFormat::kScaleFormat == ScaleFormat::kF16;
+  if constexpr (QuantFormat::kScaleFormat == ScaleFormat::kF16) {
+    codec.can_grow = true;
+    codec.row_squares = row_squares<QuantFormat>;
+  }
   return codec;
 }
 
@@ -31,6 +35,14 @@ constexpr Codec kCodecs[] = {
     blocks<IQ4_XS>("IQ4_XS"), blocks<MXFP4>("MXFP4"), blocks<NVFP4>("NVFP4"),
 };
 
+#ifdef __AVX2__
+constexpr IntegerKernels kIntegers = {multiply<IntegerProduct>, add_row_squares, add_column_squares, round_rows,
+                                      round_panel};
+constexpr const IntegerKernels* kIntegerKernels = &kIntegers;
+#else
+constexpr const IntegerKernels* kIntegerKernels = nullptr;
+#endif
+
 }  // namespace
 
 extern const Kernels kKernels = {multiply<Product>,
@@ -38,8 +50,10 @@ extern const Kernels kKernels = {multiply<Product>,
                                  add_multiplied,
                                  dot,
                                  squared_norm_of_sum,
-                                 change_sums,
+                                 result_sums,
+                                 part_sums,
                                  mix,
+                                 kIntegerKernels,
                                  kCodecs,
                                  sizeof(kCodecs) / sizeof(Codec)};
 

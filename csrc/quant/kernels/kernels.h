@@ -18,15 +18,23 @@ struct Product {
   int64_t rank;
 };
 
-// Up to this rank, the codec of a block type can take the change as a product, and so never stores it row by row. It
-// may read kBlockPadding bytes past `left`.
-inline constexpr int64_t kMaxFusedRank = 32;
+// The same in 16-bit integers. A word holds two neighbours along the rank, which counts those pairs. An entry is its
+// sum times the units of its row and of its panel.
+struct IntegerProduct {
+  const int32_t* left;
+  const int32_t* panels;
+  int64_t rank;
+  const float* row_units;
+  const float* panel_units;
+};
+
+// Up to this rank, a codec that `takes_products` multiplies the change out itself, and so never stores it row by row.
+// It reads rows of `left` four words at a time, and so up to kFactorPadding past the last.
+inline constexpr int64_t kMaxFusedRank = 128;
+inline constexpr int64_t kFactorPadding = 3;
 
 // What a product does to the values that are there.
 enum class Combine : uint8_t { kReplace, kAdd, kMultiply };
-
-// Codecs may read, but never write, this far past the last block.
-inline constexpr int64_t kBlockPadding = 64;
 
 // kAutoUnamplified is no user's choice: the encoder takes it for kAuto, as quant/rounding/scale_update.h explains.
 enum class Rounding : uint8_t { kAuto, kNearest, kStochastic, kAutoUnamplified };
@@ -48,6 +56,8 @@ struct EncodeArgs {
   const Product* product = nullptr;  // in place of `delta`
   // [rows][blocks], if the codec `can_grow`: each block is first multiplied by 1 + this, and `delta` is what remains.
   const float* growth = nullptr;
+  const IntegerProduct* integer_product = nullptr;  // in place of `delta`
+  const uint8_t* source = nullptr;                  // the old weights, if they are not at `data`; laid out like it
 };
 
 // Decodes rows of a type to f32, and rounds a change into them.
@@ -57,7 +67,10 @@ struct Codec {
   bool (*encode)(const EncodeArgs& args);  // false if a result is not finite in this type
   // Gives the bytes of ggml's quantizer, sooner; or null. False as above.
   bool (*quantize)(const float* values, uint8_t* data, int64_t count);
+  bool takes_products;
   bool can_grow = false;  // its blocks have a fine scale
+  // If so: Σ (weight + change)² in each row. Nothing is rounded or written.
+  void (*row_squares)(const EncodeArgs& args, float* squares) = nullptr;
 };
 
 // Of a change, how far the weights moved, and the difference of the two.
@@ -65,6 +78,23 @@ struct ChangeSums {
   float intended;  // Σ change²
   float achieved;  // Σ change · moved
   float variance;  // Σ (change · error)²
+};
+
+struct ResultSums {
+  ChangeSums change;
+  float weight_squares;
+  float error_squares;
+};
+
+struct IntegerKernels {
+  void (*multiply)(const IntegerProduct& product, Combine combine, float* out, int64_t stride, int64_t rows,
+                   int64_t columns);
+  // Add to one sum for each row of left[rows][rank], or for each column of a panel.
+  void (*add_row_squares)(const float* left, int64_t rows, int64_t rank, float* sums);
+  void (*add_column_squares)(const float* panel, int64_t rank, float* sums);
+  // Round to whole units, which must fit 16 bits. Rows of `words` are `stride` apart.
+  void (*round_rows)(const float* left, int64_t rows, int64_t rank, const float* units, int32_t* words, int64_t stride);
+  void (*round_panel)(const float* panel, int64_t rank, float unit, int32_t* words);
 };
 
 struct Kernels {
@@ -75,9 +105,13 @@ struct Kernels {
   float (*dot)(const float* first, const float* second, int64_t count);
   // Σ (first + second)²
   float (*squared_norm_of_sum)(const float* first, const float* second, int64_t count);
-  ChangeSums (*change_sums)(const float* change, const float* moved, const float* error, int64_t count);
+  // Turns `merged` into how far the weights moved.
+  ResultSums (*result_sums)(const float* weights, const float* change, float* merged, int64_t count);
+  // For a `part` of that change.
+  ChangeSums (*part_sums)(const float* part, const float* change, const float* moved, int64_t count);
   // out = out_factor · out + factor · values
   void (*mix)(float* out, float out_factor, const float* values, float factor, int64_t count);
+  const IntegerKernels* integers;  // null unless they make two products as quickly as one of f32
   const Codec* codecs;
   int codec_count;
 };

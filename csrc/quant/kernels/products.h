@@ -3,6 +3,7 @@
 
 #include "quant/kernels/kernels.h"
 #include "quant/simd/load_store.h"
+#include "quant/simd/pairs.h"
 
 namespace lorabake::LORABAKE_ISA {
 
@@ -21,14 +22,29 @@ LORABAKE_INLINE Number combined(const float* old, Number product) {
   return product;
 }
 
-// How a kind of product sums, and what its sums stand for.
+// How a kind of product sums, and what a sum of 1 stands for.
 template <class AnyProduct>
 struct Arithmetic {
-  using Vector = F;
+  struct Sum {
+    F value = {};
 
-  LORABAKE_INLINE static F multiply_add(F sums, float left, F right) { return sums + left * right; }
-  LORABAKE_INLINE static F values_of(F sums, const AnyProduct& /*product*/, int64_t /*row*/, int64_t /*column*/) {
-    return sums;
+    LORABAKE_INLINE void add(U left, U right) { value += from_bits(left) * from_bits(right); }
+    LORABAKE_INLINE F total() const { return value; }
+  };
+
+  LORABAKE_INLINE static float row_unit(const AnyProduct& /*product*/, int64_t /*row*/) { return 1; }
+  LORABAKE_INLINE static float column_unit(const AnyProduct& /*product*/, int64_t /*column*/) { return 1; }
+};
+
+template <>
+struct Arithmetic<IntegerProduct> {
+  struct Sum : PairDot {
+    LORABAKE_INLINE void add(U left, U right) { PairDot::add(as_pair(left), as_pair(right)); }
+  };
+
+  LORABAKE_INLINE static float row_unit(const IntegerProduct& product, int64_t row) { return product.row_units[row]; }
+  LORABAKE_INLINE static float column_unit(const IntegerProduct& product, int64_t column) {
+    return product.panel_units[column / kPanelColumns];
   }
 };
 
@@ -37,31 +53,56 @@ LORABAKE_INLINE auto panel_column(const AnyProduct& product, int64_t column) {
   return product.panels + column / kPanelColumns * product.rank * kPanelColumns + column % kPanelColumns;
 }
 
+// Asks for a row of the panels a little after this one, or its loads would wait for the second-level cache.
+template <class Word>
+LORABAKE_INLINE void prefetch_panels(const Word* row) {
+  constexpr int kRowsAhead = 12;
+  __builtin_prefetch(row + kRowsAhead * kPanelColumns);
+  __builtin_prefetch(row + kRowsAhead * kPanelColumns + kPanelColumns / 2);
+}
+
+template <int Rows, int Vectors, class AnyProduct>
+LORABAKE_INLINE void sum_register_tile(const AnyProduct& product, int64_t first_row, int64_t column,
+                                       F (&values)[Rows][Vectors]) {
+  using Own = Arithmetic<AnyProduct>;
+  const int64_t rank = product.rank;
+  const auto* left = product.left + first_row * rank;
+  const auto* right = panel_column(product, column);
+  typename Own::Sum sums[Rows][Vectors];
+  for (int64_t k = 0; k < rank; ++k, right += kPanelColumns) {
+    if constexpr (Rows == kRegisterRows) prefetch_panels(right);
+    U rights[Vectors];
+#pragma GCC unroll 4
+    for (int i = 0; i < Vectors; ++i)
+      rights[i] = load<U>(right + i * kLanes / kPanelColumns * rank * kPanelColumns + i * kLanes % kPanelColumns);
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      const U own = U{} + load<uint32_t>(left + row * rank + k);
+#pragma GCC unroll 4
+      for (int i = 0; i < Vectors; ++i) sums[row][i].add(own, rights[i]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Vectors; ++i) {
+      const float unit = Own::row_unit(product, first_row + row) * Own::column_unit(product, column + i * kLanes);
+      values[row][i] = sums[row][i].total() * unit;
+    }
+  }
+}
+
 // `columns` counts from `column` to the end of the product.
 template <Combine How, int Rows, class AnyProduct>
 LORABAKE_INLINE void multiply_register_tile(const AnyProduct& product, int64_t first_row, int64_t column, float* out,
                                             int64_t stride, int64_t columns) {
-  using Own = Arithmetic<AnyProduct>;
-  using Vector = typename Own::Vector;
-  const int64_t rank = product.rank;
-  const auto* left = product.left + first_row * rank;
-  const auto* right = panel_column(product, column);
-  Vector first[Rows] = {};
-  Vector second[Rows] = {};
-  for (int64_t k = 0; k < rank; ++k, right += kPanelColumns) {
-    const auto right_first = load<Vector>(right);
-    const auto right_second = load<Vector>(right + kLanes);
-#pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) {
-      first[row] = Own::multiply_add(first[row], left[row * rank + k], right_first);
-      second[row] = Own::multiply_add(second[row], left[row * rank + k], right_second);
-    }
-  }
+  F sums[Rows][2];
+  sum_register_tile(product, first_row, column, sums);
   out += first_row * stride + column;
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row, out += stride) {
-    const F first_values = Own::values_of(first[row], product, first_row + row, column);
-    const F second_values = Own::values_of(second[row], product, first_row + row, column + kLanes);
+    const F first_values = sums[row][0];
+    const F second_values = sums[row][1];
     if (columns >= kRegisterColumns) [[likely]] {
       store(out, combined<How>(out, first_values));
       store(out + kLanes, combined<How>(out + kLanes, second_values));
@@ -97,56 +138,6 @@ inline void add_product(const float* left, const float* panels, int64_t rank, fl
   multiply_as<Combine::kAdd>(Product{left, panels, rank}, out, stride, rows, columns);
 }
 
-// Some rows of a product, one to a lane. The sums are those of `multiply`, to the last bit.
-//
-// A load for each multiply-add would halve the speed. So while summing, a vector holds half of the rows in two columns,
-// and each pair of columns that is loaded serves two vectors.
-class ProductInLanes {
- public:
-  LORABAKE_INLINE void take_rows(const Product& product, int64_t first, int rows) {
-    static_assert(sizeof(F) <= kBlockPadding && kMaxFusedRank % kLanes == 0);
-    product_ = product;
-    U left[kMaxFusedRank];
-    rows_to_lanes(product.left + first * product.rank, product.rank * int64_t{sizeof(float)}, rows, left,
-                  static_cast<int>((product.rank + kLanes - 1) / kLanes * kLanes));
-    for (int64_t k = 0; k < product.rank; ++k) {
-      halves_[k][0] = from_bits(interleave<4, 0>(left[k], left[k], kIndices));
-      halves_[k][1] = from_bits(interleave<4, 2>(left[k], left[k], kIndices));
-    }
-  }
-
-  // `count` is a multiple of kPanelColumns. Returns the bits that are set in any value of each row.
-  [[gnu::noinline]] U columns(int64_t first, int count, F* __restrict out) const {
-    constexpr int kAtOnce = 2 * kRegisterRows;
-    U any_bits = {};
-    for (int column = 0; column < count; column += kAtOnce) {
-      const float* right = panel_column(product_, first + column);
-      F sums[kAtOnce] = {};
-      for (int64_t k = 0; k < product_.rank; ++k, right += kPanelColumns) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kAtOnce; i += 2) {
-          const F pair = splat_pair(right + i);
-          sums[i] += halves_[k][0] * pair;
-          sums[i + 1] += halves_[k][1] * pair;
-        }
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kAtOnce; i += 2) {
-        out[column + i] = every_other<0>(sums[i], sums[i + 1], kIndices);
-        out[column + i + 1] = every_other<1>(sums[i], sums[i + 1], kIndices);
-        any_bits |= bits_of(out[column + i]) | bits_of(out[column + i + 1]);
-      }
-    }
-    return any_bits;
-  }
-
- private:
-  static constexpr auto kIndices = std::make_integer_sequence<int, kLanes>();
-
-  F halves_[kMaxFusedRank][2];
-  Product product_ = {};
-};
-
 inline void add_scaled(float* __restrict out, const float* __restrict values, float factor, int64_t count) {
   for (int64_t i = 0; i < count; ++i) out[i] += factor * values[i];
 }
@@ -170,6 +161,10 @@ LORABAKE_INLINE float sum_over(const float* first, const float* second, int64_t 
     even += term(load<F>(first + i), load<F>(second + i));
     odd += term(load<F>(first + i + kLanes), load<F>(second + i + kLanes));
   }
+  if (i + kLanes <= count) {
+    even += term(load<F>(first + i), load<F>(second + i));
+    i += kLanes;
+  }
   float sum = sum_of_lanes(even + odd);
   for (; i < count; ++i) sum += term(first[i], second[i]);
   return sum;
@@ -183,25 +178,56 @@ inline float squared_norm_of_sum(const float* first, const float* second, int64_
   return sum_over(first, second, count, [](auto a, auto b) { return (a + b) * (a + b); });
 }
 
-inline ChangeSums change_sums(const float* change, const float* moved, const float* error, int64_t count) {
-  F intended = {};
-  F achieved = {};
-  F variance = {};
+template <class Number>
+struct RunningChangeSums {
+  Number intended = {};
+  Number achieved = {};
+  Number variance = {};
+
+  LORABAKE_INLINE void add(Number change, Number moved, Number error) {
+    intended += change * change;
+    achieved += change * moved;
+    variance += (change * error) * (change * error);
+  }
+};
+
+LORABAKE_INLINE ChangeSums total_of(const RunningChangeSums<F>& lanes, const RunningChangeSums<float>& rest) {
+  return {sum_of_lanes(lanes.intended) + rest.intended, sum_of_lanes(lanes.achieved) + rest.achieved,
+          sum_of_lanes(lanes.variance) + rest.variance};
+}
+
+template <class Number>
+struct RunningResultSums : RunningChangeSums<Number> {
+  Number weight_squares = {};
+  Number error_squares = {};
+
+  LORABAKE_INLINE void add(Number weight, Number change, float* merged) {
+    const Number moved = load<Number>(merged) - weight;
+    store(merged, moved);
+    RunningChangeSums<Number>::add(change, moved, moved - change);
+    weight_squares += weight * weight;
+    error_squares += (moved - change) * (moved - change);
+  }
+};
+
+inline ResultSums result_sums(const float* weights, const float* change, float* merged, int64_t count) {
+  RunningResultSums<F> lanes;
+  RunningResultSums<float> rest;
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    const F own = load<F>(change + i);
-    const F product = own * load<F>(error + i);
-    intended += own * own;
-    achieved += own * load<F>(moved + i);
-    variance += product * product;
-  }
-  ChangeSums sums = {sum_of_lanes(intended), sum_of_lanes(achieved), sum_of_lanes(variance)};
-  for (; i < count; ++i) {
-    const float product = change[i] * error[i];
-    sums = {sums.intended + change[i] * change[i], sums.achieved + change[i] * moved[i],
-            sums.variance + product * product};
-  }
-  return sums;
+  for (; i + kLanes <= count; i += kLanes) lanes.add(load<F>(weights + i), load<F>(change + i), merged + i);
+  for (; i < count; ++i) rest.add(weights[i], change[i], merged + i);
+  return {total_of(lanes, rest), sum_of_lanes(lanes.weight_squares) + rest.weight_squares,
+          sum_of_lanes(lanes.error_squares) + rest.error_squares};
+}
+
+inline ChangeSums part_sums(const float* part, const float* change, const float* moved, int64_t count) {
+  RunningChangeSums<F> lanes;
+  RunningChangeSums<float> rest;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    lanes.add(load<F>(part + i), load<F>(moved + i), load<F>(moved + i) - load<F>(change + i));
+  for (; i < count; ++i) rest.add(part[i], moved[i], moved[i] - change[i]);
+  return total_of(lanes, rest);
 }
 
 }  // namespace lorabake::LORABAKE_ISA

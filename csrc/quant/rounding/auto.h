@@ -2,14 +2,13 @@
 // the measurements.
 #pragma once
 
+#include "quant/rounding/fixed_point.h"
 #include "quant/rounding/requantize.h"
 #include "quant/rounding/small_delta.h"
 #include "quant/rounding/stochastic.h"
 
 namespace lorabake::LORABAKE_ISA {
 
-// From this mean change on, in quantization steps, rounding to nearest loses none of it.
-inline constexpr float kLargeDeltaSteps = 0.5F;
 // A greater change is refused. No f16 scale reaches so far, and far beyond it the squares in the search for scales
 // overflow, so that it would choose zeros.
 inline constexpr float kMaxBlockDelta = 1e9F;
@@ -24,17 +23,18 @@ LORABAKE_INLINE CodedBlock<QuantFormat> rounded_stochastically(const U* words, c
   return block.coded();
 }
 
-// Rounds `delta` into the block: a small one by SmallDeltaRounder, or stochastically where that fails, and a large one
-// by requantizing. `words` are the block as it was stored. The rare paths unpack them again, which spares the usual one
-// a copy.
+// The block that is stored as `words`, with the change in its chosen lanes: a small one by SmallDeltaRounder, or
+// stochastically where that fails, and a large one by requantizing. The other lanes are spoilt.
 template <class QuantFormat, class Importance>
-LORABAKE_RULE void round_by_delta_size(CodedBlock<QuantFormat>& block, const U* words,
-                                       const F (&delta)[QuantFormat::kWeights], const Rng& rng,
-                                       const Importance& importance, bool is_unamplified) {
+LORABAKE_RULE CodedBlock<QuantFormat> rounded_by_delta_size(const U* words, const F (&delta)[QuantFormat::kWeights],
+                                                            I chosen, const Rng& rng, const Importance& importance,
+                                                            bool is_unamplified) {
+  auto block = CodedBlock<QuantFormat>::of(words);
   init_zero_sub_scales(block);
-  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, importance, is_unamplified);
-  const I is_large = ~(rounder.mean_steps() < kLargeDeltaSteps);
-  const I is_saturated = any(~is_large) ? rounder.apply(block, rng) & ~is_large : I{};
+  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, rng, importance, is_unamplified);
+  const I is_large = chosen & rounder.is_large();
+  const I is_saturated = chosen & ~is_large & rounder.is_saturated();
+  if (any(chosen & ~(is_large | is_saturated))) rounder.apply(block, rng);
   if (any(is_saturated)) block.blend(is_saturated, rounded_stochastically<QuantFormat>(words, delta, rng));
   if (any(is_large)) {
     Block<QuantFormat> requantized;
@@ -42,17 +42,7 @@ LORABAKE_RULE void round_by_delta_size(CodedBlock<QuantFormat>& block, const U* 
     requantize(requantized, delta, importance);
     block.blend(is_large, requantized.coded());
   }
-}
-
-// The same, with the relative importance of the block's columns, or null.
-template <class QuantFormat>
-LORABAKE_RULE void round_auto(CodedBlock<QuantFormat>& block, const U* words, const F (&delta)[QuantFormat::kWeights],
-                              const Rng& rng, const float* importance, bool is_unamplified) {
-  if (importance == nullptr) {
-    round_by_delta_size(block, words, delta, rng, UniformImportance{}, is_unamplified);
-  } else {
-    round_by_delta_size(block, words, delta, rng, ColumnImportance<QuantFormat::kWeights>(importance), is_unamplified);
-  }
+  return block;
 }
 
 }  // namespace lorabake::LORABAKE_ISA

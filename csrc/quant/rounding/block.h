@@ -156,18 +156,6 @@ struct CodedBlock : Scales<QuantFormat> {
 
   U quads[kQuads];
 
-  // Weight `k` of a quad, less `pivot`.
-  LORABAKE_INLINE static F quant_in(U quad, int k, F pivot) {
-    if constexpr (Quants::kIsUniform) {
-      // Scaling is exact, and spares a shift.
-      const F code = k == 3 ? to_float(as_signed(quad >> 24U))
-                            : to_float(as_signed(quad & 0xFFU << 8U * k)) * (1.0F / static_cast<float>(1U << 8U * k));
-      return code - (Quants::kZeroCode + pivot);
-    } else {
-      return Quants::quant_of(quad >> 8U * k & 0xFFU) - pivot;
-    }
-  }
-
   LORABAKE_INLINE static U quad_of(const F* quants) {
     U quad = {};
     LORABAKE_UNROLL(4)
@@ -175,10 +163,11 @@ struct CodedBlock : Scales<QuantFormat> {
     return quad ^ kEachByte * Quants::kSignBit;
   }
 
-  LORABAKE_OUTLINE void get_quants(F* __restrict quants, float bias = 0) const {
+  LORABAKE_OUTLINE void get_quants(F* __restrict quants) const {
     for (int j = 0; j < kQuads; ++j) {
+      const U quad = quads[j] ^ kEachByte * Quants::kSignBit;
       LORABAKE_UNROLL(4)
-      for (int k = 0; k < 4; ++k) quants[4 * j + k] = quant_in(quads[j], k, splat(-bias));
+      for (int k = 0; k < 4; ++k) quants[4 * j + k] = Quants::quant_of(quad >> 8U * k & 0xFFU);
     }
   }
 
@@ -196,6 +185,12 @@ struct CodedBlock : Scales<QuantFormat> {
       if (first.high.width != 0)
         quads[j] |= get_quad(words, first.high, last.high) << static_cast<uint32_t>(first.low.width);
     }
+  }
+
+  LORABAKE_INLINE static CodedBlock of(const U* words) {
+    CodedBlock block;
+    block.unpack(words);
+    return block;
   }
 
   LORABAKE_OUTLINE void pack(U* __restrict words) const {
@@ -236,8 +231,7 @@ struct Block : Scales<QuantFormat> {
   }
 
   LORABAKE_INLINE void unpack(const U* words) {
-    CodedBlock<QuantFormat> stored;
-    stored.unpack(words);
+    const auto stored = CodedBlock<QuantFormat>::of(words);
     static_cast<Scales<QuantFormat>&>(*this) = stored;
     stored.get_quants(quant);
   }

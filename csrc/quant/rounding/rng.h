@@ -2,7 +2,7 @@
 // the order of work.
 #pragma once
 
-#include "quant/simd/lanes.h"
+#include "quant/simd/pairs.h"
 
 namespace lorabake::LORABAKE_ISA {
 
@@ -14,7 +14,9 @@ LORABAKE_INLINE constexpr Word mix_bits(Word word) {
   return word ^ word >> 16U;
 }
 
-LORABAKE_INLINE constexpr uint32_t multiplier(uint32_t index) { return mix_bits(index + 1) | 1U; }
+inline constexpr uint32_t kOdd = 0x10001;  // the lowest bit of each half
+
+LORABAKE_INLINE constexpr uint32_t multiplier(uint32_t index) { return mix_bits(index + 1) | kOdd; }
 
 // A block's weights take the indices from 0, and its scales those from here.
 inline constexpr int kScaleRngOffset = 256;
@@ -30,16 +32,16 @@ class Rng {
 
   // The one number of a weight that is not in a block.
   LORABAKE_INLINE F first() const { return uniform(word_); }
-  LORABAKE_INLINE F operator[](int index) const { return uniform(word_at(index)); }
-  // The same as a whole number between ±2^31, which takes two steps less.
-  LORABAKE_INLINE F centred(int index) const { return to_float(as_signed(word_at(index))); }
+  LORABAKE_INLINE F operator[](int index) const { return uniform(word_ * multiplier_at(index)); }
+  // Two of the odd numbers under 2^16 instead.
+  LORABAKE_INLINE Pair pair_at(int index) const { return as_pair(word_ | kOdd) * as_pair(U{} + multiplier_at(index)); }
 
  private:
-  LORABAKE_INLINE U word_at(int index) const {
+  LORABAKE_INLINE static uint32_t multiplier_at(int index) {
 #ifdef LORABAKE_ONE_LANE  // a GPU cannot read the host's table
-    return word_ * multiplier(index);
+    return multiplier(index);
 #else
-    return word_ * kMultipliers.values[index];
+    return kMultipliers.values[index];
 #endif
   }
 

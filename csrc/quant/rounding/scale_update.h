@@ -30,24 +30,44 @@ struct SubBlockSums {
   F quant_dot;           // <v, x>
   F weighted_quant_dot;  // <v, wx>
   F weighted_norm;       // <v, wv>
+
+  // Where all columns matter alike.
+  LORABAKE_INLINE static SubBlockSums alike(F squares, F abs_sum, F clamped_dot, F quant_dot, F norm) {
+    return {squares, squares, abs_sum, abs_sum, clamped_dot, clamped_dot, F{}, quant_dot, quant_dot, norm};
+  }
 };
 
-// The relative growth of the step that gives the least noise in all.
-template <class Quants>
-LORABAKE_INLINE F best_growth(const SubBlockSums& sums, bool is_unamplified) {
-  const F flip_noise =
-      kQuantSpacing<Quants> * sums.weighted_abs_sum * sums.squares / max(sums.clamped_dot, 1e-3F * sums.squares);
-  const F best = is_unamplified
-                     ? sums.weighted_quant_dot / sums.weighted_norm
-                     : 0.5F * flip_noise * sums.weighted_quant_dot / (sums.weighted_norm * sums.weighted_squares);
-  return abs(best) > 0.0F ? best : F{};  // NaN where nothing changes
+// The share of the change that a relative growth of 1 would apply.
+LORABAKE_INLINE F share_of_growth(const SubBlockSums& sums) { return sums.quant_dot / sums.squares; }
+LORABAKE_INLINE F weighted_share_of_growth(const SubBlockSums& sums) {
+  return sums.weighted_quant_dot / sums.weighted_squares;
 }
 
-// Limits a growth to a quarter, and so that it applies no more than the whole change.
-LORABAKE_INLINE F clamp_growth(F growth, const SubBlockSums& sums) {
-  const F share = max(growth * sums.quant_dot / sums.squares, growth * sums.weighted_quant_dot / sums.weighted_squares);
-  return clamp(growth / max(share, splat(1)), -0.25F, 0.25F);
+// A ratio whose divisor is not negative.
+struct Ratio {
+  F dividend;
+  F divisor;
+};
+
+// The relative growth of the step that gives the least noise in all. That of flips alone is
+// spacing · Σ w·|x| · <x, x> / clamped_dot.
+template <class Quants>
+LORABAKE_INLINE Ratio best_growth(const SubBlockSums& sums, bool is_unamplified) {
+  if (is_unamplified) return {sums.weighted_quant_dot, sums.weighted_norm};
+  return {0.5F * kQuantSpacing<Quants> * sums.weighted_abs_sum * sums.squares * weighted_share_of_growth(sums),
+          max(sums.clamped_dot, 1e-3F * sums.squares) * sums.weighted_norm};
 }
+
+// By how much a growth is to be divided, so that it applies no more than the whole change.
+LORABAKE_INLINE F excess_of(F growth, const SubBlockSums& sums) {
+  return max(max(growth * share_of_growth(sums), growth * weighted_share_of_growth(sums)), splat(1));
+}
+
+// Of a sub-block's step.
+struct Growth {
+  F expected;    // relative
+  F old_to_new;  // the ratio of the steps
+};
 
 // The quant that stays put when the step grows. Moving a sub-block's mean instead would be cheap in weight space, but
 // a layer's inputs have a mean too, and the model suffers.
@@ -65,46 +85,51 @@ LORABAKE_INLINE void grow_block(Scales<QuantFormat>& block, F growth, const Rng&
   round_scales_stochastically(block, rng);
 }
 
-// Grows the block's f16 scale, which is as good as continuous. Returns the relative growth.
+// Grows the block's f16 scale, which is as good as continuous, by up to a quarter.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_scale(Scales<QuantFormat>& block, const SubBlockSums& sums, F best, const Rng& rng) {
-  const F growth = clamp_growth(best, sums);
+LORABAKE_INLINE Growth grow_scale(Scales<QuantFormat>& block, const SubBlockSums& sums, Ratio best, const Rng& rng) {
+  const F wanted = best.dividend / best.divisor;  // NaN where nothing changes
+  const F growth = abs(wanted) > 0.0F ? clamp(wanted / excess_of(wanted, sums), -0.25F, 0.25F) : F{};
+  const F old = block.scale;
   grow_block(block, growth, rng);
-  return growth;
+  return {growth, divide_or_zero(old, block.scale)};
 }
 
-// Moves a sub-scale and its sub-minimum by one, at random. Returns the expected relative growth.
+// Moves a sub-scale and its sub-minimum by one, at random.
 //
 // Like a quant's, its noise is then proportional to its share; it is the cheaper of the two if the best growth is over
-// half a unit.
+// half a unit. No division here waits for more than one other.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_sub_scale(Scales<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best,
-                                 F random) {
+LORABAKE_INLINE Growth grow_sub_scale(Scales<QuantFormat>& block, int sub_block, const SubBlockSums& sums, Ratio best,
+                                      F random) {
   using ScaleQuants = typename QuantFormat::ScaleQuants;
   F& sub_scale = block.sub_scale[sub_block];
   F& sub_minimum = block.sub_minimum[sub_block];
-  const F move = with_sign_of(best * sub_scale, splat(1));
-  const auto has_room = [move](F quant) { return move > 0.0F ? quant < ScaleQuants::kMax : quant > ScaleQuants::kMin; };
-
-  I is_worthwhile = (abs(best * sub_scale) > 0.5F) & (abs(sub_scale) >= 4.0F) & has_room(sub_scale);
-  if constexpr (Scales<QuantFormat>::kHasMinimum) is_worthwhile &= has_room(sub_minimum);
-  const F growth = is_worthwhile ? clamp_growth(move / sub_scale, sums) : F{};
-  const F applied = abs(growth * sub_scale) > random ? move : F{};
-  sub_scale += applied;
-  if constexpr (Scales<QuantFormat>::kHasMinimum) sub_minimum += applied;
+  const F move = with_sign_of(sums.weighted_quant_dot * sub_scale, splat(1));
+  const F moved = sub_scale + move;
+  const F moved_minimum = Scales<QuantFormat>::kHasMinimum ? sub_minimum + move : moved;
+  const I is_worthwhile = (abs(best.dividend * sub_scale) > 0.5F * best.divisor) & (abs(sub_scale) >= 4.0F) &
+                          (min(moved, moved_minimum) >= ScaleQuants::kMin) &
+                          (max(moved, moved_minimum) <= ScaleQuants::kMax);
+  const F whole = move / sub_scale;
+  const F excess = excess_of(whole, sums);
+  const I is_moved = is_worthwhile & (random * excess < 1.0F);
+  const Growth growth = {is_worthwhile ? whole / excess : F{}, is_moved ? sub_scale / moved : splat(1)};
+  sub_scale = is_moved ? moved : sub_scale;
+  if constexpr (Scales<QuantFormat>::kHasMinimum) sub_minimum = is_moved ? moved_minimum : sub_minimum;
   return growth;
 }
 
-// Updates whichever scale the format has for the sub-block, by about `best`. Returns the expected relative growth of
-// its step: none for MXFP4 and NVFP4, whose scales are too coarse to be of use.
+// Updates whichever scale the format has for the sub-block, by about `best`. Those of MXFP4 and NVFP4 are too coarse to
+// be of use.
 template <class QuantFormat>
-LORABAKE_INLINE F grow_step(Scales<QuantFormat>& block, int sub_block, const SubBlockSums& sums, F best,
-                            const Rng& rng) {
+LORABAKE_INLINE Growth grow_step(Scales<QuantFormat>& block, int sub_block, const SubBlockSums& sums, Ratio best,
+                                 const Rng& rng) {
   if constexpr (Scales<QuantFormat>::kHasSubScales)
     return grow_sub_scale(block, sub_block, sums, best, rng[kScaleRngOffset + sub_block]);
   if constexpr (!Scales<QuantFormat>::kHasSubScales && QuantFormat::kScaleFormat == ScaleFormat::kF16)
     return grow_scale(block, sums, best, rng);
-  return F{};
+  return {F{}, splat(1)};
 }
 
 }  // namespace lorabake::LORABAKE_ISA

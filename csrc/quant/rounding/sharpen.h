@@ -14,17 +14,41 @@ namespace lorabake::LORABAKE_ISA {
 template <class Quants>
 inline constexpr bool kEndsAreFar = Quants::kIsUniform && Quants::kMax - Quants::kMin >= 63;
 
-// Added to uniform quants. Floats of this size are whole numbers, so adding to one rounds.
 template <class Quants>
-inline constexpr float kQuantBias = Quants::kIsUniform ? 0x1.8p23F : 0;
-
-// `quant` has the bias.
-template <class Quants>
-LORABAKE_INLINE F nearest_move(const F& quant, F move) {
-  constexpr float kBias = kQuantBias<Quants>;
-  if constexpr (kEndsAreFar<Quants>) return move + kBias - kBias;
-  if constexpr (Quants::kIsUniform) return clamp(quant + move, Quants::kMin + kBias, Quants::kMax + kBias) - quant;
+LORABAKE_INLINE F nearest_move(F quant, F move) {
+  if constexpr (kEndsAreFar<Quants>) return nearest(move);
   return nearest_quant<Quants>(quant + move) - quant;
+}
+
+// One gain that keeps too little and one that keeps enough.
+struct Gains {
+  F low;
+  F high;
+  F high_share;  // in the mixture of the two that keeps exactly what is wanted
+  I are_found;
+};
+
+// Bisects 1 / gain. kept_at(gain) is what the moves keep when they are multiplied by it and rounded.
+template <class Kept>
+LORABAKE_INLINE Gains find_gains(F wanted, Kept kept_at) {
+  constexpr int kHalvings = 6;
+  F low_gain = {};
+  F low_kept = {};
+  F high_gain = {};
+  F high_kept = {};
+  F inverse = splat(0.75F);
+  float stride = 0.375F;
+  for (int halving = 0; halving < kHalvings; ++halving, stride /= 2) {
+    const F gain = 1.0F / inverse;
+    const F kept = kept_at(gain);
+    const I is_enough = kept >= wanted;
+    low_gain = is_enough ? low_gain : gain;
+    low_kept = is_enough ? low_kept : kept;
+    high_gain = is_enough ? gain : high_gain;
+    high_kept = is_enough ? kept : high_kept;
+    inverse += is_enough ? splat(stride) : splat(-stride);
+  }
+  return {low_gain, high_gain, divide_or_zero(wanted - low_kept, high_kept - low_kept), high_kept > low_kept};
 }
 
 // <result − weight, change>, if each quant moves by `move_of(i)`.
@@ -43,39 +67,18 @@ LORABAKE_INLINE F kept_by(const Scales<QuantFormat>& block, const F (&delta)[Qua
 }
 
 // Interpolates `moves`, in steps, towards whole numbers: not at all for a `sharpness` of 0, and fully for 1.
-// `quants` have the bias.
 template <class QuantFormat>
 LORABAKE_OUTLINE void sharpen(const Scales<QuantFormat>& block, const F (&quants)[QuantFormat::kWeights],
                               const F (&delta)[QuantFormat::kWeights], F sharpness, F (&moves)[QuantFormat::kWeights]) {
   using Quants = typename QuantFormat::Quants;
-  constexpr int kHalvings = 6;
-  const F wanted = kept_by(block, delta, [&](int i) { return moves[i]; });
-
-  // Bisects 1 / gain, for one gain that keeps too little and one that keeps enough.
-  F low_gain = {};
-  F low_kept = {};
-  F high_gain = {};
-  F high_kept = {};
-  F inverse = splat(0.75F);
-  float stride = 0.375F;
-  for (int halving = 0; halving < kHalvings; ++halving, stride /= 2) {
-    const F gain = 1.0F / inverse;
-    const F kept = kept_by(block, delta, [&](int i) { return nearest_move<Quants>(quants[i], gain * moves[i]); });
-    const I is_enough = kept >= wanted;
-    low_gain = is_enough ? low_gain : gain;
-    low_kept = is_enough ? low_kept : kept;
-    high_gain = is_enough ? gain : high_gain;
-    high_kept = is_enough ? kept : high_kept;
-    inverse += is_enough ? splat(stride) : splat(-stride);
-  }
-
-  // The mixture of the two that keeps exactly what is wanted.
-  const F high_share = divide_or_zero(wanted - low_kept, high_kept - low_kept);
-  sharpness = high_kept > low_kept ? sharpness : F{};
+  const Gains gains = find_gains(kept_by(block, delta, [&](int i) { return moves[i]; }), [&](F gain) {
+    return kept_by(block, delta, [&](int i) { return nearest_move<Quants>(quants[i], gain * moves[i]); });
+  });
+  sharpness = gains.are_found ? sharpness : F{};
   for (int i = 0; i < QuantFormat::kWeights; ++i) {
-    const F low = nearest_move<Quants>(quants[i], low_gain * moves[i]);
-    const F high = nearest_move<Quants>(quants[i], high_gain * moves[i]);
-    moves[i] += sharpness * (low + high_share * (high - low) - moves[i]);
+    const F low = nearest_move<Quants>(quants[i], gains.low * moves[i]);
+    const F high = nearest_move<Quants>(quants[i], gains.high * moves[i]);
+    moves[i] += sharpness * (low + gains.high_share * (high - low) - moves[i]);
   }
 }
 

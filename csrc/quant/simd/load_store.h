@@ -46,6 +46,10 @@ LORABAKE_INLINE void store_narrowed(void* to, U value) {
     store(to, _mm512_maskz_cvtepi32_epi8(kEveryLane, __builtin_bit_cast(__m512i, value)));
     return;
   }
+  if constexpr (sizeof(Word) == 2) {
+    store(to, _mm512_maskz_cvtepi32_epi16(kEveryLane, __builtin_bit_cast(__m512i, value)));
+    return;
+  }
 #elif defined(__AVX2__)
   if constexpr (sizeof(Word) == 1) {
     const auto words = __builtin_bit_cast(__m256i, value & 0xFFU);
@@ -86,13 +90,13 @@ LORABAKE_INLINE float sum_of_lanes(F value) {
   return value[0] + value[1];
 }
 
-// Within each run of Run lanes: a[Start], b[Start], a[Start + 1], b[Start + 1], ...
-template <int Run, int Start, int... Lane>
+// Within each run of four lanes: a[Start], b[Start], a[Start + 1], b[Start + 1], ...
+template <int Start, int... Lane>
 LORABAKE_INLINE U interleave(U a, U b, std::integer_sequence<int, Lane...> /*lanes*/) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (Lane / Run * Run + Start + Lane % Run / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (Lane / 4 * 4 + Start + Lane % 4 / 2 + Lane % 2 * kLanes)...);
 #else
-  return __builtin_shuffle(a, b, U{(Lane / Run * Run + Start + Lane % Run / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, U{(Lane / 4 * 4 + Start + Lane % 4 / 2 + Lane % 2 * kLanes)...});
 #endif
 }
 
@@ -107,80 +111,110 @@ LORABAKE_INLINE F every_other(F a, F b, std::integer_sequence<int, Lane...> /*la
 }
 
 // from[0], from[1], from[0], from[1], ...
-LORABAKE_INLINE F splat_pair(const float* from) {
+LORABAKE_INLINE U splat_two_words(const void* from) {
   using Pairs = uint64_t __attribute__((vector_size(sizeof(F))));
-  return __builtin_bit_cast(F, load<uint64_t>(from) + Pairs{});
+  return __builtin_bit_cast(U, load<uint64_t>(from) + Pairs{});
 }
 
-// Transposes the squares of Side lanes that lie side by side in Side rows. Each round of interleaving rotates the bits
-// of an element's (row, lane) index by one.
-template <int Side>
-LORABAKE_INLINE void transpose_squares(U* rows) {
+// Transposes go by runs of four lanes: loads and stores move those about, and shuffles work only within them.
+inline constexpr int kRuns = kLanes / 4;
+
+// Transposes the squares that lie side by side in four rows. Each round of interleaving rotates the bits of an
+// element's (row, lane) index by one.
+LORABAKE_INLINE void transpose_runs(U (&rows)[4]) {
   constexpr auto kIndices = std::make_integer_sequence<int, kLanes>();
+#pragma GCC unroll 2
+  for (int round = 0; round < 2; ++round) {
+    const U mixed[4] = {interleave<0>(rows[0], rows[2], kIndices), interleave<2>(rows[0], rows[2], kIndices),
+                        interleave<0>(rows[1], rows[3], kIndices), interleave<2>(rows[1], rows[3], kIndices)};
 #pragma GCC unroll 4
-  for (int round = 1; round < Side; round *= 2) {
-    U mixed[Side];
-#pragma GCC unroll 16
-    for (int i = 0; i < Side; i += 2) {
-      mixed[i] = interleave<Side, 0>(rows[i / 2], rows[(i + Side) / 2], kIndices);
-      mixed[i + 1] = interleave<Side, Side / 2>(rows[i / 2], rows[(i + Side) / 2], kIndices);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < Side; ++i) rows[i] = mixed[i];
+    for (int i = 0; i < 4; ++i) rows[i] = mixed[i];
   }
 }
 
-// Loads and transposes the square whose rows are at `row_at(0)` and so on.
-template <class RowAt>
-LORABAKE_INLINE void load_transposed(U (&rows)[kLanes], RowAt row_at) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // AVX2 interleaves only within each half of a register. So two quarters change places as they are loaded, and each is
-  // turned in itself.
-#pragma GCC unroll 8
-  for (int i = 0; i < 8; ++i) {
-    const __m256i upper = _mm256_castsi128_si256(load<__m128i>(row_at(i % 4) + i / 4 * 16));
-    rows[i] = __builtin_bit_cast(U, _mm256_inserti128_si256(upper, load<__m128i>(row_at(i % 4 + 4) + i / 4 * 16), 1));
-  }
-  transpose_squares<4>(rows);
-  transpose_squares<4>(rows + 4);
+// The runs at `offset` in every fourth of these rows.
+LORABAKE_INLINE U load_runs(const uint8_t* const* rows, int64_t offset) {
+#if defined(__AVX512F__)
+  __m512i runs = _mm512_maskz_broadcast_i32x4(kEveryLane, load<__m128i>(rows[0] + offset));
+#pragma GCC unroll 3
+  for (int run = 1; run < kRuns; ++run)
+    runs = _mm512_mask_broadcast_i32x4(runs, 15U << 4 * run, load<__m128i>(rows[4 * run] + offset));
+  return __builtin_bit_cast(U, runs);
+#elif defined(__AVX2__)
+  const __m256i first = _mm256_castsi128_si256(load<__m128i>(rows[0] + offset));
+  return __builtin_bit_cast(U, _mm256_inserti128_si256(first, load<__m128i>(rows[4] + offset), 1));
 #else
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = load<U>(row_at(lane));
-  transpose_squares<kLanes>(rows);
+  return load<U>(rows[0] + offset);
 #endif
 }
 
-// Word w of row r goes to lane r of columns[w]. Lanes past the last row repeat it. `words` is a multiple of kLanes.
-// Returns the bits that are set in any word of each row.
-[[gnu::noinline]] inline U rows_to_lanes(const void* from, int64_t row_bytes, int rows, void* columns, int words) {
-  const uint8_t* starts[kLanes];
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) {
-    starts[lane] = static_cast<const uint8_t*>(from) + (lane < rows ? lane : rows - 1) * row_bytes;
-  }
-  U any_bits = {};
-  for (int64_t word = 0; word < words; word += kLanes) {
-    U square[kLanes];
-    load_transposed(square, [&](int lane) { return starts[lane] + 4 * word; });
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      store(static_cast<U*>(columns) + word + i, square[i]);
-      any_bits |= square[i];
-    }
-  }
-  return any_bits;
+// The first bytes of one run.
+template <int Bytes>
+LORABAKE_INLINE void store_run(uint8_t* to, U value, int run) {
+#if defined(__AVX512F__)
+  const auto whole = __builtin_bit_cast(__m512i, value);
+  const __m128i runs[] = {
+      _mm512_maskz_extracti32x4_epi32(0xFF, whole, 0), _mm512_maskz_extracti32x4_epi32(0xFF, whole, 1),
+      _mm512_maskz_extracti32x4_epi32(0xFF, whole, 2), _mm512_maskz_extracti32x4_epi32(0xFF, whole, 3)};
+#elif defined(__AVX2__)
+  const auto whole = __builtin_bit_cast(__m256i, value);
+  const __m128i runs[] = {_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)};
+#else
+  const U runs[] = {value};
+#endif
+  std::memcpy(to, &runs[run], Bytes);
 }
 
-// The reverse, for the first `rows` lanes.
-[[gnu::noinline]] inline void lanes_to_rows(const void* columns, int words, void* to, int64_t row_bytes, int rows) {
-  for (int64_t word = 0; word < words; word += kLanes) {
-    U square[kLanes];
-    load_transposed(square, [&](int i) { return static_cast<const uint8_t*>(columns) + (word + i) * sizeof(U); });
+// Word w of row r goes to lane r of columns[w]. Lanes past the last row repeat it. Where `bytes` is no multiple of 16,
+// the last four words are the last 16 bytes.
+[[gnu::noinline]] inline void rows_to_lanes(const void* from, int64_t row_bytes, int rows, void* columns,
+                                            int64_t bytes) {
+  const uint8_t* starts[kLanes];
+  const auto* start = static_cast<const uint8_t*>(from);
 #pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (lane < rows) store(static_cast<uint8_t*>(to) + lane * row_bytes + 4 * word, square[lane]);
-    }
+  for (int lane = 0; lane < kLanes; start += ++lane < rows ? row_bytes : 0) starts[lane] = start;
+  for (int64_t word = 0; 4 * word < bytes; word += 4) {
+    const int64_t offset = 4 * word < bytes - 16 ? 4 * word : bytes - 16;
+    U square[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) square[i] = load_runs(starts + i, offset);
+    transpose_runs(square);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) store(static_cast<U*>(columns) + word + i, square[i]);
   }
+}
+
+// The reverse, for so many bytes of the chosen lanes among the first `rows`.
+template <int Bytes>
+[[gnu::noinline]] void lanes_to_rows(const void* columns, void* to, int64_t row_bytes, int rows, I chosen) {
+  uint8_t unwanted[Bytes];
+  uint8_t* starts[kLanes];
+  if (rows == kLanes && !any(~chosen)) [[likely]] {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) starts[lane] = static_cast<uint8_t*>(to) + lane * row_bytes;
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane)
+      starts[lane] = lane < rows && chosen[lane] != 0 ? static_cast<uint8_t*>(to) + lane * row_bytes : unwanted;
+  }
+  // A cache line of each row at a time where there is one, since the rows may all fall into the same set.
+  constexpr int kSquares = Bytes % 64 == 0 ? 4 : 1;
+  const auto store_squares = [&]<int Count>(int64_t offset) {
+    U squares[kSquares][4];
+#pragma GCC unroll 4
+    for (int j = 0; j < kSquares; ++j) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i)
+        squares[j][i] = 4 * i < Count ? load<U>(static_cast<const U*>(columns) + offset / 4 + 4 * j + i) : U{};
+      transpose_runs(squares[j]);
+    }
+#pragma GCC unroll 64
+    for (int i = 0; i < kLanes * kSquares; ++i) {
+      const int row = i / kSquares;
+      store_run<Count>(starts[row] + offset + i % kSquares * 16, squares[i % kSquares][row % 4], row / 4);
+    }
+  };
+  for (int64_t offset = 0; offset + 16 <= Bytes; offset += 16 * kSquares) store_squares.template operator()<16>(offset);
+  if constexpr (Bytes % 16 != 0) store_squares.template operator()<Bytes % 16>(Bytes - Bytes % 16);
 }
 
 }  // namespace lorabake::LORABAKE_ISA
