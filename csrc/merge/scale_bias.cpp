@@ -12,12 +12,15 @@ namespace {
 // of their chance projections, from which the scales gain.
 constexpr int64_t kRunWeights = 256;
 
-// Judged by each block's first weight that is not zero. A block without a change must keep its bytes.
+// Judged by each block's first and last weights that are not zero. A block without a change must keep its bytes, and
+// taking growth out of a change to a few weights would spread it over all.
 bool reaches_every_block(const float* weights, const float* change, int64_t count, int64_t block_weights) {
   for (int64_t block = 0; block < count; block += block_weights) {
-    int64_t i = block;
-    while (i + 1 < block + block_weights && weights[i] == 0) ++i;
-    if (change[i] == 0) return false;
+    int64_t first = block;
+    int64_t last = block + block_weights - 1;
+    while (first < last && weights[first] == 0) ++first;
+    while (first < last && weights[last] == 0) --last;
+    if (change[first] == 0 || change[last] == 0) return false;
   }
   return true;
 }

@@ -33,7 +33,7 @@ def test_the_tuned_path_rounds_as_the_graph_does(type_name, rank, rounding, monk
     assert merge_one(stored, adapter, rounding=rounding).data == tuned.data
 
 
-@pytest.mark.parametrize("rank", [33, 130])
+@pytest.mark.parametrize("rank", [3, 33, 130, 300])
 def test_integers_move_few_quants_from_where_f32_puts_them(rank, monkeypatch):
     """With the same random numbers, a quant differs with a probability of the error in steps."""
     stored, adapter, change = awkward_case("Q4_0", rank)
@@ -52,6 +52,10 @@ def test_the_graph_passes_the_tests_of_the_tuned_path():
 @pytest.mark.parametrize("name", _core.kernel_sets()[1:])
 def test_the_other_instruction_sets(name):
     against_the_graph = f"{__file__}::{test_the_tuned_path_rounds_as_the_graph_does.__name__}"
-    files = [CORE_TESTS / f"test_{each}.py" for each in ("kernels", "products", "rounding", "feedback")]
+    files = [
+        CORE_TESTS / f"test_{each}.py" for each in ("kernels", "products", "rounding", "feedback", "memory_routes")
+    ]
     against_f32 = f"{__file__}::{test_integers_move_few_quants_from_where_f32_puts_them.__name__}"
-    rerun([*files, against_the_graph, against_f32], LORABAKE_KERNELS=name)
+    # The emulated kernel computes pairs of 16-bit integers in plain C++.
+    against_one_lane = f"{Path(__file__).with_name('test_fused_kernel.py')}::test_the_kernel_rounds_as_the_cpu_does"
+    rerun([*files, against_the_graph, against_f32, against_one_lane], LORABAKE_KERNELS=name)

@@ -1,4 +1,4 @@
-"""Products into blocks, which are fused with the encoder at low ranks and computed in integers at high ones.
+"""Products into blocks, which are computed in integers where the processor gains by it, and fused with the encoder.
 
 The changes are as large as the weights, so that an error of half a percent stands out from Q8_0's noise.
 """
@@ -27,7 +27,7 @@ def assert_as_good_as_quantizing(adapters, change, targets=None):
     assert (np.linalg.norm(merged - target, axis=1) < 1.15 * np.linalg.norm(quantized - target, axis=1) + 1e-9).all()
 
 
-@pytest.mark.parametrize("rank", [1, 15, 16, 17, 32, 33, 64, 255, 1024])
+@pytest.mark.parametrize("rank", [1, 15, 16, 17, 32, 33, 64, 255, 257, 1024])
 def test_any_rank(rank):
     pair, change = pair_of(rank)
     assert_as_good_as_quantizing([(pair, -0.8)], -0.8 * change)
@@ -84,3 +84,15 @@ def test_rows_without_a_change_keep_their_bytes(rank):
         for data in (merge([BASE], [(pair, 1)])["x.weight"].data, BASE.read())
     )
     np.testing.assert_array_equal((merged == base).all(axis=1), np.arange(ROWS) % 3 == 0)
+
+
+@pytest.mark.parametrize("strength", [1, -0.4])
+@pytest.mark.parametrize("spread", [0.1, 1], ids=["within the scales' growth", "beyond it"])
+@pytest.mark.parametrize("rank", [5, 300])
+def test_a_dora_around_a_product(rank, spread, strength):
+    pair, change = pair_of(rank)
+    weights = values_of(BASE)
+    factors = np.exp(normal(3, ROWS, 1, deviation=spread))
+    magnitudes = factors * np.linalg.norm(weights + change, axis=1, keepdims=True)
+    dora = factors * (weights + change) - weights
+    assert_as_good_as_quantizing([(pair | {"x.dora_scale": magnitudes}, strength)], strength * dora)

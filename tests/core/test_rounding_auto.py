@@ -215,3 +215,29 @@ def test_requantizing_does_not_depend_on_the_last_bit(type_name):
     stored, change = tensor("x.weight", normal(0, 256, 1024), type_name), normal(1, 256, 1024)
     first, second = (merge_one(stored, {"x.diff": one}).values for one in (change, np.nextafter(change, np.inf)))
     assert np.mean(first == second) > 0.995
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "Q8_0"])
+def test_a_change_under_one_unit_of_the_fixed_point_is_kept(type_name):
+    """A unit is 2^-16 of the range of a block's quants."""
+    stored, _ = quantized(type_name, repeats=1024)
+    weights = values_of(stored).astype(np.float32)
+    shares = []
+    for seed in range(3):
+        pair, change = lora_pair("x", *stored.shape, rank=4, seed=seed, deviation=(3e-7 / 2) ** 0.5)
+        shares.append(kept(weights, merge_one(stored, pair).values, change))
+    assert np.mean(shares) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("steps", [0.02, 0.1, 0.25, 0.45])
+@pytest.mark.parametrize("type_name", TUNED_BLOCK_TYPES)
+def test_no_code_wraps_around_under_a_change_with_outliers(type_name, steps):
+    stored, step = quantized(type_name, repeats=16)
+    change = np.random.default_rng(0).standard_t(3, stored.shape) * steps * step
+    weights = values_of(stored).reshape(-1, 16)
+    movement = moved(stored, change)
+    # A sub-scale that moves takes its weights along, by a quarter at most. A code that wraps crosses the whole range.
+    against = (-np.sign(change) * movement).reshape(-1, 16).max(1)
+    is_small = np.abs(change).reshape(-1, 256).max(1).repeat(16) < 2 * step
+    assert (against < 0.75 * np.ptp(weights.reshape(-1, 32), axis=1).repeat(2))[is_small].all()
+    assert kept(0, movement, change) == pytest.approx(1, abs=0.09 if type_name == "Q2_K" else 0.04)

@@ -186,15 +186,17 @@ class BlockKernel {
     const I was_finite = block.is_finite();
     const Rng rng(launch.seed, static_cast<U>(index));
     if (launch.rounding == Rounding::kStochastic) {
-      block = rounded_stochastically<QuantFormat>(old.values, delta, rng);
+      round_stochastically(block, old.values, delta, ~I{}, rng);
     } else {
       const bool is_unamplified = launch.rounding == Rounding::kAutoUnamplified;
-      FixedPointRounder<QuantFormat> rounder(is_unamplified);
-      if (any(rounder.round(block, [&](int first) { return delta + first; }, rng))) {
-        block = rounded_by_delta_size<QuantFormat>(old.values, delta, ~I{}, rng, UniformImportance{}, is_unamplified);
-      } else if (!any(rounder.is_changed())) {
-        return old;
-      }
+      FixedPointRounder<QuantFormat> rounder;
+      rounder.block = block;
+      rounder.rng = rng;
+      FixedPointRounder<QuantFormat>::round(&rounder, 1, [&](int first) { return delta + first; }, is_unamplified);
+      if (!any(rounder.is_left() | rounder.is_changed())) return old;
+      block = rounder.block;
+      round_by_delta_size(block, old.values, delta, rounder.is_left(), rounder.is_large(), rng, UniformImportance{},
+                          is_unamplified);
     }
     if (!any(was_finite & block.is_finite())) flag_error(launch, was_finite);
     Words words;

@@ -61,135 +61,182 @@ void decode_blocks(const uint8_t* data, int64_t row_bytes, float* values, int64_
   }
 }
 
-// The bits of the largest magnitude, which order NaN above infinity.
-template <int Count>
-LORABAKE_INLINE I largest_magnitude_bits(const F (&values)[Count]) {
-  I largest = {};
-  LORABAKE_UNROLL(4)
-  for (const F value : values) {
-    const I bits = as_signed(bits_of(abs(value)));
-    largest = bits > largest ? bits : largest;
+// Copies some bytes of the rows whose lanes are chosen.
+[[gnu::noinline]] inline void copy_lanes(const uint8_t* from, uint8_t* to, int64_t row_bytes, int rows, I chosen,
+                                         int bytes) {
+  for (int lane = 0; lane < rows; ++lane) {
+    if (chosen[lane] != 0) std::memcpy(to + lane * row_bytes, from + lane * row_bytes, bytes);
   }
-  return largest;
 }
 
-// Up to kLanes blocks, one below the other, while their change is rounded into them.
+[[gnu::noinline]] inline F gather(const float* from, int64_t stride, int rows) {
+  F values = {};
+  for (int lane = 0; lane < rows; ++lane) values[lane] = from[lane * stride];
+  return values;
+}
+
+// Rounds the change into up to kLanes rows of blocks.
 template <class QuantFormat>
-struct BlockLanes {
-  U words[kPaddedWords<QuantFormat>];  // before the change
-  CodedBlock<QuantFormat> block;
-  I is_changed;
-  I can_fit;
+class BlockEncoder {
+ public:
+  LORABAKE_INLINE BlockEncoder(const EncodeArgs& args, int64_t row)
+      : args_(args),
+        row_(row),
+        rows_(lanes_in_use(args.rows - row)),
+        source_(args.source != nullptr ? args.source : args.data),
+        change_(args, row, rows_) {}
+
+  // False if a result does not fit.
+  LORABAKE_INLINE bool encode() {
+    constexpr int kMostBlocks = Rounder::kMostBlocks;
+    const int64_t blocks = args_.columns / QuantFormat::kWeights;
+    const bool takes_fixed_point = kIsUniform && args_.rounding != Rounding::kStochastic && args_.importance == nullptr;
+    I misfits = {};
+    for (int64_t first = 0; first < blocks; first += kMostBlocks) {
+      const int count = blocks - first < kMostBlocks ? static_cast<int>(blocks - first) : kMostBlocks;
+      Stored stored[kMostBlocks];
+      Rounder rounders[kMostBlocks];
+      for (int i = 0; i < count; ++i) load(first + i, stored[i], rounders[i].block, rounders[i].rng);
+      if constexpr (kIsUniform) {
+        if (takes_fixed_point) round_in_fixed_point(first, count, rounders);
+      }
+      for (int i = 0; i < count; ++i) {
+        const I is_left = takes_fixed_point ? rounders[i].is_left() : ~I{};
+        if (takes_fixed_point) stored[i].is_changed |= rounders[i].is_changed() & ~is_left;
+        if (any(is_left))
+          round_in_f32(first + i, is_left, takes_fixed_point ? rounders[i].is_large() : I{}, stored[i],
+                       rounders[i].block, rounders[i].rng);
+        store(first + i, stored[i].is_changed, rounders[i].block);
+        misfits |= stored[i].is_changed & ~(stored[i].can_fit & rounders[i].block.is_finite());
+      }
+    }
+    return !any(misfits);
+  }
+
+ private:
+  using Rounder = FixedPointRounder<QuantFormat>;
+  static constexpr bool kIsUniform = QuantFormat::Quants::kIsUniform;
+  static_assert(kChangeColumns == kPanelColumns && QuantFormat::kWeights % kPanelColumns == 0);
+
+  struct Stored {
+    U words[kPaddedWords<QuantFormat>];  // before the change, but after any growth
+    I is_changed;
+    I can_fit;
+  };
+
+  LORABAKE_INLINE int64_t offset_of(int64_t index) const {
+    return row_ * args_.row_bytes + index * QuantFormat::kBytes;
+  }
+
+  LORABAKE_INLINE void load(int64_t index, Stored& stored, CodedBlock<QuantFormat>& block, Rng& rng) const {
+    load_blocks(source_ + offset_of(index), args_.row_bytes, rows_, stored.words, block);
+    const auto first =
+        static_cast<uint32_t>((args_.first_index + row_ * args_.row_stride) / QuantFormat::kWeights + index);
+    const U positions = first + lane_numbers() * static_cast<uint32_t>(args_.row_stride / QuantFormat::kWeights);
+    rng = Rng(args_.seed, positions);
+    stored.is_changed = I{};
+    stored.can_fit = block.is_finite();
+    if (args_.growth == nullptr) return;
+    const int64_t blocks = args_.columns / QuantFormat::kWeights;
+    const F growth = gather(args_.growth + row_ * blocks + index, blocks, rows_);
+    grow_block(block, growth, Rng(~args_.seed, positions));
+    stored.is_changed = growth != 0.0F;
+    stored.can_fit &= block.is_finite();
+    block.pack(stored.words);
+  }
+
+  LORABAKE_INLINE void round_in_fixed_point(int64_t first, int count, Rounder* rounders) const {
+    F panel[kPanelColumns];
+    const auto panel_at = [&](int column) {
+      if (args_.source != nullptr) prefetch_share(offset_of(first), column / kPanelColumns);
+      return change_.panel(first * QuantFormat::kWeights + column, panel);
+    };
+    Rounder::round(rounders, count, panel_at, args_.rounding == Rounding::kAutoUnamplified);
+  }
+
+  // Asks for the next blocks of some of the rows: others for each panel, since a processor can wait for only a dozen
+  // lines at a time.
+  LORABAKE_INLINE void prefetch_share(int64_t offset, int panel) const {
+    constexpr int kLine = 64;
+    constexpr int kBytes = Rounder::kMostBlocks * QuantFormat::kBytes;
+    for (int lane = panel; lane < rows_; lane += Rounder::kMostBlocks * QuantFormat::kWeights / kPanelColumns) {
+      LORABAKE_UNROLL(4)
+      for (int line = 0; line < kBytes; line += kLine) {
+        const int64_t ahead = offset + lane * args_.row_bytes + kBytes + kLine + line;
+        __builtin_prefetch(source_ + ahead, 0, 2);
+        __builtin_prefetch(args_.data + ahead, 0, 2);
+      }
+    }
+  }
+
+  // Into the chosen lanes, by the rules that take the change whole.
+  [[gnu::noinline]] void round_in_f32(int64_t index, I chosen, I is_large, Stored& stored,
+                                      CodedBlock<QuantFormat>& block, const Rng& rng) const {
+    const int64_t column = index * QuantFormat::kWeights;
+    F delta[QuantFormat::kWeights];
+    const I largest = change_.panels(column, QuantFormat::kWeights, delta);
+    stored.can_fit &= from_bits(as_unsigned(largest)) <= kMaxBlockDelta;
+    const I only_grows = chosen & stored.is_changed & (largest == 0);
+    if (any(only_grows)) block.blend(only_grows, CodedBlock<QuantFormat>::of(stored.words));
+    chosen &= largest != 0;
+    stored.is_changed |= chosen;
+    if (!any(chosen)) return;
+    const bool is_unamplified = args_.rounding == Rounding::kAutoUnamplified;
+    if (args_.rounding == Rounding::kStochastic) {
+      round_stochastically(block, stored.words, delta, chosen, rng);
+    } else if (args_.importance == nullptr) {
+      round_by_delta_size(block, stored.words, delta, chosen, is_large, rng, UniformImportance{}, is_unamplified);
+    } else {
+      const ColumnImportance<QuantFormat::kWeights> importance(args_.importance + column);
+      round_by_delta_size(block, stored.words, delta, chosen, is_large, rng, importance, is_unamplified);
+    }
+  }
+
+  LORABAKE_INLINE void store(int64_t index, I is_changed, const CodedBlock<QuantFormat>& block) const {
+    store_blocks(block, is_changed, args_.data + offset_of(index), args_.row_bytes, rows_);
+    if (args_.source != nullptr && any(~is_changed))
+      copy_lanes(source_ + offset_of(index), args_.data + offset_of(index), args_.row_bytes, rows_, ~is_changed,
+                 QuantFormat::kBytes);
+  }
+
+  const EncodeArgs& args_;
+  int64_t row_;
+  int rows_;
+  const uint8_t* source_;
+  ChangeInLanes change_;
 };
-
-// Rounds the change into the chosen lanes, by the rules that take it whole and in f32.
-template <class QuantFormat>
-[[gnu::noinline]] void round_in_f32(const EncodeArgs& args, const ChangeInLanes& change, int64_t column, const Rng& rng,
-                                    I chosen, BlockLanes<QuantFormat>& lanes) {
-  F delta[QuantFormat::kWeights];
-  for (int first = 0; first < QuantFormat::kWeights; first += kPanelColumns)
-    change.panel(column + first, delta + first);
-  const I largest = largest_magnitude_bits(delta);
-  lanes.can_fit &= from_bits(as_unsigned(largest)) <= kMaxBlockDelta;
-  if (args.growth != nullptr) lanes.block.blend(chosen, CodedBlock<QuantFormat>::of(lanes.words));  // if it only grows
-  chosen &= largest != 0;
-  lanes.is_changed |= chosen;
-  if (!any(chosen)) return;
-  const auto by_size = [&](const auto& importance) {
-    return rounded_by_delta_size<QuantFormat>(lanes.words, delta, chosen, rng, importance,
-                                              args.rounding == Rounding::kAutoUnamplified);
-  };
-  lanes.block.blend(chosen, args.rounding == Rounding::kStochastic
-                                ? rounded_stochastically<QuantFormat>(lanes.words, delta, rng)
-                            : args.importance == nullptr
-                                ? by_size(UniformImportance{})
-                                : by_size(ColumnImportance<QuantFormat::kWeights>(args.importance + column)));
-}
-
-// Asks for the bytes that lie a little further on in the blocks' rows: a share of them for each panel from `first` on,
-// since a processor can wait for only a dozen lines at a time.
-template <class QuantFormat>
-LORABAKE_INLINE void prefetch_share(const EncodeArgs& args, int64_t offset, int first) {
-  constexpr int kLine = 64;
-  constexpr int kAhead = QuantFormat::kBytes < kLine ? 2 * kLine : QuantFormat::kBytes + kLine;
-  constexpr int kPanels = QuantFormat::kWeights / kPanelColumns;
-  const auto address = [&](const uint8_t* start, int lane) {
-    return reinterpret_cast<uintptr_t>(start) + offset + lane * args.row_bytes + kAhead;
-  };
-  for (int lane = first / kPanelColumns; lane < kLanes; lane += kPanels) {
-    LORABAKE_UNROLL(4)
-    for (int line = 0; line < QuantFormat::kBytes; line += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address(args.source, lane) + line), 0, 2);
-      __builtin_prefetch(reinterpret_cast<const void*>(address(args.data, lane) + line), 0, 2);
-    }
-  }
-}
-
-// False if a result does not fit.
-template <class QuantFormat>
-bool encode_block_lanes(const EncodeArgs& args, const ChangeInLanes& change, int64_t row, int64_t column) {
-  const int rows = lanes_in_use(args.rows - row);
-  const int64_t offset = row * args.row_bytes + column / QuantFormat::kWeights * QuantFormat::kBytes;
-  uint8_t* data = args.data + offset;
-  BlockLanes<QuantFormat> lanes;
-  load_blocks(args.source != nullptr ? args.source + offset : data, args.row_bytes, rows, lanes.words, lanes.block);
-  const auto first_block =
-      static_cast<uint32_t>((args.first_index + row * args.row_stride + column) / QuantFormat::kWeights);
-  const U positions = first_block + lane_numbers() * static_cast<uint32_t>(args.row_stride / QuantFormat::kWeights);
-  lanes.is_changed = I{};
-  lanes.can_fit = lanes.block.is_finite();
-  if (args.growth != nullptr) {
-    F growth = {};
-    const int64_t blocks = args.columns / QuantFormat::kWeights;
-    for (int lane = 0; lane < rows; ++lane)
-      growth[lane] = args.growth[(row + lane) * blocks + column / QuantFormat::kWeights];
-    grow_block(lanes.block, growth, Rng(~args.seed, positions));
-    lanes.is_changed = growth != 0.0F;
-    lanes.can_fit &= lanes.block.is_finite();
-    lanes.block.pack(lanes.words);
-  }
-
-  const Rng rng(args.seed, positions);
-  I is_left = ~I{};
-  if constexpr (QuantFormat::Quants::kIsUniform) {
-    if (args.rounding != Rounding::kStochastic && args.importance == nullptr) {
-      static_assert(kChangeColumns == kPanelColumns);
-      F panel[kPanelColumns];
-      FixedPointRounder<QuantFormat> rounder(args.rounding == Rounding::kAutoUnamplified);
-      const auto panel_at = [&](int first) {
-        if (args.source != nullptr) prefetch_share<QuantFormat>(args, offset, first);
-        return change.panel(column + first, panel);
-      };
-      is_left = rounder.round(lanes.block, panel_at, rng);
-      lanes.is_changed |= rounder.is_changed() & ~is_left;
-    }
-  }
-  if (any(is_left)) round_in_f32(args, change, column, rng, is_left, lanes);
-  store_blocks(lanes.block, lanes.is_changed, data, args.row_bytes, rows);
-  if (args.source != nullptr && any(~lanes.is_changed)) {
-    for (int lane = 0; lane < rows; ++lane) {
-      const int64_t own = offset + lane * args.row_bytes;
-      if (lanes.is_changed[lane] == 0) std::memcpy(args.data + own, args.source + own, QuantFormat::kBytes);
-    }
-  }
-  return !any(lanes.is_changed & ~(lanes.can_fit & lanes.block.is_finite()));
-}
 
 template <class QuantFormat>
 bool encode_blocks(const EncodeArgs& args) {
-  static_assert(QuantFormat::kWeights % kPanelColumns == 0);
   for (int64_t row = 0; row < args.rows; row += kLanes) {
-    const ChangeInLanes change(args, row, lanes_in_use(args.rows - row));
-    for (int64_t column = 0; column < args.columns; column += QuantFormat::kWeights) {
-      if (!encode_block_lanes<QuantFormat>(args, change, row, column)) return false;
-    }
+    if (!BlockEncoder<QuantFormat>(args, row).encode()) return false;
   }
   return true;
 }
 
+// Σ (step · quant − offset + change)², over a block of any format that begins at `column`.
+[[gnu::noinline]] inline F squares_with_change(const ChangeInLanes& change, int64_t column, const F* steps,
+                                               const F* offsets, const F* quants, int sub_blocks,
+                                               int sub_block_weights) {
+  F sums[4] = {};
+  F delta[kPanelColumns];
+  for (int sub_block = 0, i = 0; sub_block < sub_blocks; ++sub_block) {
+    if (i % kPanelColumns == 0) change.panel(column + i, delta);
+    const F* own = delta + i % kPanelColumns;
+    for (int n = 0; n < sub_block_weights; n += 4, i += 4) {
+      LORABAKE_UNROLL(4)
+      for (int k = 0; k < 4; ++k) {
+        const F value = steps[sub_block] * quants[i + k] - offsets[sub_block] + own[n + k];
+        sums[k] += value * value;
+      }
+    }
+  }
+  return sums[0] + sums[1] + (sums[2] + sums[3]);
+}
+
 template <class QuantFormat>
 void row_squares(const EncodeArgs& args, float* squares) {
-  using Quants = typename QuantFormat::Quants;
+  constexpr int kSubBlocks = QuantFormat::kSubBlocks;
   for (int64_t row = 0; row < args.rows; row += kLanes) {
     const int rows = lanes_in_use(args.rows - row);
     const ChangeInLanes change(args, row, rows);
@@ -199,24 +246,17 @@ void row_squares(const EncodeArgs& args, float* squares) {
       U words[kPaddedWords<QuantFormat>];
       CodedBlock<QuantFormat> block;
       load_blocks(data, args.row_bytes, rows, words, block);
-      F sums[4] = {};
-      F delta[kPanelColumns];
-      for (int sub_block = 0, i = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block) {
-        if (i % kPanelColumns == 0) change.panel(column + i, delta);
-        const F step = block.step(sub_block);
-        const F offset = block.offset(sub_block);
-        for (int n = 0; n < QuantFormat::kSubBlockWeights; n += 4, i += 4) {
-          const U quad = block.quads[i / 4] ^ kEachByte * Quants::kSignBit;
-          LORABAKE_UNROLL(4)
-          for (int k = 0; k < 4; ++k) {
-            const F value = step * Quants::quant_of(quad >> 8U * k & 0xFFU) - offset + delta[i % kPanelColumns + k];
-            sums[k] += value * value;
-          }
-        }
+      F quants[QuantFormat::kWeights];
+      block.get_quants(quants);
+      F steps[kSubBlocks];
+      F offsets[kSubBlocks];
+      for (int sub_block = 0; sub_block < kSubBlocks; ++sub_block) {
+        steps[sub_block] = block.step(sub_block);
+        offsets[sub_block] = block.offset(sub_block);
       }
-      total += sums[0] + sums[1] + (sums[2] + sums[3]);
+      total += squares_with_change(change, column, steps, offsets, quants, kSubBlocks, QuantFormat::kSubBlockWeights);
     }
-    std::memcpy(squares + row, &total, rows * sizeof(float));
+    for (int lane = 0; lane < rows; ++lane) squares[row + lane] = total[lane];
   }
 }
 
@@ -232,7 +272,8 @@ bool quantize_blocks(const float* values, uint8_t* data, int64_t count) {
     Block<QuantFormat> block;
     quantize_nearest(block, weights);
     const I fits = max(abs(block.scale), abs(block.minimum)) <= F16::kMaxRounded;
-    if (any(~(fits & is_finite(from_bits(as_unsigned(largest_magnitude_bits(weights))))))) return false;
+    if (any(~(fits & is_finite(from_bits(as_unsigned(largest_magnitude_bits(weights, QuantFormat::kWeights)))))))
+      return false;
     store_blocks(block, fits, data + first * QuantFormat::kBytes, QuantFormat::kBytes, lanes);
   }
   return true;

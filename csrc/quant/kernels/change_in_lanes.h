@@ -5,6 +5,17 @@
 
 namespace lorabake::LORABAKE_ISA {
 
+// The bits of the largest magnitude, which order NaN above infinity.
+LORABAKE_INLINE I largest_magnitude_bits(const F* values, int count) {
+  I largest = {};
+  LORABAKE_UNROLL(4)
+  for (int i = 0; i < count; ++i) {
+    const I bits = as_signed(bits_of(abs(values[i])));
+    largest = bits > largest ? bits : largest;
+  }
+  return largest;
+}
+
 class ChangeInLanes {
  public:
   [[gnu::noinline]] ChangeInLanes(const EncodeArgs& args, int64_t first_row, int rows)
@@ -25,6 +36,12 @@ class ChangeInLanes {
                     out, sizeof(float[kPanelColumns]));
     }
     return out;
+  }
+
+  // The same for whole panels. Returns their `largest_magnitude_bits`.
+  [[gnu::noinline]] I panels(int64_t column, int count, F* out) const {
+    for (int first = 0; first < count; first += kPanelColumns) panel(column + first, out + first);
+    return largest_magnitude_bits(out, count);
   }
 
  private:

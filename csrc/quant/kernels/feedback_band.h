@@ -65,6 +65,11 @@ I outgrows_scales(const Block<QuantFormat>& block, const F* targets, const F* ch
   return is_outgrown | (change_sum > kLargeDeltaSteps * step_sum);
 }
 
+// Into an array of a band, with zeros past its last row.
+[[gnu::noinline]] inline void put_columns(const F* values, int count, I is_row, float* to) {
+  for (int i = 0; i < count; ++i) store(to + i * kPanelRows, is_row ? values[i] : F{});
+}
+
 template <class QuantFormat>
 void unpack_rows(const FeedbackRows& rows, const FeedbackBand& band) {
   constexpr int kWeights = QuantFormat::kWeights;
@@ -79,10 +84,8 @@ void unpack_rows(const FeedbackRows& rows, const FeedbackBand& band) {
       rows_to_lanes(rows.targets + row * band.columns + column, float_bytes, lanes, targets, sizeof(float[kWeights]));
       rows_to_lanes(rows.changes + row * band.columns + column, float_bytes, lanes, changes, sizeof(float[kWeights]));
       const int64_t first = place(rows.first + row, column, band.columns);
-      for (int i = 0; i < kWeights; ++i) {
-        put_lanes(targets[i], band.errors + first + i * kPanelRows);
-        put_lanes(changes[i], band.changes + first + i * kPanelRows);
-      }
+      put_columns(targets, kWeights, is_row, band.errors + first);
+      put_columns(changes, kWeights, is_row, band.changes + first);
 
       const int64_t byte = row * rows.row_bytes + column / kWeights * QuantFormat::kBytes;
       U words[kPaddedWords<QuantFormat>];

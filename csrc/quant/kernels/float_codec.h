@@ -76,10 +76,18 @@ class FloatEncoder {
     F delta[kRows][kVectors];
     sum_register_tile(product, first_row, column, delta);
     U results[kRows * kVectors];
-#pragma GCC unroll 16
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      results[i] = rounded(load_widened<Word>(source_ + offset_at(i)), delta[i / kVectors][i % kVectors],
-                           first_row + i / kVectors, column + i % kVectors * kLanes);
+    const auto round_row = [&](int row) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kVectors; ++i) {
+        const U old = load_widened<Word>(source_ + offset_at(row * kVectors + i));
+        results[row * kVectors + i] = rounded(old, delta[row][i], first_row + row, column + i * kLanes);
+      }
+    };
+    if constexpr (Stochastic) {  // too long to unroll
+      for (int row = 0; row < kRows; ++row) round_row(row);
+    } else {
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) round_row(row);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kRows * kVectors; ++i) store_narrowed<Word>(args_.data + offset_at(i), results[i]);

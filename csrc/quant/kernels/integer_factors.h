@@ -25,10 +25,11 @@ inline void round_rows(const float* left, int64_t rows, int64_t rank, const floa
   for (int64_t row = 0; row < rows; ++row, left += rank, words += stride) {
     const float inverse = 1 / units[row];
     auto* halves = reinterpret_cast<uint8_t*>(words);
-    int64_t k = 0;
-    for (; k + kLanes <= rank; k += kLanes)
+    const int64_t whole = rank / kLanes * kLanes;
+    for (int64_t k = 0; k < whole; k += kLanes)
       store_narrowed<uint16_t>(halves + 2 * k, as_unsigned(to_int(nearest(load<F>(left + k) * inverse))));
-    for (; k < rank; ++k) store(halves + 2 * k, static_cast<int16_t>(__builtin_rintf(left[k] * inverse)));
+    for (int64_t k = whole; k < rank; ++k)
+      store(halves + 2 * k, static_cast<int16_t>(__builtin_rintf(left[k] * inverse)));
   }
 }
 

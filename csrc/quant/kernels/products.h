@@ -15,11 +15,10 @@ inline constexpr int kRegisterRows = 4;
 #endif
 inline constexpr int64_t kRegisterColumns = int64_t{2} * kLanes;
 
-template <Combine How, class Number>
-LORABAKE_INLINE Number combined(const float* old, Number product) {
-  if constexpr (How == Combine::kAdd) return load<Number>(old) + product;
-  if constexpr (How == Combine::kMultiply) return load<Number>(old) * product;
-  return product;
+template <class Number>
+LORABAKE_INLINE Number combined(Combine combine, const float* old, Number product) {
+  if (combine == Combine::kReplace) return product;
+  return combine == Combine::kAdd ? load<Number>(old) + product : load<Number>(old) * product;
 }
 
 // How a kind of product sums, and what a sum of 1 stands for.
@@ -93,49 +92,43 @@ LORABAKE_INLINE void sum_register_tile(const AnyProduct& product, int64_t first_
 }
 
 // `columns` counts from `column` to the end of the product.
-template <Combine How, int Rows, class AnyProduct>
-LORABAKE_INLINE void multiply_register_tile(const AnyProduct& product, int64_t first_row, int64_t column, float* out,
-                                            int64_t stride, int64_t columns) {
+template <int Rows, class AnyProduct>
+LORABAKE_INLINE void multiply_register_tile(const AnyProduct& product, Combine combine, int64_t first_row,
+                                            int64_t column, float* out, int64_t stride, int64_t columns) {
   F sums[Rows][2];
   sum_register_tile(product, first_row, column, sums);
   out += first_row * stride + column;
+  if (columns >= kRegisterColumns) [[likely]] {
 #pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row, out += stride) {
-    const F first_values = sums[row][0];
-    const F second_values = sums[row][1];
-    if (columns >= kRegisterColumns) [[likely]] {
-      store(out, combined<How>(out, first_values));
-      store(out + kLanes, combined<How>(out + kLanes, second_values));
-    } else {
-      float values[kRegisterColumns];
-      store(values, first_values);
-      store(values + kLanes, second_values);
-      for (int64_t i = 0; i < columns; ++i) out[i] = combined<How>(out + i, values[i]);
+    for (int row = 0; row < Rows; ++row, out += stride) {
+      store(out, combined(combine, out, sums[row][0]));
+      store(out + kLanes, combined(combine, out + kLanes, sums[row][1]));
     }
+    return;
   }
-}
-
-// The product is taken by value, or every store might change it.
-template <Combine How, class AnyProduct>
-void multiply_as(const AnyProduct product, float* out, int64_t stride, int64_t rows, int64_t columns) {
-  for (int64_t column = 0; column < columns; column += kRegisterColumns) {
-    int64_t row = 0;
-    for (; row + kRegisterRows <= rows; row += kRegisterRows)
-      multiply_register_tile<How, kRegisterRows>(product, row, column, out, stride, columns - column);
-    for (; row < rows; ++row) multiply_register_tile<How, 1>(product, row, column, out, stride, columns - column);
+  float values[Rows][kRegisterColumns];
+#pragma GCC unroll 16
+  for (int i = 0; i < 2 * Rows; ++i) store(&values[i / 2][i % 2 * kLanes], sums[i / 2][i % 2]);
+  for (int row = 0; row < Rows; ++row, out += stride) {
+    for (int64_t i = 0; i < columns; ++i) out[i] = combined(combine, out + i, values[row][i]);
   }
 }
 
 template <class AnyProduct>
-void multiply(const AnyProduct& product, Combine combine, float* out, int64_t stride, int64_t rows, int64_t columns) {
-  if (combine == Combine::kReplace) multiply_as<Combine::kReplace>(product, out, stride, rows, columns);
-  if (combine == Combine::kAdd) multiply_as<Combine::kAdd>(product, out, stride, rows, columns);
-  if (combine == Combine::kMultiply) multiply_as<Combine::kMultiply>(product, out, stride, rows, columns);
+[[gnu::noinline]] void multiply(const AnyProduct& given, Combine combine, float* out, int64_t stride, int64_t rows,
+                                int64_t columns) {
+  const AnyProduct product = given;  // or every store might change it
+  for (int64_t column = 0; column < columns; column += kRegisterColumns) {
+    int64_t row = 0;
+    for (; row + kRegisterRows <= rows; row += kRegisterRows)
+      multiply_register_tile<kRegisterRows>(product, combine, row, column, out, stride, columns - column);
+    for (; row < rows; ++row) multiply_register_tile<1>(product, combine, row, column, out, stride, columns - column);
+  }
 }
 
 inline void add_product(const float* left, const float* panels, int64_t rank, float* out, int64_t stride, int64_t rows,
                         int64_t columns) {
-  multiply_as<Combine::kAdd>(Product{left, panels, rank}, out, stride, rows, columns);
+  multiply(Product{left, panels, rank}, Combine::kAdd, out, stride, rows, columns);
 }
 
 inline void add_scaled(float* __restrict out, const float* __restrict values, float factor, int64_t count) {

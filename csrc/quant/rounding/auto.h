@@ -13,36 +13,39 @@ namespace lorabake::LORABAKE_ISA {
 // overflow, so that it would choose zeros.
 inline constexpr float kMaxBlockDelta = 1e9F;
 
-// The block that is stored as `words`, with the change.
+// Rounds the change into the chosen lanes of the block that is stored as `words`.
 template <class QuantFormat>
-LORABAKE_INLINE CodedBlock<QuantFormat> rounded_stochastically(const U* words, const F (&delta)[QuantFormat::kWeights],
-                                                               const Rng& rng) {
-  Block<QuantFormat> block;
-  block.unpack(words);
-  round_stochastically(block, delta, rng);
-  return block.coded();
+LORABAKE_OUTLINE void round_stochastically(CodedBlock<QuantFormat>& block, const U* words,
+                                           const F (&delta)[QuantFormat::kWeights], I chosen, const Rng& rng) {
+  Block<QuantFormat> rounded;
+  rounded.unpack(words);
+  round_stochastically(rounded, delta, rng);
+  block.blend(chosen, rounded.coded());
 }
 
-// The block that is stored as `words`, with the change in its chosen lanes: a small one by SmallDeltaRounder, or
-// stochastically where that fails, and a large one by requantizing. The other lanes are spoilt.
+// The same for "auto": a small one by SmallDeltaRounder, or
+// stochastically where that fails, and a large one by requantizing. It is known to be large in the lanes `is_large`.
 template <class QuantFormat, class Importance>
-LORABAKE_RULE CodedBlock<QuantFormat> rounded_by_delta_size(const U* words, const F (&delta)[QuantFormat::kWeights],
-                                                            I chosen, const Rng& rng, const Importance& importance,
-                                                            bool is_unamplified) {
-  auto block = CodedBlock<QuantFormat>::of(words);
-  init_zero_sub_scales(block);
-  SmallDeltaRounder<QuantFormat, Importance> rounder(block, delta, rng, importance, is_unamplified);
-  const I is_large = chosen & rounder.is_large();
-  const I is_saturated = chosen & ~is_large & rounder.is_saturated();
-  if (any(chosen & ~(is_large | is_saturated))) rounder.apply(block, rng);
-  if (any(is_saturated)) block.blend(is_saturated, rounded_stochastically<QuantFormat>(words, delta, rng));
-  if (any(is_large)) {
-    Block<QuantFormat> requantized;
-    requantized.unpack(words);
-    requantize(requantized, delta, importance);
-    block.blend(is_large, requantized.coded());
+LORABAKE_OUTLINE void round_by_delta_size(CodedBlock<QuantFormat>& block, const U* words,
+                                          const F (&delta)[QuantFormat::kWeights], I chosen, I is_large, const Rng& rng,
+                                          const Importance& importance, bool is_unamplified) {
+  if (any(chosen & ~is_large)) {
+    auto moved = CodedBlock<QuantFormat>::of(words);
+    init_zero_sub_scales(moved);
+    SmallDeltaRounder<QuantFormat, Importance> rounder(moved, delta, rng, importance, is_unamplified);
+    is_large |= rounder.is_large();
+    const I is_saturated = chosen & ~is_large & rounder.is_saturated();
+    if (const I is_moved = chosen & ~(is_large | is_saturated); any(is_moved)) {
+      rounder.apply(moved, rng);
+      block.blend(is_moved, moved);
+    }
+    if (any(is_saturated)) round_stochastically(block, words, delta, is_saturated, rng);
   }
-  return block;
+  if (!any(chosen & is_large)) return;
+  Block<QuantFormat> requantized;
+  requantized.unpack(words);
+  requantize(requantized, delta, importance);
+  block.blend(chosen & is_large, requantized.coded());
 }
 
 }  // namespace lorabake::LORABAKE_ISA

@@ -43,7 +43,11 @@ class DeltaSplit {
   // Clamping is accepted until its error is that of new scales.
   static constexpr float kMaxSquaredOverflow = kSpacing * kSpacing * QuantFormat::kWeights / 32;
 
-  LORABAKE_INLINE explicit DeltaSplit(bool is_unamplified) : is_unamplified_(is_unamplified) {}
+  LORABAKE_INLINE void start(bool is_unamplified) {
+    is_unamplified_ = is_unamplified;
+    furthest_squared_ = clamped_away_ = abs_sum_ = step_sum_ = needed_ = flip_dot_ = F{};
+    delta_squares_ = weighted_delta_squares_ = weighted_base_squares_ = F{};
+  }
 
   // Updates a sub-block's scale, and notes what remains.
   LORABAKE_INLINE void add(Scales<QuantFormat>& block, int sub_block, const SubBlockSums& sums, const Rng& rng) {
@@ -110,16 +114,16 @@ class DeltaSplit {
   F rates_[QuantFormat::kSubBlocks];  // without the gain
   F applied_by_scale_[Importance::kIsUniform ? 1 : QuantFormat::kSubBlocks];
   F gain_;
-  F mean_steps_;                   // of the change's magnitude
-  F furthest_squared_ = {};        // without the gain
-  F clamped_away_ = {};            // at least the square of how far any target lies beyond the end quants, in steps
-  F abs_sum_ = {};                 // Σ |change|
-  F step_sum_ = {};                // Σ |step|, over the sub-blocks
-  F delta_squares_ = {};           // Σ change²
-  F weighted_delta_squares_ = {};  // Σ w·change²
-  F weighted_base_squares_ = {};   // Σ w·weight²
-  F needed_ = {};                  // the part of Σ change² that the scales leave
-  F flip_dot_ = {};                // the part that flips would apply without a gain
+  F mean_steps_;              // of the change's magnitude
+  F furthest_squared_;        // without the gain
+  F clamped_away_;            // at least the square of how far any target lies beyond the end quants, in steps
+  F abs_sum_;                 // Σ |change|
+  F step_sum_;                // Σ |step|, over the sub-blocks
+  F delta_squares_;           // Σ change²
+  F weighted_delta_squares_;  // Σ w·change²
+  F weighted_base_squares_;   // Σ w·weight²
+  F needed_;                  // the part of Σ change² that the scales leave
+  F flip_dot_;                // the part that flips would apply without a gain
   bool is_unamplified_;
 };
 

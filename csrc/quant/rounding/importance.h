@@ -21,7 +21,7 @@ class ColumnImportance {
  public:
   static constexpr bool kIsUniform = false;
 
-  LORABAKE_INLINE explicit ColumnImportance(const float* importance) {
+  LORABAKE_OUTLINE explicit ColumnImportance(const float* importance) {
     for (int i = 0; i < Count; ++i) {
       const float fourth_root = __builtin_sqrtf(__builtin_sqrtf(importance[i] + kMinImportance));
       weights_[i] = fourth_root * __builtin_sqrtf(fourth_root);

@@ -27,6 +27,7 @@ inline constexpr int kScaleRngOffset = 256;
 // which is what unbiased rounding needs, and it costs one multiplication.
 class Rng {
  public:
+  Rng() = default;
   LORABAKE_INLINE Rng(uint64_t seed, U position)
       : word_(mix_bits((position + static_cast<uint32_t>(seed)) ^ static_cast<uint32_t>(seed >> 32U))) {}
 

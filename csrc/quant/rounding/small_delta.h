@@ -12,7 +12,8 @@ class SmallDeltaRounder {
  public:
   LORABAKE_INLINE SmallDeltaRounder(CodedBlock<QuantFormat>& block, const F (&delta)[QuantFormat::kWeights],
                                     const Rng& rng, const Importance& importance, bool is_unamplified)
-      : delta_(delta), importance_(importance), split_(is_unamplified) {
+      : delta_(delta), importance_(importance) {
+    split_.start(is_unamplified);
     block.get_quants(quants_);
     const F pivot = pivot_of(block);
     for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block)
@@ -33,7 +34,13 @@ class SmallDeltaRounder {
                          : rate - rate * split_.applied_by_scale(sub_block) * importance_.importance_share(i);
       }
     }
-    if (const F share = split_.sharpness(); any(share > 0.0F)) sharpen(block, quants_, delta_, share, moves_);
+    if (const F share = split_.sharpness(); any(share > 0.0F)) {
+      F steps[QuantFormat::kSubBlocks];
+      for (int sub_block = 0; sub_block < QuantFormat::kSubBlocks; ++sub_block)
+        steps[sub_block] = block.step(sub_block);
+      sharpen({steps, quants_, delta_, QuantFormat::kSubBlocks, QuantFormat::kSubBlockWeights},
+              nearest_move_of<Quants>(), share, moves_);
+    }
     for (int i = 0; i < QuantFormat::kWeights; ++i) {
       // A uniform quant's move is kept apart from it, since its size would round the last bits away.
       quants_[i] = Quants::kIsUniform ? clamp(quants_[i] + floor(moves_[i] + rng[i]), Quants::kMin, Quants::kMax)

@@ -207,4 +207,8 @@ LORABAKE_INLINE F sum_of(Pair pair) {
   return dot.total();
 }
 
+LORABAKE_INLINE F unsigned_sum_of(Pair pair) {
+  return to_float(as_signed((bits_of(pair) & 0xFFFFU) + (bits_of(pair) >> 16U)));
+}
+
 }  // namespace lorabake::LORABAKE_ISA
