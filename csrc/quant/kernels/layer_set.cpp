@@ -4,6 +4,7 @@
 #include "quant/kernels/layer.h"
 #include "quant/rounding/float_formats.h"
 #include "quant/rounding/rng.h"
+#include "quant/simd/table.h"
 
 namespace lorabake::LORABAKE_ISA {
 namespace {
@@ -12,22 +13,24 @@ using Kind = Levels::Kind;
 
 // Scales
 
-float step_at(const ScaleGrid& grid, float scale) {
-  return max(from_bits(bits_of(splat(scale)) & 0x7F800000U), splat(grid.least_normal))[0] * grid.relative_step;
+LORABAKE_INLINE F step_at(const ScaleGrid& grid, F scale) {
+  return max(from_bits(bits_of(scale) & 0x7F800000U), splat(grid.least_normal)) * grid.relative_step;
 }
 
-float round_up(const ScaleGrid& grid, float scale) {
-  const F wanted = max(splat(scale), splat(power_of_two(-126)));
-  const float step = step_at(grid, wanted[0]);
-  return min(ceil(wanted / step) * step, splat(grid.largest))[0];
+LORABAKE_INLINE F rounded_up(const ScaleGrid& grid, F scale) {
+  const F wanted = max(scale, splat(power_of_two(-126)));
+  const F step = step_at(grid, wanted);
+  return min(ceil(wanted / step) * step, splat(grid.largest));
 }
 
-float round_to_nearest(const ScaleGrid& grid, float scale) {
-  const float step = step_at(grid, scale);
-  return min(nearest(splat(scale / step)) * step, splat(grid.largest))[0];
+float round_up(const ScaleGrid& grid, float scale) { return rounded_up(grid, splat(scale))[0]; }
+
+LORABAKE_INLINE F rounded_to_nearest(const ScaleGrid& grid, F scale) {
+  const F step = step_at(grid, scale);
+  return min(nearest(scale / step) * step, splat(grid.largest));
 }
 
-float next_below(const ScaleGrid& grid, float scale) { return scale - step_at(grid, scale * (1 - 0x1p-24F)); }
+LORABAKE_INLINE F next_below(const ScaleGrid& grid, F scale) { return scale - step_at(grid, scale * (1 - 0x1p-24F)); }
 
 // Codes
 
@@ -60,7 +63,7 @@ LORABAKE_INLINE U load_codes(const uint8_t* codes) { return load_widened<uint8_t
 LORABAKE_INLINE void store_codes(uint8_t* to, U codes) { store_narrowed<uint8_t>(to, codes); }
 LORABAKE_INLINE F integers_at(const uint8_t* codes) { return to_float(as_signed(load_codes(codes) << 24U) >> 24); }
 
-LORABAKE_INLINE F scaled_entries(const Levels& levels, F entries, float block_scale) {
+LORABAKE_INLINE F scaled_entries(const Levels& levels, F entries, F block_scale) {
   const F product = entries * block_scale;
   return levels.are_whole ? clamp(nearest(product), levels.lowest, levels.highest) : product;
 }
@@ -69,9 +72,7 @@ template <Kind LevelKind>
 LORABAKE_INLINE F levels_at(const Levels& levels, const uint8_t* codes, float block_scale) {
   if constexpr (LevelKind == Kind::kInteger) return integers_at(codes);
   if constexpr (LevelKind == Kind::kE4M3) return E4M3::value_of(load_codes(codes)) * block_scale;
-  F entries = {};
-  for (int lane = 0; lane < kLanes; ++lane) entries[lane] = levels.codebook[codes[lane]];
-  return scaled_entries(levels, entries, block_scale);
+  return scaled_entries(levels, look_up(levels.codebook, load_codes(codes)), splat(block_scale));
 }
 
 // Calls visit(first column, levels, lanes in use) along a row. Only integers can end within a vector.
@@ -162,9 +163,14 @@ class Step {
 
   // How far these levels are from their targets. Kept apart from the level, whose size would round its last bits away.
   LORABAKE_INLINE F distance(F levels, F change) const { return levels * shift_ + change * inverse_; }
-  float rescaled(float block_scale) const { return block_scale + block_scale * shift_; }
+  F rescaled(F block_scale) const { return block_scale + block_scale * shift_; }
   LORABAKE_INLINE F random(int64_t column) const { return is_stochastic_ ? rng(column).first() : splat(0.5F); }
-  float random_for_block(int64_t column) const { return is_stochastic_ ? rng(column)[kScaleRngOffset][0] : 0.5F; }
+  // For the blocks from this column on.
+  LORABAKE_INLINE F random_for_blocks(int64_t column, int64_t block_weights) const {
+    const U firsts =
+        lane_numbers() * static_cast<uint32_t>(block_weights) + static_cast<uint32_t>(indices_[0] + column);
+    return is_stochastic_ ? Rng(seed_, firsts)[kScaleRngOffset] : splat(0.5F);
+  }
   bool is_stochastic() const { return is_stochastic_; }
 
  private:
@@ -190,93 +196,155 @@ void round_integers(const CodeRow& row, const float* change, const RowRounding& 
   });
 }
 
-// Of one block's targets, in units of the row's new scale.
+// Up to kLanes blocks of a row. What is known of each lies in a lane of its own, so their scales are chosen together.
 template <Kind LevelKind>
-LORABAKE_INLINE Extent block_extent(const CodeRow& block, const float* change, const Step& step) {
-  ExtentFinder finder;
-  for_each_vector<LevelKind>(block, [&](int64_t column, F levels, int64_t /*lanes*/) {
-    finder.add(levels, step.distance(levels, load<F>(change + column)));
-  });
-  return finder.result();
-}
+class Blocks {
+ public:
+  LORABAKE_INLINE Blocks(const CodeRow& row, const float* change, int64_t first, const Step& step)
+      : row_(row), change_(change), first_(first) {
+    const int64_t left = (row.count - first) / row.block_weights;
+    count_ = left < kLanes ? static_cast<int>(left) : kLanes;
+    F lowests[kLanes];
+    F greatests[kLanes];
+    F largest_changes[kLanes];
+    for (int block = 0; block < count_; ++block) {
+      F low = {};
+      F high = {};
+      F largest = {};
+      for_each_of(block, [&](int64_t /*column*/, F levels, F own) {
+        const F targets = levels + step.distance(levels, own);
+        low = max(-targets, low);
+        high = max(targets, high);
+        largest = max(abs(step.distance(levels, own)), largest);
+      });
+      lowests[block] = low;
+      greatests[block] = high;
+      largest_changes[block] = largest;
+    }
+    least = -greatest_of_each(lowests);
+    greatest = greatest_of_each(greatests);
+    is_changed_ = greatest_of_each(largest_changes) > 0.0F;
+    scales = load_some(row.block_scales + first / row.block_weights, count_);
+  }
+
+  // Calls round(block) for those that change, and then stores their new scales.
+  template <class Round>
+  LORABAKE_INLINE void round_each(F new_scales, Round round) const {
+    for (int block = 0; block < count_; ++block) {
+      if (is_changed_[block] != 0) round(block);
+    }
+    const F stored = is_changed_ ? new_scales : scales;
+    std::memcpy(row_.block_scales + first_ / row_.block_weights, &stored, count_ * sizeof(float));
+  }
+
+  // Calls visit(column, levels, change) along a block.
+  template <class Visit>
+  LORABAKE_INLINE void for_each_of(int block, Visit visit) const {
+    const int64_t start = first_ + block * row_.block_weights;
+    const float scale = old_scales_[block];
+    for (int64_t column = start; column < start + row_.block_weights; column += kLanes)
+      visit(column, levels_at<LevelKind>(*row_.levels, row_.codes + column, scale), load<F>(change_ + column));
+  }
+
+  // Of the targets and zero, in units of the row's new scale.
+  F least;
+  F greatest;
+  F scales;
+
+ private:
+  LORABAKE_INLINE F greatest_of_each(const F (&vectors)[kLanes]) const {
+    F turned[kLanes];
+    rows_to_lanes(vectors, sizeof(F), count_, turned, sizeof(F));
+#pragma GCC unroll 16
+    for (int i = kLanes - 1; i > 0; --i) turned[i / 2] = max(turned[i / 2], turned[i]);
+    return turned[0];
+  }
+
+  const CodeRow row_;
+  const float* change_;
+  int64_t first_;
+  const float* old_scales_ = row_.block_scales + first_ / row_.block_weights;
+  int count_;
+  I is_changed_;
+};
 
 // A scale that grows by a power of two keeps the points of a float's grid, so it simply covers the block.
-void round_e4m3_block(const CodeRow& block, const float* change, int64_t first, const Step& step,
-                      const ScaleGrid& grid) {
-  const Extent extent = block_extent<Kind::kE4M3>(block, change, step);
-  if (!extent.is_changed) return;
-  const float old_scale = *block.block_scales;
-  const float needed = max(splat(extent.greatest), splat(-extent.least))[0] / E4M3::kMax;
-  const float scale = needed > old_scale || 4 * needed <= old_scale ? round_up(grid, needed) : old_scale;
-  for_each_vector<Kind::kE4M3>(block, [&](int64_t column, F levels, int64_t /*lanes*/) {
-    const F weights = levels / scale;
-    const F distance = step.distance(levels, load<F>(change + column)) / scale;
-    const F sum = step.is_stochastic() ? E4M3::add_stochastically(weights, distance, step.random(first + column))
-                                       : weights + distance;
-    store_codes(block.codes + column, E4M3::nearest_bits(distance != 0.0F ? sum : weights));
+void round_e4m3_blocks(const CodeRow& row, const float* change, int64_t first, const Step& given,
+                       const ScaleGrid& grid) {
+  const Step step = given;  // or every store might change it
+  const Blocks<Kind::kE4M3> blocks(row, change, first, step);
+  const F needed = max(blocks.greatest, -blocks.least) / E4M3::kMax;
+  const F scales = (needed > blocks.scales) | (4 * needed <= blocks.scales) ? rounded_up(grid, needed) : blocks.scales;
+  const F inverses = 1.0F / scales;
+  blocks.round_each(scales, [&, codes = row.codes](int block) {
+    blocks.for_each_of(block, [&, inverse = inverses[block]](int64_t column, F levels, F own) {
+      const F weights = levels * inverse;
+      const F distance = step.distance(levels, own) * inverse;
+      const F sum =
+          step.is_stochastic() ? E4M3::add_stochastically(weights, distance, step.random(column)) : weights + distance;
+      store_codes(codes + column, E4M3::nearest_bits(distance != 0.0F ? sum : weights));
+    });
   });
-  *block.block_scales = scale;
 }
 
-// A block's new scale. A target beyond `low` or `high` is moved further out by `gain` times its excess.
-struct BlockScale {
-  float scale;
-  float low = 0;
-  float high = 0;
-  float gain = 0;
+// Some blocks' new scales. A target beyond `low` or `high` is moved further out by `gain` times its excess.
+struct BlockScales {
+  F scale;
+  F low;
+  F high;
+  F gain;
 };
 
 // Most blocks have a code at the end of the range, and another scale moves all their weights. So the scale is itself
 // rounded at random: the larger one is taken with a probability p, and the excess that the smaller cuts off counts
 // 1/p times under it.
-BlockScale choose_block_scale(const Levels& levels, const Extent& extent, float current, const ScaleGrid& grid,
-                              float random, bool is_stochastic) {
+LORABAKE_INLINE BlockScales choose_block_scales(const Levels& levels, F least, F greatest, F current,
+                                                const ScaleGrid& grid, F random, bool is_stochastic) {
   const float first = levels.codebook[0];
   const float last = levels.codebook[kCodebookSize - 1];
-  const auto end_of = [&](float entry, float scale) { return scaled_entries(levels, splat(entry), scale)[0]; };
-  const auto product_for = [&](float size) { return levels.are_whole ? ceil(splat(size))[0] - 0.49F : size; };
-  const auto covers = [&](float scale) {
-    return end_of(first, scale) <= extent.least && extent.greatest <= end_of(last, scale);
-  };
-  const bool is_too_wide = covers(current / 2);
-  if (!is_too_wide && covers(current)) return {current};
-  const float needed = max(splat(product_for(-extent.least) / -first), splat(product_for(extent.greatest) / last))[0];
-  const float larger = round_up(grid, needed);
-  if (is_too_wide) return {larger};
+  const auto end_of = [&](float entry, F scale) { return scaled_entries(levels, splat(entry), scale); };
+  const auto product_for = [&](F size) { return levels.are_whole ? ceil(size) - 0.49F : size; };
+  const auto covers = [&](F scale) { return (end_of(first, scale) <= least) & (greatest <= end_of(last, scale)); };
+  const I is_too_wide = covers(current / 2);
+  const I is_too_narrow = ~covers(current) & ~is_too_wide;
+  const F larger = rounded_up(grid, max(product_for(-least) / -first, product_for(greatest) / last));
   // F32 scales have no gaps, but the whole levels under them do.
-  const float smaller = larger < current * 1.125F ? current : next_below(grid, larger);
-  const auto share = [&](float entry, float target) {
-    const float excess = target - end_of(entry, smaller);
-    return excess * entry > 0 ? excess / (end_of(entry, larger) - end_of(entry, smaller)) : 0;
+  const F smaller = larger < current * 1.125F ? current : next_below(grid, larger);
+  const auto share = [&](float entry, F target) {
+    const F excess = target - end_of(entry, smaller);
+    return excess * entry > 0.0F ? excess / (end_of(entry, larger) - end_of(entry, smaller)) : F{};
   };
-  const float chance = clamp(max(splat(share(first, extent.least)), splat(share(last, extent.greatest))), 0, 1)[0];
-  if (random >= chance) return {smaller};
-  return {larger, end_of(first, smaller), end_of(last, smaller), is_stochastic ? 1 / chance - 1 : 0};
+  const F chance = clamp(max(share(first, least), share(last, greatest)), 0, 1);
+  const I grows = is_too_narrow & (random < chance);
+  return {is_too_wide | grows ? larger : (is_too_narrow ? smaller : current), grows ? end_of(first, smaller) : F{},
+          grows ? end_of(last, smaller) : F{}, is_stochastic ? (grows ? 1.0F / chance - 1.0F : F{}) : F{}};
 }
 
-void round_codebook_block(const CodeRow& block, const float* change, int64_t first, const Step& step,
-                          const ScaleGrid& grid) {
-  const Levels& levels = *block.levels;
-  const Extent extent = block_extent<Kind::kCodebook>(block, change, step);
-  if (!extent.is_changed) return;
-  const BlockScale chosen =
-      choose_block_scale(levels, extent, round_to_nearest(grid, step.rescaled(*block.block_scales)), grid,
-                         step.random_for_block(first), step.is_stochastic());
-  float ladder[kCodebookSize];
-  for (int i = 0; i < kCodebookSize; i += kLanes)
-    store(ladder + i, scaled_entries(levels, load<F>(levels.codebook + i), chosen.scale));
-  for_each_vector<Kind::kCodebook>(block, [&](int64_t column, F old_levels, int64_t /*lanes*/) {
-    F targets = old_levels + step.distance(old_levels, load<F>(change + column));
-    targets += (targets - clamp(targets, chosen.low, chosen.high)) * chosen.gain;
-    const F random = step.random(first + column);
-    U codes = {};
-    for (int i = 0; i + 1 < kCodebookSize; ++i)
-      codes -= as_unsigned(targets - ladder[i] > random * (ladder[i + 1] - ladder[i]));
-    // Two codes may share a level, as the two zeros do.
-    const I stays = levels_at<Kind::kCodebook>(levels, block.codes + column, chosen.scale) == targets;
-    store_codes(block.codes + column, stays ? load_codes(block.codes + column) : codes);
+void round_codebook_blocks(const CodeRow& row, const float* change, int64_t first, const Step& given,
+                           const ScaleGrid& grid) {
+  static_assert(kCodebookSize == kTableSize);
+  const Step step = given;  // or every store might change them
+  const Levels levels = *row.levels;
+  const Blocks<Kind::kCodebook> blocks(row, change, first, step);
+  const BlockScales chosen =
+      choose_block_scales(levels, blocks.least, blocks.greatest, rounded_to_nearest(grid, step.rescaled(blocks.scales)),
+                          grid, step.random_for_blocks(first, row.block_weights), step.is_stochastic());
+  blocks.round_each(chosen.scale, [&, codes = row.codes](int block) {
+    float ladder[kCodebookSize];
+    for (int i = 0; i < kCodebookSize; i += kLanes)
+      store(ladder + i, scaled_entries(levels, load<F>(levels.codebook + i), splat(chosen.scale[block])));
+    blocks.for_each_of(block, [&](int64_t column, F old_levels, F own) {
+      F targets = old_levels + step.distance(old_levels, own);
+      targets += (targets - clamp(targets, chosen.low[block], chosen.high[block])) * chosen.gain[block];
+      U lower = last_passed(ladder, [targets](F level) { return targets > level; });
+      lower = lower == kCodebookSize - 1U ? lower - 1U : lower;
+      const F below = look_up(ladder, lower);
+      const I goes_up = targets - below > step.random(column) * (look_up(ladder, lower + 1U) - below);
+      // Two codes may share a level, as the two zeros do.
+      const U old = load_codes(codes + column);
+      store_codes(codes + column, look_up(ladder, old) == targets ? old : (goes_up ? lower + 1U : lower));
+    });
   });
-  *block.block_scales = chosen.scale;
 }
 
 void round(const CodeRow& row, const float* change, const RowRounding& rounding) {
@@ -285,11 +353,9 @@ void round(const CodeRow& row, const float* change, const RowRounding& rounding)
     return;
   }
   const Step step(row, rounding);
-  const auto round_block = row.levels->kind == Kind::kE4M3 ? round_e4m3_block : round_codebook_block;
-  CodeRow block = row;
-  block.count = row.block_weights;
-  for (int64_t first = 0; first < row.count; first += block.count, block.codes += block.count, ++block.block_scales)
-    round_block(block, change + first, first, step, rounding.block_grid);
+  const auto round_blocks = row.levels->kind == Kind::kE4M3 ? round_e4m3_blocks : round_codebook_blocks;
+  for (int64_t first = 0; first < row.count; first += kLanes * row.block_weights)
+    round_blocks(row, change, first, step, rounding.block_grid);
 }
 
 void decode(const CodeRow& row, float* weights) {

@@ -37,10 +37,13 @@ struct SmallFloat {
     return max(from_bits(bits_of(value) & 0x7F800000U), splat(kMinNormal)) * power_of_two(-int{MantissaBits});
   }
 
+  // Of such a step, exactly.
+  LORABAKE_INLINE static F inverse_of(F step) { return from_bits(0x7F000000U - bits_of(step)); }
+
   // Encodes, rounding to nearest with ties to even.
   LORABAKE_INLINE static U nearest_bits(F value) {
     const F step = step_at(value);
-    const F rounded = min(nearest(abs(value) / step) * step, splat(kMax));
+    const F rounded = min(nearest(abs(value) * inverse_of(step)) * step, splat(kMax));
     const U subnormal = as_unsigned(to_int(min(rounded, splat(kMinNormal)) * (1 / kMinStep)));
     const U code = rounded < kMinNormal ? subnormal : (bits_of(rounded) - kRebias) >> kShift;
     return code | bits_of(value) >> 31U << kSignBit;
@@ -49,9 +52,10 @@ struct SmallFloat {
   // Rounds `weight + change` to one of the two values around it, without bias for `random` uniform in (0, 1).
   LORABAKE_INLINE static F add_stochastically(F weight, F change, F random) {
     const F step = step_at(weight + change);
-    const F whole = floor(weight / step);
+    const F inverse = inverse_of(step);
+    const F whole = floor(weight * inverse);
     // The change is kept apart from the weight, whose size would round its last bits away.
-    return (whole + floor((weight / step - whole) + change / step + random)) * step;
+    return (whole + floor((weight * inverse - whole) + change * inverse + random)) * step;
   }
 };
 

@@ -6,6 +6,10 @@
 
 #include "quant/simd/lanes.h"
 
+#ifndef LORABAKE_ONE_LANE
+#include "quant/simd/table.h"
+#endif
+
 namespace lorabake::LORABAKE_ISA {
 
 // Two neighbouring quants.
@@ -51,29 +55,25 @@ struct NonLinearQuants {
   static constexpr float kMin = kValues[0];
   static constexpr float kMax = kValues[15];
 
-  LORABAKE_INLINE static F quant_of(U code) {
-    F quant = splat(kMin);
-    LORABAKE_UNROLL(16)
-    for (uint32_t i = 1; i < 16; ++i) quant = code == i ? splat(kValues[i]) : quant;
-    return quant;
-  }
+  // Midway from the quant before.
+  static constexpr float kBorders[16] = {-127, -115.5, -93.5, -74,  -57,  -42, -28.5, -16,
+                                         -4.5, 7,      19,    31.5, 45.5, 61,  79,    101};
 
+#ifndef LORABAKE_ONE_LANE  // a GPU cannot read the host's tables, and has no kernel for these types
+  LORABAKE_INLINE static F quant_of(U code) { return look_up(kValues, code); }
   LORABAKE_INLINE static U code_of(F quant) {
-    I code = {};
-    LORABAKE_UNROLL(16)
-    for (int i = 1; i < 16; ++i) code -= quant >= kValues[i];
-    return as_unsigned(code);
+    return last_passed(kValues, [quant](F value) { return quant >= value; });
   }
 
   LORABAKE_INLINE static Neighbours neighbours(F position) {
-    Neighbours pair = {splat(kValues[0]), splat(kValues[1])};
-    LORABAKE_UNROLL(16)
-    for (int i = 1; i < 15; ++i) {
-      const I is_past = position >= kValues[i];
-      pair = {is_past ? splat(kValues[i]) : pair.below, is_past ? splat(kValues[i + 1]) : pair.above};
-    }
-    return pair;
+    const U below = code_of(min(max(position, splat(kMin)), splat(kValues[14])));
+    return {quant_of(below), quant_of(below + 1U)};
   }
+
+  LORABAKE_INLINE static F nearest(F position) {
+    return quant_of(last_passed(kBorders, [position](F border) { return position > border; }));
+  }
+#endif
 };
 
 // MXFP4 and NVFP4: a sign bit, then twice a float of two exponent bits and one mantissa bit: 0 1 2 3 4 6 8 12.
@@ -116,6 +116,7 @@ LORABAKE_INLINE F round_to_quant(F position, F random) {
 template <class Quants>
 LORABAKE_INLINE F nearest_quant(F position) {
   if constexpr (Quants::kIsUniform) return clamp(nearest(position), Quants::kMin, Quants::kMax);
+  if constexpr (requires { Quants::nearest(position); }) return Quants::nearest(position);
   return round_to_quant<Quants>(position, splat(0.5F));
 }
 
