@@ -163,10 +163,14 @@ step_wheel() {
   python clone/tests/distribution/check_wheel.py dist/*.whl
 }
 
-# The same bytes as this machine's lorabake gives.
+# The same bytes as this machine's lorabake gives. ARM64 multiplies in f32, which x86-64 does only for `nearest`.
 step_sample() {
   prepare_emulator
-  local sample=(-m clone/examples/sample/model.gguf --lora clone/examples/sample/adapter --force --quiet)
+  local inputs=(-m clone/examples/sample/model.gguf --lora clone/examples/sample/adapter)
+  local sample=("${inputs[@]}" --force --quiet)
+  ./run-python -m lorabake "${sample[@]}" -o emulated.gguf
+  PYTHONPATH=$native_path python -m lorabake verify "${inputs[@]}" --merged emulated.gguf
+  if [ "$target" = aarch64 ]; then sample+=(--rounding nearest); fi
   PYTHONPATH=$native_path python -m lorabake "${sample[@]}" -o native.gguf
   ./run-python -m lorabake --list-backends
   ./run-python -m lorabake "${sample[@]}" -o emulated.gguf

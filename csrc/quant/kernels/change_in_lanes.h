@@ -24,8 +24,7 @@ class ChangeInLanes {
     if (args.integer_product != nullptr) take_rows(*args.integer_product);
   }
 
-  // Fills and returns `out` with the kPanelColumns from this column on. A product's sums are those of `multiply`, to
-  // the last bit.
+  // Fills and returns `out` with the kPanelColumns from this column on. A product's sums are those of `multiply`.
   LORABAKE_INLINE const F* panel(int64_t column, F* out) const {
     if (args_.integer_product != nullptr) {
       multiply_panel(*args_.integer_product, column, out);

@@ -274,7 +274,8 @@ void round_e4m3_blocks(const CodeRow& row, const float* change, int64_t first, c
   const Step step = given;  // or every store might change it
   const Blocks<Kind::kE4M3> blocks(row, change, first, step);
   const F needed = max(blocks.greatest, -blocks.least) / E4M3::kMax;
-  const F scales = (needed > blocks.scales) | (4 * needed <= blocks.scales) ? rounded_up(grid, needed) : blocks.scales;
+  const F scales =
+      ((needed > blocks.scales) | (4 * needed <= blocks.scales)) ? rounded_up(grid, needed) : blocks.scales;
   const F inverses = 1.0F / scales;
   blocks.round_each(scales, [&, codes = row.codes](int block) {
     blocks.for_each_of(block, [&, inverse = inverses[block]](int64_t column, F levels, F own) {
@@ -316,7 +317,7 @@ LORABAKE_INLINE BlockScales choose_block_scales(const Levels& levels, F least, F
   };
   const F chance = clamp(max(share(first, least), share(last, greatest)), 0, 1);
   const I grows = is_too_narrow & (random < chance);
-  return {is_too_wide | grows ? larger : (is_too_narrow ? smaller : current), grows ? end_of(first, smaller) : F{},
+  return {(is_too_wide | grows) ? larger : (is_too_narrow ? smaller : current), grows ? end_of(first, smaller) : F{},
           grows ? end_of(last, smaller) : F{}, is_stochastic ? (grows ? 1.0F / chance - 1.0F : F{}) : F{}};
 }
 
