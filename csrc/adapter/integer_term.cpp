@@ -35,27 +35,61 @@ int64_t pairs_of(const Group& group) {
 
 float unit_for(float squares) { return std::max(std::sqrt(squares), kMinLength) / kLength; }
 
+bool gains_by_integers() { return kernels().integers != nullptr && !hooks::forces_f32(); }
+
+bool is_empty(const PackedPiece& piece) { return piece.rows().empty() || piece.columns().empty() || piece.rank() == 0; }
+
+class IntegerHadamardTerm final : public Term {
+ public:
+  IntegerHadamardTerm(IntegerPiece first, IntegerPiece second) : first_(std::move(first)), second_(std::move(second)) {}
+
+  void add(const Tile& delta, const float* weights) const override { add_written(delta, weights); }
+
+  void write(const Tile& delta, const float* /*weights*/) const override {
+    multiply(first_, kernels().integers->multiply, Combine::kReplace, delta);
+    multiply(second_, kernels().integers->multiply, Combine::kMultiply, delta);
+  }
+
+ private:
+  IntegerPiece first_;
+  IntegerPiece second_;
+};
+
 }  // namespace
 
-// Finds the units. `round_factors` does the rest.
+// Each row and panel is rounded as soon as its unit is known, while it is in the cache.
 IntegerPiece::IntegerPiece(const Group& group)
-    : rows_(group.front()->rows()),
-      columns_(group.front()->columns()),
-      pairs_(pairs_of(group)),
-      row_units_(rows_.size()),
-      panel_units_(divide_up(columns_.size(), kPanelColumns)) {
+    : rows_(group.front()->rows()), columns_(group.front()->columns()), pairs_(pairs_of(group)) {
+  constexpr int64_t kRowsAtOnce = 16;
   const IntegerKernels& table = *kernels().integers;
-  for (const PackedPiece* piece : group) {
-    const auto [left, panels, rank] = piece->product_at(rows_.begin, columns_.begin);
-    table.add_row_squares(left, rows_.size(), rank, row_units_.data());
+  left_.reserve(rows_.size() * pairs_ + kFactorPadding);
+  row_units_.resize(rows_.size());
+  for (int64_t row = 0; row < rows_.size(); row += kRowsAtOnce) {
+    const int64_t count = std::min(kRowsAtOnce, rows_.size() - row);
+    const auto left_of = [&](const PackedPiece* piece) {
+      return piece->product_at(rows_.begin + row, columns_.begin).left;
+    };
+    float* units = &row_units_[row];
+    for (const PackedPiece* piece : group) table.add_row_squares(left_of(piece), count, piece->rank(), units);
+    std::transform(units, units + count, units, unit_for);
+    left_.resize((row + count) * pairs_ + kFactorPadding);
+    for (int64_t first = row * pairs_; const PackedPiece* piece : group) {
+      table.round_rows(left_of(piece), count, piece->rank(), units, &left_[first], pairs_);
+      first += divide_up(piece->rank(), 2);
+    }
   }
-  std::ranges::transform(row_units_, row_units_.begin(), unit_for);
-  for (int64_t column = 0; column < columns_.size(); column += kPanelColumns) {
+  panels_.reserve(divide_up(columns_.size(), kPanelColumns) * pairs_);
+  for (int64_t column = columns_.begin; column < columns_.end; column += kPanelColumns) {
+    cancellation_point();
+    const auto panel_of = [&](const PackedPiece* piece) { return piece->product_at(rows_.begin, column).panels; };
     std::array<float, kPanelColumns> squares{};
-    for (const PackedPiece* piece : group)
-      table.add_column_squares(piece->product_at(rows_.begin, columns_.begin + column).panels, piece->rank(),
-                               squares.data());
-    panel_units_[column / kPanelColumns] = unit_for(std::ranges::max(squares));
+    for (const PackedPiece* piece : group) table.add_column_squares(panel_of(piece), piece->rank(), squares.data());
+    const float unit = panel_units_.emplace_back(unit_for(std::ranges::max(squares)));
+    for (const PackedPiece* piece : group) {
+      const size_t first = panels_.size();
+      panels_.resize(first + divide_up(piece->rank(), 2));
+      table.round_panel(panel_of(piece), piece->rank(), unit, panels_[first].values);
+    }
   }
 }
 
@@ -79,22 +113,6 @@ bool IntegerPiece::is_accurate(const Group& group) const {
   return entries >= kMinCosine * kMinCosine * lengths;
 }
 
-void IntegerPiece::round_factors(const Group& group) {
-  const IntegerKernels& table = *kernels().integers;
-  left_.resize(rows_.size() * pairs_ + kFactorPadding);
-  panels_.resize(divide_up(columns_.size(), kPanelColumns) * pairs_);
-  for (int64_t first = 0; const PackedPiece* piece : group) {
-    const auto [left, panels, rank] = piece->product_at(rows_.begin, columns_.begin);
-    table.round_rows(left, rows_.size(), rank, row_units_.data(), &left_[first], pairs_);
-    for (int64_t panel = 0; panel < std::ssize(panel_units_); ++panel) {
-      table.round_panel(panels + panel * rank * kPanelColumns, rank, panel_units_[panel],
-                        panels_[panel * pairs_ + first].values);
-    }
-    first += divide_up(rank, 2);
-    cancellation_point();
-  }
-}
-
 IntegerProduct IntegerPiece::product_at(int64_t row, int64_t column) const {
   row -= rows_.begin;
   const int64_t panel = (column - columns_.begin) / kPanelColumns;
@@ -102,19 +120,25 @@ IntegerProduct IntegerPiece::product_at(int64_t row, int64_t column) const {
 }
 
 std::unique_ptr<IntegerTerm> IntegerTerm::of(const std::vector<const PackedPiece*>& pieces) {
-  if (kernels().integers == nullptr || hooks::forces_f32() || pieces.empty()) return nullptr;
+  if (!gains_by_integers() || pieces.empty()) return nullptr;
   std::map<std::array<int64_t, 4>, Group> groups;
   for (const PackedPiece* piece : pieces) {
-    if (piece->rows().empty() || piece->columns().empty() || piece->rank() == 0) continue;
+    if (is_empty(*piece)) continue;
     groups[{piece->rows().begin, piece->rows().end, piece->columns().begin, piece->columns().end}].push_back(piece);
   }
   auto term = std::make_unique<IntegerTerm>();
   for (const auto& [place, group] : groups) {
-    IntegerPiece& piece = term->pieces_.emplace_back(group);
-    if (!piece.is_accurate(group)) return nullptr;
-    piece.round_factors(group);
+    if (!term->pieces_.emplace_back(group).is_accurate(group)) return nullptr;
   }
   return term;
+}
+
+std::unique_ptr<Term> integer_hadamard_term(const PackedPiece& first, const PackedPiece& second) {
+  if (!gains_by_integers() || is_empty(first) || is_empty(second)) return nullptr;
+  IntegerPiece rounded_first(Group{&first});
+  IntegerPiece rounded_second(Group{&second});
+  if (!rounded_first.is_accurate({&first}) || !rounded_second.is_accurate({&second})) return nullptr;
+  return std::make_unique<IntegerHadamardTerm>(std::move(rounded_first), std::move(rounded_second));
 }
 
 void IntegerTerm::add(const Tile& delta, const float* /*weights*/) const {

@@ -16,7 +16,6 @@ class IntegerPiece {
 
   explicit IntegerPiece(const Group& group);
   bool is_accurate(const Group& group) const;
-  void round_factors(const Group& group);
 
   Range rows() const { return rows_; }
   Range columns() const { return columns_; }
@@ -46,5 +45,8 @@ class IntegerTerm final : public Term {
  private:
   std::vector<IntegerPiece> pieces_;
 };
+
+// The same for two pieces at one place that are multiplied weight by weight.
+std::unique_ptr<Term> integer_hadamard_term(const PackedPiece& first, const PackedPiece& second);
 
 }  // namespace lorabake

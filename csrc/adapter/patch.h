@@ -30,6 +30,10 @@ class LoadedPatch {
   virtual std::optional<std::vector<LowRankPiece>> low_rank(const Placement& /*placement*/, float /*strength*/) const {
     return std::nullopt;
   }
+  // The same, for a caller that will ask nothing more, so that the factors need not be copied.
+  virtual std::optional<std::vector<LowRankPiece>> take_low_rank(const Placement& placement, float strength) {
+    return low_rank(placement, strength);
+  }
   // The same change by the tuned kernels, or null if only the graph computes it.
   virtual std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const;
 };

@@ -1,5 +1,7 @@
 #include "adapter/term.h"
 
+#include "adapter/integer_term.h"
+
 namespace lorabake {
 namespace {
 
@@ -33,6 +35,8 @@ class HadamardTerm final : public Term {
     multiply(first_, kernels().multiply, Combine::kReplace, delta);
     multiply(second_, kernels().multiply, Combine::kMultiply, delta);
   }
+
+  std::unique_ptr<Term> in_integers() const override { return integer_hadamard_term(first_, second_); }
 
  private:
   PackedPiece first_;

@@ -28,6 +28,8 @@ class Term {
   virtual bool reads_weights() const { return false; }
   // The products whose sum the change is, or null if it has another form.
   virtual const std::vector<PackedPiece>* pieces() const { return nullptr; }
+  // For another form that gains by 16-bit integers (integer_term.h): the change in those. Otherwise null.
+  virtual std::unique_ptr<Term> in_integers() const { return nullptr; }
   // Of a DoRA that finds its norms in whole rows: the term that it wraps, and a row's gains, given its Σ (weight +
   // inner change)². Otherwise null.
   virtual const Term* inner() const { return nullptr; }

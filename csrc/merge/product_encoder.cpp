@@ -39,6 +39,8 @@ ProductEncoder::ProductEncoder(const TensorDelta& delta, const Encoder& encoder,
     : encoder_(encoder), tiling_(tiling), is_dora_(encoder.takes_growth() && !delta.inner_pieces().empty()) {
   const std::vector<const PackedPiece*> pieces = is_dora_ ? delta.inner_pieces() : delta.pieces();
   if (encoder.allows_integers()) in_integers_ = IntegerTerm::of(pieces);
+  if (const Term* only = delta.only_term(); only != nullptr && encoder.allows_integers())
+    other_in_integers_ = only->in_integers();
   strip_columns_ = tiles_in_a_strip(pieces, tiling.tile_columns()) * tiling.tile_columns();
 }
 

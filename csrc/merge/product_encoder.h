@@ -14,7 +14,7 @@ class ProductEncoder {
   ProductEncoder(const TensorDelta& delta, const Encoder& encoder, const Tiling& tiling);
 
   // The whole change in integers, or null.
-  const Term* in_integers() const { return is_dora_ ? nullptr : in_integers_.get(); }
+  const Term* in_integers() const { return in_integers_ && !is_dora_ ? in_integers_.get() : other_in_integers_.get(); }
   // The width of a strip: a whole number of tiles.
   int64_t strip_columns() const { return strip_columns_; }
   // As Encoder::encode. Nothing, and nothing done, unless the change in the strip is one product that the codec takes,
@@ -29,6 +29,7 @@ class ProductEncoder {
   const Tiling& tiling_;
   bool is_dora_;
   std::unique_ptr<IntegerTerm> in_integers_;  // or null; of a DoRA, its inner terms
+  std::unique_ptr<Term> other_in_integers_;   // or null: a change that is no sum of products
   int64_t strip_columns_;
 };
 

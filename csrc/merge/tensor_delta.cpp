@@ -186,7 +186,7 @@ bool TensorDelta::uses_graphs() const { return device_ != nullptr || hooks::forc
 
 TensorDelta::Loaded TensorDelta::load(const BoundPatch& bound, const RowReader& read) {
   FactorLoader loader(hash_);
-  const std::shared_ptr<const LoadedPatch> patch = bound.patch.load(loader, bound.shape);
+  const std::shared_ptr<LoadedPatch> patch = bound.patch.load(loader, bound.shape);
   const std::optional<DoraMagnitude>& magnitude = bound.patch.magnitude;
   if (!magnitude) return {patch, std::nullopt};
   Matrix magnitudes = loader.matrix(magnitude->vector, 1);
@@ -198,6 +198,7 @@ TensorDelta::Loaded TensorDelta::load(const BoundPatch& bound, const RowReader& 
 void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const Loaded& loaded, const RowReader& read) {
   const BoundPatch& bound = *patches.front().bound;
   const auto resident = device_ != nullptr ? std::make_shared<ResidentFactors>(*device_) : nullptr;
+  const bool is_last_use = bound.sites.size() == 1 && patches.size() == 1 && !uses_graphs();
   for (const AppliedPatch& applied : patches) {
     hash_.add_float(applied.strength * (bound.patch.scaling ? bound.patch.scaling->value : 1));
     const Placement& placement = applied.placement();
@@ -210,7 +211,9 @@ void TensorDelta::add_patch(std::span<const AppliedPatch> patches, const Loaded&
       needs_whole_rows_ = true;
       continue;
     }
-    std::optional<std::vector<LowRankPiece>> pieces = loaded.patch->low_rank(placement, applied.strength);
+    std::optional<std::vector<LowRankPiece>> pieces = is_last_use
+                                                          ? loaded.patch->take_low_rank(placement, applied.strength)
+                                                          : loaded.patch->low_rank(placement, applied.strength);
     Step step = {applied, nullptr, nullptr, nullptr, nullptr, pieces.has_value()};
     if (pieces) {
       for (const LowRankPiece& piece : *pieces) profile_.add(bound.adapter, piece);

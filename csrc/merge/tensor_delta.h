@@ -70,6 +70,8 @@ class TensorDelta {
   std::vector<const PackedPiece*> pieces() const { return pieces(false); }
   // The same for the `inner` terms, if all have one.
   std::vector<const PackedPiece*> inner_pieces() const { return pieces(true); }
+  // The whole change, if one term has it; or null.
+  const Term* only_term() const { return steps_.size() == 1 ? steps_.front().term.get() : nullptr; }
   // The weights with the patches applied, not yet rounded.
   Matrix current(Range rows, size_t before = kAllPatches) const { return current(rows, band(rows, before), before); }
   // About `run_count` runs, or several times as many where the change is uneven.
@@ -89,7 +91,7 @@ class TensorDelta {
   };
 
   struct Loaded {
-    std::shared_ptr<const LoadedPatch> patch;
+    std::shared_ptr<LoadedPatch> patch;
     std::optional<Matrix> magnitudes;  // of a DoRA that is still to be put around it, row by row
   };
 

@@ -96,3 +96,15 @@ def test_a_dora_around_a_product(rank, spread, strength):
     magnitudes = factors * np.linalg.norm(weights + change, axis=1, keepdims=True)
     dora = factors * (weights + change) - weights
     assert_as_good_as_quantizing([(pair | {"x.dora_scale": magnitudes}, strength)], strength * dora)
+
+
+@pytest.mark.parametrize("rank", [3, 40])
+def test_a_loha(rank):
+    first, second = (
+        (normal(seed, ROWS, rank, deviation=0.3), normal(seed + 1, rank, COLUMNS, deviation=0.5 / rank**0.5))
+        for seed in (1, 3)
+    )
+    names = (f"x.hada_w{product}_{side}" for product in "12" for side in "ab")
+    adapter = dict(zip(names, (*first, *second), strict=True)) | {"x.alpha": 1.5 * rank}
+    products = [up.astype(np.float64) @ down for up, down in (first, second)]
+    assert_as_good_as_quantizing([(adapter, -0.8)], -1.2 * products[0] * products[1])

@@ -33,6 +33,14 @@ Matrix pick_columns(const Matrix& matrix, const Span& span) {
   return result;
 }
 
+bool takes_all(const Span& span, int64_t count) { return !span.order && span.from == 0 && span.stored.size() == count; }
+
+LowRankPiece placed(const Placement& placement, Matrix left, Matrix right) {
+  if (placement.transposed)
+    return {placement.rows.stored, placement.columns.stored, right.transposed(), left.transposed()};
+  return {placement.rows.stored, placement.columns.stored, std::move(left), std::move(right)};
+}
+
 // down'[p, (i, k)] = Σq core[p, (q, k)] · down[q, i]
 Matrix absorb_core(const Matrix& core, const Matrix& down) {
   const int64_t kernel = core.columns / down.rows;
@@ -52,12 +60,19 @@ Graph::Node Factors::product(Graph& graph, Range rows) const {
   return graph.product(graph.input(up.slice(rows)), graph.factor(down));
 }
 
-LowRankPiece Factors::fold(const Placement& placement, float scaling) const {
-  Matrix left = pick_rows(up, placement.module_rows(), scaling);
-  Matrix right = pick_columns(down, placement.module_columns());
-  if (placement.transposed)
-    return {placement.rows.stored, placement.columns.stored, right.transposed(), left.transposed()};
-  return {placement.rows.stored, placement.columns.stored, std::move(left), std::move(right)};
+LowRankPiece Factors::fold(const Placement& placement, float scaling) const& {
+  return placed(placement, pick_rows(up, placement.module_rows(), scaling),
+                pick_columns(down, placement.module_columns()));
+}
+
+LowRankPiece Factors::fold(const Placement& placement, float scaling) && {
+  if (takes_all(placement.module_rows(), up.rows)) {
+    for (float& value : up.values) value *= scaling;
+  } else {
+    up = pick_rows(up, placement.module_rows(), scaling);
+  }
+  if (!takes_all(placement.module_columns(), down.columns)) down = pick_columns(down, placement.module_columns());
+  return placed(placement, std::move(up), std::move(down));
 }
 
 int64_t FactorTensors::columns() const {

@@ -13,7 +13,8 @@ struct Factors {
 
   Graph::Node product(Graph& graph, Range rows) const;
   // The factors of a placement's rectangle, scaled. Slices, permutations and the transpose all fold into them.
-  LowRankPiece fold(const Placement& placement, float scaling) const;
+  LowRankPiece fold(const Placement& placement, float scaling) const&;
+  LowRankPiece fold(const Placement& placement, float scaling) &&;
 };
 
 // The tensors of such a product. A convolution's kernel lies in `down`, or, in Tucker's form, in a core between them:

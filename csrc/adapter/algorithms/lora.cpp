@@ -21,6 +21,12 @@ class Lora final : public LoadedPatch {
     return pieces;
   }
 
+  std::optional<std::vector<LowRankPiece>> take_low_rank(const Placement& placement, float strength) override {
+    std::vector<LowRankPiece> pieces;
+    pieces.push_back(std::move(factors_).fold(placement, strength * scaling_));
+    return pieces;
+  }
+
  private:
   Factors factors_;
   float scaling_;

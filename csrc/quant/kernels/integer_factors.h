@@ -29,7 +29,7 @@ inline void round_rows(const float* left, int64_t rows, int64_t rank, const floa
     for (int64_t k = 0; k < whole; k += kLanes)
       store_narrowed<uint16_t>(halves + 2 * k, as_unsigned(to_int(nearest(load<F>(left + k) * inverse))));
     for (int64_t k = whole; k < rank; ++k)
-      store(halves + 2 * k, static_cast<int16_t>(__builtin_rintf(left[k] * inverse)));
+      store(halves + 2 * k, static_cast<int16_t>(to_int(nearest(splat(left[k] * inverse)))[0]));
   }
 }
 
