@@ -1,4 +1,4 @@
-// A tensor that changes: read a band, then for each tile the delta and the encoder, then write the band.
+// A tensor that changes: read a band, encode its change strip by strip, measure some of its rows, and write it.
 
 #include <cmath>
 

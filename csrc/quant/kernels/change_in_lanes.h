@@ -5,17 +5,6 @@
 
 namespace lorabake::LORABAKE_ISA {
 
-// The bits of the largest magnitude, which order NaN above infinity.
-LORABAKE_INLINE I largest_magnitude_bits(const F* values, int count) {
-  I largest = {};
-  LORABAKE_UNROLL(4)
-  for (int i = 0; i < count; ++i) {
-    const I bits = as_signed(bits_of(abs(values[i])));
-    largest = bits > largest ? bits : largest;
-  }
-  return largest;
-}
-
 class ChangeInLanes {
  public:
   [[gnu::noinline]] ChangeInLanes(const EncodeArgs& args, int64_t first_row, int rows)

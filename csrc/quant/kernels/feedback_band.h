@@ -3,6 +3,7 @@
 
 #include "quant/kernels/block_codec.h"
 #include "quant/kernels/feedback.h"
+#include "quant/rounding/delta_split.h"
 
 namespace lorabake::LORABAKE_ISA {
 

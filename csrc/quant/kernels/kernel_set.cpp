@@ -2,10 +2,11 @@
 
 #include "quant/kernels/kernels.h"
 
-#include "quant/kernels/block_codec.h"
+#include "quant/kernels/block_encoder.h"
 #include "quant/kernels/float_codec.h"
 #include "quant/kernels/integer_factors.h"
 #include "quant/kernels/products.h"
+#include "quant/kernels/row_squares.h"
 #include "quant/rounding/quant_formats.h"
 
 namespace lorabake::LORABAKE_ISA {

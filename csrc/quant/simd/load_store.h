@@ -90,6 +90,17 @@ LORABAKE_INLINE float sum_of_lanes(F value) {
   return value[0] + value[1];
 }
 
+// The bits of the largest magnitude, which order NaN above infinity.
+LORABAKE_INLINE I largest_magnitude_bits(const F* values, int count) {
+  I largest = {};
+  LORABAKE_UNROLL(4)
+  for (int i = 0; i < count; ++i) {
+    const I bits = as_signed(bits_of(abs(values[i])));
+    largest = bits > largest ? bits : largest;
+  }
+  return largest;
+}
+
 // Within each run of four lanes: a[Start], b[Start], a[Start + 1], b[Start + 1], ...
 template <int Start, int... Lane>
 LORABAKE_INLINE U interleave(U a, U b, std::integer_sequence<int, Lane...> /*lanes*/) {
