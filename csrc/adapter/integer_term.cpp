@@ -35,26 +35,6 @@ int64_t pairs_of(const Group& group) {
 
 float unit_for(float squares) { return std::max(std::sqrt(squares), kMinLength) / kLength; }
 
-bool gains_by_integers() { return kernels().integers != nullptr && !hooks::forces_f32(); }
-
-bool is_empty(const PackedPiece& piece) { return piece.rows().empty() || piece.columns().empty() || piece.rank() == 0; }
-
-class IntegerHadamardTerm final : public Term {
- public:
-  IntegerHadamardTerm(IntegerPiece first, IntegerPiece second) : first_(std::move(first)), second_(std::move(second)) {}
-
-  void add(const Tile& delta, const float* weights) const override { add_written(delta, weights); }
-
-  void write(const Tile& delta, const float* /*weights*/) const override {
-    multiply(first_, kernels().integers->multiply, Combine::kReplace, delta);
-    multiply(second_, kernels().integers->multiply, Combine::kMultiply, delta);
-  }
-
- private:
-  IntegerPiece first_;
-  IntegerPiece second_;
-};
-
 }  // namespace
 
 // Each row and panel is rounded as soon as its unit is known, while it is in the cache.
@@ -119,26 +99,26 @@ IntegerProduct IntegerPiece::product_at(int64_t row, int64_t column) const {
   return {&left_[row * pairs_], panels_[panel * pairs_].values, pairs_, &row_units_[row], &panel_units_[panel]};
 }
 
-std::unique_ptr<IntegerTerm> IntegerTerm::of(const std::vector<const PackedPiece*>& pieces) {
-  if (!gains_by_integers() || pieces.empty()) return nullptr;
-  std::map<std::array<int64_t, 4>, Group> groups;
-  for (const PackedPiece* piece : pieces) {
-    if (is_empty(*piece)) continue;
-    groups[{piece->rows().begin, piece->rows().end, piece->columns().begin, piece->columns().end}].push_back(piece);
-  }
-  auto term = std::make_unique<IntegerTerm>();
-  for (const auto& [place, group] : groups) {
-    if (!term->pieces_.emplace_back(group).is_accurate(group)) return nullptr;
-  }
-  return term;
+std::optional<IntegerPiece> IntegerPiece::of(const Group& group) {
+  if (kernels().integers == nullptr || hooks::forces_f32() || group.front()->is_empty()) return std::nullopt;
+  IntegerPiece piece(group);
+  return piece.is_accurate(group) ? std::optional(std::move(piece)) : std::nullopt;
 }
 
-std::unique_ptr<Term> integer_hadamard_term(const PackedPiece& first, const PackedPiece& second) {
-  if (!gains_by_integers() || is_empty(first) || is_empty(second)) return nullptr;
-  IntegerPiece rounded_first(Group{&first});
-  IntegerPiece rounded_second(Group{&second});
-  if (!rounded_first.is_accurate({&first}) || !rounded_second.is_accurate({&second})) return nullptr;
-  return std::make_unique<IntegerHadamardTerm>(std::move(rounded_first), std::move(rounded_second));
+std::unique_ptr<IntegerTerm> IntegerTerm::of(const std::vector<const PackedPiece*>& pieces) {
+  std::map<std::array<int64_t, 4>, Group> groups;
+  for (const PackedPiece* piece : pieces) {
+    if (piece->is_empty()) continue;
+    groups[{piece->rows().begin, piece->rows().end, piece->columns().begin, piece->columns().end}].push_back(piece);
+  }
+  if (groups.empty()) return nullptr;
+  auto term = std::make_unique<IntegerTerm>();
+  for (const auto& [place, group] : groups) {
+    std::optional<IntegerPiece> piece = IntegerPiece::of(group);
+    if (!piece) return nullptr;
+    term->pieces_.push_back(std::move(*piece));
+  }
+  return term;
 }
 
 void IntegerTerm::add(const Tile& delta, const float* /*weights*/) const {

@@ -14,14 +14,18 @@ class IntegerPiece {
  public:
   using Group = std::vector<const PackedPiece*>;
 
-  explicit IntegerPiece(const Group& group);
-  bool is_accurate(const Group& group) const;
+  // With an error of at most a thousandth of their sum. Nothing if it could be greater, or if this processor would gain
+  // nothing.
+  static std::optional<IntegerPiece> of(const Group& group);
 
   Range rows() const { return rows_; }
   Range columns() const { return columns_; }
   IntegerProduct product_at(int64_t row, int64_t column) const;
 
  private:
+  explicit IntegerPiece(const Group& group);
+  bool is_accurate(const Group& group) const;
+
   Range rows_;
   Range columns_;
   int64_t pairs_;
@@ -33,8 +37,7 @@ class IntegerPiece {
 
 class IntegerTerm final : public Term {
  public:
-  // The sum of the pieces, with an error of at most a thousandth of it. Null if the error could be greater, or if this
-  // processor would gain nothing.
+  // The sum of the pieces, if those at each place make an IntegerPiece; or null.
   static std::unique_ptr<IntegerTerm> of(const std::vector<const PackedPiece*>& pieces);
 
   void add(const Tile& delta, const float* weights) const override;
@@ -45,8 +48,5 @@ class IntegerTerm final : public Term {
  private:
   std::vector<IntegerPiece> pieces_;
 };
-
-// The same for two pieces at one place that are multiplied weight by weight.
-std::unique_ptr<Term> integer_hadamard_term(const PackedPiece& first, const PackedPiece& second);
 
 }  // namespace lorabake

@@ -32,6 +32,7 @@ class PackedPiece {
   // From the start of a panel.
   Range columns() const { return columns_; }
   int64_t rank() const { return up_.columns; }
+  bool is_empty() const { return rows_.empty() || columns_.empty() || rank() == 0; }
   // From this row on, and from the panel that holds this column.
   Product product_at(int64_t row, int64_t column) const;
   // The same change, over all the columns of a tensor of this width.

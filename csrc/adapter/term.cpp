@@ -1,7 +1,5 @@
 #include "adapter/term.h"
 
-#include "adapter/integer_term.h"
-
 namespace lorabake {
 namespace {
 
@@ -23,24 +21,6 @@ class LowRankTerm final : public Term {
 
  private:
   std::vector<PackedPiece> pieces_;
-};
-
-class HadamardTerm final : public Term {
- public:
-  HadamardTerm(LowRankPiece first, LowRankPiece second) : first_(std::move(first)), second_(std::move(second)) {}
-
-  void add(const Tile& delta, const float* weights) const override { add_written(delta, weights); }
-
-  void write(const Tile& delta, const float* /*weights*/) const override {
-    multiply(first_, kernels().multiply, Combine::kReplace, delta);
-    multiply(second_, kernels().multiply, Combine::kMultiply, delta);
-  }
-
-  std::unique_ptr<Term> in_integers() const override { return integer_hadamard_term(first_, second_); }
-
- private:
-  PackedPiece first_;
-  PackedPiece second_;
 };
 
 class DenseTerm final : public Term {
@@ -77,10 +57,6 @@ void Term::add_written(const Tile& delta, const float* weights) const {
 
 std::unique_ptr<Term> low_rank_term(std::vector<LowRankPiece> pieces) {
   return std::make_unique<LowRankTerm>(std::move(pieces));
-}
-
-std::unique_ptr<Term> hadamard_term(LowRankPiece first, LowRankPiece second) {
-  return std::make_unique<HadamardTerm>(std::move(first), std::move(second));
 }
 
 std::unique_ptr<Term> dense_term(Range rows, Range columns, Matrix values) {

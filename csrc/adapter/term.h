@@ -41,8 +41,6 @@ class Term {
 };
 
 std::unique_ptr<Term> low_rank_term(std::vector<LowRankPiece> pieces);
-// Two pieces at the same place, multiplied weight by weight.
-std::unique_ptr<Term> hadamard_term(LowRankPiece first, LowRankPiece second);
 // Values that are already there, such as a graph's.
 std::unique_ptr<Term> dense_term(Range rows, Range columns, Matrix values);
 

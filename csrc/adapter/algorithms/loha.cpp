@@ -2,9 +2,47 @@
 
 #include "adapter/algorithms/algorithms.h"
 #include "adapter/algorithms/factors.h"
+#include "adapter/integer_term.h"
 
 namespace lorabake {
 namespace {
+
+// Two pieces at the same place, multiplied weight by weight.
+template <class Piece, class Kernel>
+class HadamardTerm final : public Term {
+ public:
+  HadamardTerm(Piece first, Piece second, Kernel kernel)
+      : first_(std::move(first)), second_(std::move(second)), kernel_(kernel) {}
+
+  void add(const Tile& delta, const float* weights) const override { add_written(delta, weights); }
+
+  void write(const Tile& delta, const float* /*weights*/) const override {
+    multiply(first_, kernel_, Combine::kReplace, delta);
+    multiply(second_, kernel_, Combine::kMultiply, delta);
+  }
+
+  std::unique_ptr<Term> in_integers() const override;
+
+ private:
+  Piece first_;
+  Piece second_;
+  Kernel kernel_;
+};
+
+template <class Piece, class Kernel>
+std::unique_ptr<Term> hadamard_term(Piece first, Piece second, Kernel kernel) {
+  return std::make_unique<HadamardTerm<Piece, Kernel>>(std::move(first), std::move(second), kernel);
+}
+
+template <class Piece, class Kernel>
+std::unique_ptr<Term> HadamardTerm<Piece, Kernel>::in_integers() const {
+  if constexpr (std::is_same_v<Piece, PackedPiece>) {
+    std::optional<IntegerPiece> first = IntegerPiece::of({&first_});
+    std::optional<IntegerPiece> second = IntegerPiece::of({&second_});
+    if (first && second) return hadamard_term(std::move(*first), std::move(*second), kernels().integers->multiply);
+  }
+  return nullptr;
+}
 
 class Loha final : public LoadedPatch {
  public:
@@ -17,7 +55,8 @@ class Loha final : public LoadedPatch {
   }
 
   std::unique_ptr<Term> tuned_term(const Placement& placement, float strength) const override {
-    return hadamard_term(first_.fold(placement, strength * scaling_), second_.fold(placement, 1));
+    return hadamard_term(PackedPiece(first_.fold(placement, strength * scaling_)),
+                         PackedPiece(second_.fold(placement, 1)), kernels().multiply);
   }
 
  private:
