@@ -100,6 +100,9 @@ def test_a_few_massive_tokens_do_not_spoil_the_others(merge):
 
 def test_each_expert_gets_what_its_tokens_allow(merge):
     (many, first), (few, second) = correlated_inputs(0, 600, COLUMNS), correlated_inputs(1, MIN_TOKENS - 1, COLUMNS)
+    # So few tokens give only each column's importance, which gains nothing unless some columns stand out.
+    sizes = np.where(np.arange(COLUMNS) % 32 == 0, 100, 1).astype(np.float32)
+    few, second = few * sizes, second * np.outer(sizes, sizes)
     plain, calibrated = merge({}), merge({STACK: [many, few, few[:0]], GATE: [many]})
 
     def ratio(name, part, hessian):
@@ -108,7 +111,7 @@ def test_each_expert_gets_what_its_tokens_allow(merge):
 
     assert ratio(GATE, ..., first) < 0.2
     assert ratio(STACK, 0, first) < 0.2
-    assert ratio(STACK, 1, second) < 1
+    assert ratio(STACK, 1, second) < 0.8
     for expert in zip(*calibrated[STACK], strict=True):
         assert kept(*expert) == pytest.approx(1, abs=0.15)
     np.testing.assert_array_equal(calibrated[UP][1], plain[UP][1])

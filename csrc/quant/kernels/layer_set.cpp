@@ -229,7 +229,7 @@ class Blocks {
 
   // Calls round(block) for those that change, and then stores their new scales.
   template <class Round>
-  LORABAKE_INLINE void round_each(F new_scales, Round round) const {
+  LORABAKE_INLINE void round_each(F new_scales, const Round& round) const {
     for (int block = 0; block < count_; ++block) {
       if (is_changed_[block] != 0) round(block);
     }
@@ -239,7 +239,7 @@ class Blocks {
 
   // Calls visit(column, levels, change) along a block.
   template <class Visit>
-  LORABAKE_INLINE void for_each_of(int block, Visit visit) const {
+  LORABAKE_INLINE void for_each_of(int block, const Visit& visit) const {
     const int64_t start = first_ + block * row_.block_weights;
     const float scale = old_scales_[block];
     for (int64_t column = start; column < start + row_.block_weights; column += kLanes)
