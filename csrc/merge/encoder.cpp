@@ -241,8 +241,11 @@ bool Encoder::grow(const CodecTile& tile, uint8_t* data, const float* weights, f
   if (!takes_growth_) return true;
   const std::vector<float> growth = take_growth(tile, type_.block_weights, weights, delta);
   const std::vector<float> zeros(tile.size());
-  return codec_->encode({data, type_.bytes(tile.row_stride), zeros.data(), tile.rows, tile.columns, seed_,
-                         tile.first_index, tile.row_stride, nullptr, rounding_, nullptr, growth.data()});
+  EncodeArgs args = args_for(tile, data, nullptr);
+  args.delta = zeros.data();
+  args.importance = nullptr;
+  args.growth = growth.data();
+  return codec_->encode(args);
 }
 
 bool Encoder::encode_with_ggml(const CodecTile& tile, uint8_t* data, const float* values, const float* delta) const {

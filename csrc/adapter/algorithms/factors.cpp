@@ -1,8 +1,5 @@
 #include "adapter/algorithms/factors.h"
 
-#include <span>
-
-#include "base/cancellation.h"
 #include "base/limits.h"
 #include "quant/kernels/kernels.h"
 
@@ -11,24 +8,20 @@ namespace {
 
 // The rows of `matrix` that a span holds, scaled.
 Matrix pick_rows(const Matrix& matrix, const Span& span, float scaling) {
-  Matrix result = Matrix::with_room(span.stored.size(), matrix.columns);
-  for (int64_t i = span.stored.begin; i < span.stored.end; ++i) {
-    if (i % 4096 == 0) cancellation_point();
-    const float* from = matrix.row(span.source(i));
-    result.values.insert(result.values.end(), from, from + matrix.columns);
-    for (float& value : std::span(result.values).last(matrix.columns)) value *= scaling;
+  Matrix result(span.stored.size(), matrix.columns);
+  for (int64_t i = 0; i < result.rows; ++i) {
+    const float* from = matrix.row(span.source(span.stored.begin + i));
+    std::transform(from, from + matrix.columns, result.row(i), [scaling](float value) { return scaling * value; });
   }
   return result;
 }
 
 Matrix pick_columns(const Matrix& matrix, const Span& span) {
-  Matrix result = Matrix::with_room(matrix.rows, span.stored.size());
+  Matrix result(matrix.rows, span.stored.size());
   for (int64_t i = 0; i < result.rows; ++i) {
-    cancellation_point();
-    const float* from = matrix.row(i);
-    if (!span.order) result.values.insert(result.values.end(), from + span.from, from + span.from + result.columns);
-    for (int64_t j = span.stored.begin; j < span.stored.end && span.order; ++j)
-      result.values.push_back(from[span.source(j)]);
+    if (!span.order) std::copy_n(matrix.row(i) + span.from, result.columns, result.row(i));
+    for (int64_t j = 0; j < result.columns && span.order; ++j)
+      result.row(i)[j] = matrix.row(i)[span.source(span.stored.begin + j)];
   }
   return result;
 }
